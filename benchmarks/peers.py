@@ -1,0 +1,69 @@
+"""The loaders that people use today."""
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
+
+
+def wrap(rows, layout):
+    """Turn a SciPy CSR batch into a tensor, with no checks and no needless copies."""
+    if layout == "dense":
+        return torch.from_numpy(rows.toarray())
+    if layout == "csr":
+        arrays = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
+        return torch.sparse_csr_tensor(*arrays, rows.shape, check_invariants=False)
+    coo = rows.tocoo(copy=False)
+    indices = torch.from_numpy(np.stack([coo.row, coo.col], dtype=np.int64))
+    return torch.sparse_coo_tensor(
+        indices, torch.from_numpy(coo.data), rows.shape, is_coalesced=True, check_invariants=False
+    )
+
+
+class _Rows(Dataset):
+    def __init__(self, X, y):
+        self.X, self.y = X, y
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        return self.X[index if isinstance(index, list) else [index]], self.y[index]
+
+
+class _TunedRows(_Rows):
+    def __init__(self, X, y, layout):
+        super().__init__(X, y)
+        self.layout = layout
+
+    def __getitems__(self, rows):
+        rows = np.array(rows)
+        return wrap(self.X[rows], self.layout), torch.from_numpy(self.y[rows])
+
+
+def tuned_scipy(X, y, batch_size, layout="coo"):
+    """The one to beat: one SciPy slice a batch, wrapped with `torch.from_numpy`."""
+    return DataLoader(_TunedRows(X, y, layout), batch_size, shuffle=True, collate_fn=lambda b: b)
+
+
+def _forum_tensors(rows, labels):
+    coo = rows.tocoo()
+    indices = torch.LongTensor((coo.row, coo.col))
+    x = torch.sparse_coo_tensor(indices, coo.data, coo.shape, check_invariants=False)
+    return x, torch.as_tensor(labels)
+
+
+def batch_sampler(X, y, batch_size):
+    """The forum recipe that slices a batch at a time."""
+    sampler = BatchSampler(RandomSampler(y), batch_size, drop_last=False)
+    return DataLoader(_Rows(X, y), None, sampler=sampler, collate_fn=lambda b: _forum_tensors(*b))
+
+
+def row_by_row(X, y, batch_size):
+    """The forum recipe that slices a row at a time."""
+
+    def collate(samples):
+        rows, labels = zip(*samples, strict=True)
+        return _forum_tensors(scipy.sparse.vstack(rows), np.array(labels))
+
+    return DataLoader(_Rows(X, y), batch_size, shuffle=True, collate_fn=collate)

@@ -1,0 +1,77 @@
+"""Seeded inputs. `scale` shrinks them for the quick run."""
+
+import numpy as np
+import scipy.sparse
+
+#: Rows, columns and entries a row.
+MATRICES = {
+    "table": (800_000, 300, 75),
+    "cells": (50_000, 20_000, 1_500),
+    "text": (1_000_000, 100_000, 25),
+}
+
+
+def _assemble(rng, lengths, columns, n_columns):
+    indptr = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    values = rng.random(len(columns), np.float32)
+    return scipy.sparse.csr_array((values, columns, indptr), shape=(len(lengths), n_columns))
+
+
+def even_rows(n_rows, n_columns, length, seed=0):
+    """Return a canonical matrix with `length` entries in every row."""
+    rng = np.random.default_rng(seed)
+    columns = rng.integers(0, n_columns - length + 1, (n_rows, length), np.int32)
+    columns.sort(axis=1)
+    columns += np.arange(length, dtype=np.int32)  # sorted draws become distinct
+    return _assemble(rng, np.full(n_rows, length), columns.ravel(), n_columns)
+
+
+def matrix(name, scale=1.0):
+    n_rows, n_columns, length = MATRICES[name]
+    return even_rows(int(n_rows * scale), n_columns, length)
+
+
+def product(name, scale=1.0):
+    """Return the sparse operand of a product workload and the width of its dense operand."""
+    rng = np.random.default_rng(0)
+    n_rows, n_columns, length = MATRICES["text"]
+    n_rows = int(n_rows * scale)
+    if name == "uniform":
+        return matrix("text", scale), 20
+    if name == "layer":
+        return even_rows(max(int(1024 * scale), 8), *MATRICES["cells"][1:]), 128
+    if name == "banded":
+        lengths = rng.integers(0, 50, n_rows)
+        columns = np.sort(rng.integers(0, n_columns, lengths.sum(), np.int32))
+        return _assemble(rng, lengths, columns, n_columns), 20
+    sigma = 1.5
+    lengths = rng.lognormal(np.log(length) - sigma**2 / 2, sigma, n_rows).round().astype(np.int64)
+    columns = rng.integers(0, n_columns, lengths.sum(), np.int32)
+    skewed = _assemble(rng, lengths, columns, n_columns)
+    skewed.sum_duplicates()
+    return skewed, 64
+
+
+def keys(name, n):
+    """Return the input of a `unique` workload of `n` elements."""
+    rng = np.random.default_rng(0)
+
+    def outlier():
+        ids = rng.integers(0, 10**5, n)
+        ids[n // 3] = 2**62
+        return ids
+
+    return {
+        "ids-1e5": lambda: rng.integers(0, 10**5, n),
+        "ids-1e6": lambda: rng.integers(0, 10**6, n),
+        "hashed": lambda: rng.choice(rng.integers(0, 2**63, 10**5), n),
+        "floats": lambda: rng.standard_normal(n, np.float32),
+        "distinct": lambda: rng.integers(0, 2**63, n),
+        "edges": lambda: rng.integers(0, 2000, (n // 10, 2)),
+        "sorted": lambda: np.sort(rng.integers(0, 2**63, n)),
+        "reversed": lambda: np.sort(rng.integers(0, 2**63, n))[::-1].copy(),
+        "constant": lambda: np.full(n, 7),
+        "Zipf": lambda: rng.zipf(1.2, n),
+        "multiples of 2^32": lambda: rng.integers(0, 10**6, n) << 32,
+        "one outlier": outlier,
+    }[name]()

@@ -1,0 +1,34 @@
+"""Fast sparse batches, products, unique and combinations for PyTorch."""
+
+from jitsparse._csr import CSRMatrix, as_csr
+from jitsparse._data.collate import SparseCollate
+from jitsparse._data.combinations import CombinationsDataset
+from jitsparse._data.dataset import SparseDataset
+from jitsparse._data.loader import SparseLoader
+from jitsparse._nn import SparseLinear
+from jitsparse._ops.combinations import (
+    combinations,
+    iter_combinations,
+    rank_combinations,
+    unrank_combinations,
+)
+from jitsparse._ops.matmul import matmul
+from jitsparse._ops.rows import select_rows
+from jitsparse._ops.unique import unique
+
+__all__ = [
+    "CSRMatrix",
+    "CombinationsDataset",
+    "SparseCollate",
+    "SparseDataset",
+    "SparseLinear",
+    "SparseLoader",
+    "as_csr",
+    "combinations",
+    "iter_combinations",
+    "matmul",
+    "rank_combinations",
+    "select_rows",
+    "unique",
+    "unrank_combinations",
+]

@@ -1,0 +1,107 @@
+"""Validating sparse index arrays."""
+
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jitsparse._runtime.cpu import In, helper, kernel
+from jitsparse._runtime.interop import to_numpy
+from jitsparse._runtime.simd import ascends, load
+
+LANES = 8
+
+
+@helper
+def is_canonical_row(indices: np.ndarray, start: int, stop: int, n_columns: int) -> bool:
+    """Tell whether `indices[start:stop]` ascends strictly within `range(n_columns)`."""
+    if start == stop:
+        return True
+    good = (load(indices, start) >= 0) & (load(indices, stop - 1) < n_columns)
+    last = stop - 1 - LANES
+    if last < start:
+        for entry in range(start, stop - 1):
+            good &= load(indices, entry) < load(indices, entry + 1)
+        return good
+    for entry in range(start, last, LANES):
+        good &= ascends(indices, entry, LANES)
+    return good & ascends(indices, last, LANES)
+
+
+@kernel
+def _all_canonical(indptr: In, indices: In, n_columns: int) -> bool:
+    """Tell whether every row is canonical. `indptr` must be sound."""
+    good = True
+    for row in range(len(indptr) - 1):
+        good &= is_canonical_row(indices, indptr[row], indptr[row + 1], n_columns)
+    return good
+
+
+@kernel
+def is_sound(indptr: In, nnz: int) -> bool:
+    """Tell whether a non-empty `indptr` rises from 0 to `nnz`."""
+    good = indptr[0] == 0 and indptr[len(indptr) - 1] == nnz
+    for row in range(len(indptr) - 1):
+        good &= load(indptr, row) <= load(indptr, row + 1)
+    return good
+
+
+def check_ends(indptr: Tensor, n_rows: int, nnz: int) -> None:
+    """Raise unless `indptr` has the right length, first value and last value."""
+    if indptr.shape != (n_rows + 1,):
+        raise ValueError(
+            f"broken indptr (crow_indices): it needs {n_rows + 1} elements, "
+            f"but has shape {tuple(indptr.shape)}"
+        )
+    first, last = int(indptr[0]), int(indptr[-1])
+    if (first, last) != (0, nnz):
+        raise ValueError(
+            f"broken indptr (crow_indices): it must run from 0 to the number of entries, {nnz}, "
+            f"but runs from {first} to {last}"
+        )
+
+
+def check_indptr(indptr: Tensor, n_rows: int, nnz: int) -> None:
+    """Raise unless `indptr` rises from 0 to `nnz` in `n_rows` steps."""
+    check_ends(indptr, n_rows, nnz)
+    falls = indptr[1:] < indptr[:-1]
+    if falls.any():
+        at = int(falls.nonzero()[0])
+        raise ValueError(
+            f"broken indptr (crow_indices): it must never decrease, but falls from "
+            f"{int(indptr[at])} to {int(indptr[at + 1])} after position {at}"
+        )
+
+
+def check_range(indices: Tensor, size: int, axis: str = "column") -> None:
+    """Raise unless all `indices` lie in `range(size)`."""
+    if indices.numel():
+        for index in map(int, torch.aminmax(indices)):
+            if not 0 <= index < size:
+                raise ValueError(
+                    f"{axis} index {index} is out of range for a matrix with {size} {axis}s"
+                )
+
+
+def check_compressed(
+    indptr: Tensor, indices: Tensor, shape: tuple[int, int], axis: str = "column"
+) -> bool:
+    """Raise if the arrays are broken. Return whether the rows are sorted and free of repeats."""
+    check_indptr(indptr, shape[0], len(indices))
+    if indices.is_cpu:
+        if _all_canonical(to_numpy(indptr), to_numpy(indices), shape[1]):
+            return True
+        check_range(indices, shape[1], axis)
+        return False
+    check_range(indices, shape[1], axis)
+    fine = indices.new_ones(len(indices) + 1, dtype=torch.bool)
+    fine[1:-1] = indices[1:] > indices[:-1]
+    return bool(fine.index_fill_(0, indptr.long(), True).all())
+
+
+def explain(indptr: Tensor, indices: Tensor, shape: tuple[int, int]) -> NoReturn:
+    """Raise the error for arrays in which a kernel met a fault."""
+    check_indptr(indptr, shape[0], len(indices))
+    check_range(indices, shape[1])
+    raise ValueError("the column indices of a row are not sorted and distinct")

@@ -1,0 +1,235 @@
+"""`as_csr`: from any matrix to a validated, canonical one."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jitsparse._csr import checks
+from jitsparse._csr.matrix import CSRMatrix, index_dtype, join_values
+from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.interop import (
+    HALVES,
+    as_tensor,
+    check_dtype,
+    is_read_only,
+    movable,
+    to_numpy,
+    uncompiled,
+)
+
+
+@uncompiled
+def as_csr(
+    source: Any, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+) -> CSRMatrix:
+    """Validate a matrix and bring it into canonical CSR form.
+
+    Columns are sorted within each row, duplicates are summed and stored zeros are kept. The source
+    is never changed, and one that is already canonical CSR is shared instead of copied.
+
+    Parameters
+    ----------
+    source : matrix
+        A SciPy or CuPy sparse matrix or array of any format, a torch COO, CSR or CSC tensor, a
+        dense array or a `CSRMatrix`. Gradients do not flow back to it.
+    dtype : torch.dtype, optional
+        Convert the values to this type, after summing duplicates.
+    device : torch.device or str, optional
+        Move the matrix to this device.
+
+    Returns
+    -------
+    CSRMatrix
+
+    Examples
+    --------
+    >>> A = js.as_csr(scipy.sparse.coo_array(([1, 2], ([0, 0], [1, 1])), shape=(2, 3)))
+    >>> A.nnz, A.to_scipy().toarray().tolist()
+    (1, [[0, 3, 0], [0, 0, 0]])
+    """
+    if dtype is not None:
+        check_dtype(dtype)
+    matrix = _canonical(source)
+    if dtype not in (None, matrix.dtype):
+        indptr, indices, values = matrix._arrays
+        matrix = CSRMatrix._wrap(
+            indptr, indices, values.to(dtype), matrix.shape, matrix._read_only, matrix._file
+        )
+    return matrix if device is None else matrix.to(device)
+
+
+def is_sparse(source: object) -> bool:
+    """Tell whether `source` is a sparse matrix of any library that `as_csr` takes."""
+    if isinstance(source, Tensor):
+        return source.layout is not torch.strided
+    return isinstance(source, CSRMatrix) or _is_scipy_like(source)
+
+
+def _is_scipy_like(source: object) -> bool:
+    modules = map(sys.modules.get, ("scipy.sparse", "cupyx.scipy.sparse"))
+    return any(module is not None and module.issparse(source) for module in modules)
+
+
+def _canonical(source: Any) -> CSRMatrix:
+    if isinstance(source, CSRMatrix):
+        return source
+    if isinstance(source, list | tuple) or hasattr(source, "to_numpy"):
+        source = np.asarray(source)
+    if not is_sparse(source):
+        source = as_tensor(source, "the matrix")
+    if len(source.shape) != 2:
+        raise ValueError(f"the matrix must have 2 dimensions; got shape {tuple(source.shape)}")
+    shape = int(source.shape[0]), int(source.shape[1])
+    if isinstance(source, Tensor):
+        return _from_torch(source.detach(), shape)
+    if source.format in ("csr", "csc"):
+        return from_compressed(*compressed_arrays(source), shape, source.format)
+    if source.format == "coo":
+        return _from_coordinates(source.row, source.col, source.data, shape)
+    if source.format == "bsr":  # SciPy trusts the block indices
+        height, width = source.blocksize
+        indptr, indices = as_index(source.indptr, "indptr"), as_index(source.indices, "indices")
+        blocks = indices[: len(source.data)]
+        checks.check_compressed(indptr, blocks, (shape[0] // height, shape[1] // width))
+    return _canonical(source.tocsr())
+
+
+def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
+    on_gpu(source.device)
+    if source.layout is torch.strided:
+        check_dtype(source.dtype, "the matrix's dtype")
+        rows, columns = movable(source).nonzero(as_tuple=True)
+        values = movable(source)[rows, columns].view(source.dtype)
+        return _from_coordinates(rows, columns, values, shape)
+    check_layout(source)
+    if source.layout is torch.sparse_coo:
+        rows, columns = source._indices()
+        return _from_coordinates(rows, columns, source._values(), shape)
+    format = "csr" if source.layout is torch.sparse_csr else "csc"
+    return from_compressed(*compressed_arrays(source), shape, format)
+
+
+def compressed_arrays(source: Any) -> tuple[Any, Any, Any]:
+    """Return the `indptr`, indices and values of any library's CSR or CSC matrix."""
+    if not isinstance(source, Tensor):
+        return source.indptr, source.indices, source.data
+    if source.layout is torch.sparse_csr:
+        return source.crow_indices(), source.col_indices(), source.values()
+    return source.ccol_indices(), source.row_indices(), source.values()
+
+
+def check_layout(source: Tensor) -> None:
+    """Raise unless a sparse tensor is COO, CSR or CSC, with one number per entry."""
+    if source.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+        raise TypeError(f"a sparse tensor must be COO, CSR or CSC; got {source.layout}")
+    if source.dense_dim():
+        raise ValueError("a sparse tensor must have no dense dimensions; got a hybrid one")
+
+
+def as_index(array: Any, name: str) -> Tensor:
+    """Return a contiguous vector of int32 or int64."""
+    index = as_tensor(array, name)
+    if index.is_floating_point() or index.is_complex() or index.ndim != 1:
+        raise TypeError(
+            f"{name} must be a vector of integers; got {index.dtype} of shape {tuple(index.shape)}"
+        )
+    return (index if index.dtype == torch.int32 else index.long()).contiguous()
+
+
+def as_values(array: Any, *indices: Tensor) -> Tensor:
+    """Return contiguous values of a supported type, one for each element of `indices`."""
+    values = as_tensor(array, "the matrix")
+    check_dtype(values.dtype, "the matrix's dtype")
+    for index in indices:
+        if values.shape != index.shape:
+            raise ValueError(
+                f"the matrix has {len(index)} indices but values of shape {tuple(values.shape)}"
+            )
+    return values.resolve_neg().contiguous()
+
+
+def from_compressed(
+    indptr: Any, indices: Any, values: Any, shape: tuple[int, int], format: str = "csr"
+) -> CSRMatrix:
+    """Build a matrix from the arrays of a CSR or CSC matrix."""
+    read_only = any(map(is_read_only, (indptr, indices, values)))
+    indptr, indices = as_index(indptr, "indptr"), as_index(indices, "indices")
+    values = as_values(values, indices)
+    major, minor = shape if format == "csr" else shape[::-1]
+    axis = "column" if format == "csr" else "row"
+    if checks.check_compressed(indptr, indices, (major, minor), axis) and format == "csr":
+        return CSRMatrix._wrap(indptr, indices, values, shape, read_only)
+    if values.is_cpu:
+        return _sort_on_cpu(format, values, (to_numpy(indices), to_numpy(indptr)), shape)
+    expanded = torch.repeat_interleave(indptr.diff(), output_size=len(indices))
+    rows, columns = (expanded, indices) if format == "csr" else (indices, expanded)
+    return sort_on_gpu(rows, columns, values, shape)
+
+
+def _from_coordinates(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) -> CSRMatrix:
+    rows, columns = as_index(rows, "row indices"), as_index(columns, "column indices")
+    values = as_values(values, rows, columns)
+    checks.check_range(rows, shape[0], "row")
+    checks.check_range(columns, shape[1])
+    if values.is_cpu:
+        return _sort_on_cpu("coo", values, ((to_numpy(rows), to_numpy(columns)),), shape)
+    return sort_on_gpu(rows, columns, values, shape)
+
+
+def _sort_on_cpu(format: str, values: Tensor, index: tuple, shape: tuple[int, int]) -> CSRMatrix:
+    """Let SciPy sort and sum a copy of checked arrays."""
+    import scipy.sparse
+
+    data = to_numpy(values.float() if values.dtype in HALVES else values)
+    view = getattr(scipy.sparse, f"{format}_array")((data, *index), shape=shape)
+    result = view.tocsr(copy=True)
+    result.sum_duplicates()
+    narrow = index_dtype(result.nnz, *shape)
+    return CSRMatrix._wrap(
+        as_tensor(result.indptr, "indptr").to(narrow),
+        as_tensor(result.indices, "indices").to(narrow),
+        as_tensor(result.data, "values").to(values.dtype),
+        shape,
+    )
+
+
+def sort_on_gpu(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> CSRMatrix:
+    """Let torch sort and sum checked coordinates, on their device."""
+    summable = values.float() if values.dtype in HALVES else movable(values)
+    coordinates = torch.stack([rows.long(), columns.long()])
+    summed = torch.sparse_coo_tensor(
+        coordinates, summable, shape, check_invariants=False
+    ).coalesce()
+    rows, columns = summed.indices()
+    narrow = index_dtype(len(rows), *shape)
+    indptr = torch.searchsorted(rows.contiguous(), torch.arange(shape[0] + 1, device=rows.device))
+    values = summed.values().to(values.dtype, copy=True)
+    return CSRMatrix._wrap(indptr.to(narrow), columns.to(narrow).contiguous(), values, shape)
+
+
+def from_rows(rows: Sequence[Any]) -> CSRMatrix:
+    """Stack sparse rows of shape `(n,)` or `(1, n)`, and validate them all at once."""
+    width = rows[0].shape[-1]
+    for row in rows:
+        if not is_sparse(row) or tuple(row.shape) not in ((width,), (1, width)):
+            raise ValueError(
+                f"each sparse sample must be one sparse row of {width} columns; got "
+                f"{type(row).__name__} of shape {tuple(getattr(row, 'shape', ()))}"
+            )
+    columns, values = zip(*map(_entries, rows), strict=True)
+    indptr = torch.tensor([0, *itertools.accumulate(map(len, columns))], device=values[0].device)
+    return from_compressed(indptr, torch.cat(columns), join_values(values), (len(rows), width))
+
+
+def _entries(row: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(row, Tensor) and row.layout is torch.sparse_coo:
+        check_layout(row)
+        return row._indices()[-1], row._values().detach()
+    if getattr(row, "format", None) == "csr":
+        return as_index(row.indices, "indices"), as_values(row.data)
+    return _canonical(row.reshape(1, -1) if len(row.shape) == 1 else row)._arrays[1:]

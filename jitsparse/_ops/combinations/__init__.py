@@ -1,0 +1,237 @@
+"""Combinations, by unranking."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jitsparse._ops.combinations import cpu, cuda
+from jitsparse._ops.combinations.space import Space, space_of
+from jitsparse._runtime.arguments import ValueAndRuntimeError, axis, integer
+from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.interop import as_tensor, uncompiled
+
+BACKWARD_CHUNK = 1 << 17  # elements of the gradient whose indices exist at one time
+
+
+@uncompiled
+def combinations(
+    input: Any,
+    r: int = 2,
+    with_replacement: bool = False,
+    *,
+    dim: int = -1,
+    start: int = 0,
+    stop: int | None = None,
+) -> Tensor:
+    """Return the combinations of `r` items, in the order of `itertools`.
+
+    A drop-in replacement for `torch.combinations` that allocates only its result.
+
+    Parameters
+    ----------
+    input : Tensor or array
+        Of any dtype. Gradients flow back to it.
+    r : int
+        The number of items in each combination.
+    with_replacement : bool
+        Let an item occur more than once.
+    dim : int
+        The dimension that holds the items.
+    start, stop : int, optional
+        Return only the ranks in ``range(start, stop)``, without computing those before them.
+
+    Returns
+    -------
+    Tensor
+        Shaped as `input`, with `dim` replaced by ``(count, r)``, or by ``(0,)`` if `r` is 0.
+
+    Examples
+    --------
+    >>> js.combinations(torch.tensor([1, 2, 3])).tolist()
+    [[1, 2], [1, 3], [2, 3]]
+    >>> js.combinations(torch.arange(60), 30, start=10**17, stop=10**17 + 2).shape
+    torch.Size([2, 30])
+    """
+    x, dim, space = items_of(input, r, with_replacement, dim)
+    start = integer(start, "start")
+    stop = space.size if stop is None else integer(stop, "stop")
+    if not 0 <= start <= stop <= space.size:
+        raise IndexError(
+            f"start={start} and stop={stop} are out of range: there are {space.size} {space}, "
+            f"so they need 0 <= start <= stop <= {space.size}"
+        )
+    return _window(x, dim, space, start, stop)
+
+
+def iter_combinations(
+    input: Any,
+    r: int = 2,
+    with_replacement: bool = False,
+    *,
+    dim: int = -1,
+    batch_size: int = 65536,
+) -> Iterator[Tensor]:
+    """Yield the result of `combinations` in batches, in constant memory.
+
+    Parameters
+    ----------
+    input, r, with_replacement, dim
+        As for `combinations`.
+    batch_size : int
+        The number of combinations in each batch but the last.
+
+    Examples
+    --------
+    >>> [batch.tolist() for batch in js.iter_combinations(torch.arange(3), batch_size=2)]
+    [[[0, 1], [0, 2]], [[1, 2]]]
+    """
+    x, dim, space = items_of(input, r, with_replacement, dim)
+    size, total = integer(batch_size, "batch_size", 1), space.size if space.r else 0
+    return (
+        combinations(x, r, with_replacement, dim=dim, start=start, stop=min(start + size, total))
+        for start in range(0, total, size)
+    )
+
+
+@uncompiled
+def unrank_combinations(ranks: Any, n: int, r: int, with_replacement: bool = False) -> Tensor:
+    """Return the combinations of ``range(n)`` that have the given ranks.
+
+    Parameters
+    ----------
+    ranks : int, list, Tensor or array
+        Positions in the order of `itertools`, counted from 0.
+    n, r : int
+        The number of items, and of those in each combination. There may be up to 2**63 - 1
+        combinations.
+    with_replacement : bool
+        Let an item occur more than once.
+
+    Returns
+    -------
+    Tensor
+        int64 indices of shape ``(*ranks.shape, r)``.
+
+    Examples
+    --------
+    >>> js.unrank_combinations(5, n=5, r=3)
+    tensor([0, 3, 4])
+    """
+    space, numbers = space_of(n, r, with_replacement), _integers(ranks, "ranks", IndexError)
+    if numbers.numel():
+        for extreme in map(int, torch.aminmax(numbers)):
+            if not 0 <= extreme < space.size:
+                raise IndexError(f"rank {extreme} is out of range: there are {space.size} {space}")
+    return unrank(numbers.view(-1), space).view(*numbers.shape, space.r)
+
+
+@uncompiled
+def rank_combinations(indices: Any, n: int, with_replacement: bool = False) -> Tensor:
+    """Return the ranks of combinations of ``range(n)``: the inverse of `unrank_combinations`.
+
+    Parameters
+    ----------
+    indices : list, Tensor or array
+        Combinations along the last dimension, each ascending.
+    n : int
+        The number of items.
+    with_replacement : bool
+        Let an item occur more than once.
+
+    Returns
+    -------
+    Tensor
+        int64 ranks of shape ``indices.shape[:-1]``.
+
+    Examples
+    --------
+    >>> js.rank_combinations([[0, 1, 2], [0, 3, 4]], n=5)
+    tensor([0, 5])
+    """
+    numbers = _integers(indices, "indices", ValueError)
+    if not numbers.ndim:
+        raise ValueError("indices must hold combinations along its last dimension; got a scalar")
+    space = space_of(n, numbers.shape[-1], with_replacement)
+    rows = numbers.view(math.prod(numbers.shape[:-1]), space.r)
+    backend = cuda if on_gpu(rows.device) else cpu
+    ranks = backend.rank(rows, space) if space.size else rows.new_full((len(rows),), -1)
+    if len(ranks) and ranks.min() < 0:
+        raise ValueError(
+            f"indices {rows[ranks.argmin()].tolist()} are not one of the {space}: they must "
+            f"{'rise' if space.step else 'never fall'} and lie in range({space.n})"
+        )
+    return ranks.view(numbers.shape[:-1])
+
+
+def items_of(input: Any, r: int, with_replacement: bool, dim: int) -> tuple[Tensor, int, Space]:
+    """Check the arguments that describe a set of combinations."""
+    x = as_tensor(input, "input")
+    if not x.ndim:
+        raise ValueAndRuntimeError("input must have at least one dimension; got a 0-d tensor")
+    on_gpu(x.device)
+    dim = axis(dim, x.ndim)
+    return x, dim, space_of(x.shape[dim], r, with_replacement)
+
+
+def unrank(ranks: Tensor, space: Space) -> Tensor:
+    """Do `unrank_combinations` on a vector of checked ranks."""
+    return (cuda if on_gpu(ranks.device) else cpu).unrank(ranks, space)
+
+
+def _integers(source: Any, name: str, too_large: type[Exception]) -> Tensor:
+    """Return contiguous int64 numbers, never wrapped or rounded."""
+    if not hasattr(source, "__dlpack__"):
+        source = np.array(source, object)  # NumPy would guess floats for some mixes of integers
+        try:
+            source = np.array([integer(v, name) for v in source.flat], np.int64).reshape(
+                source.shape
+            )
+        except OverflowError:
+            raise too_large(f"{name} past int64 are out of range") from None
+    numbers = as_tensor(source, name)
+    if numbers.is_floating_point() or numbers.is_complex() or numbers.dtype is torch.bool:
+        raise TypeError(f"{name} must be integers; got {numbers.dtype}")
+    wide = numbers.long().contiguous()
+    if numbers.dtype is torch.uint64 and (wide < 0).any():
+        raise too_large(f"{name} past int64 are out of range")
+    return wide
+
+
+def _window(x: Tensor, dim: int, space: Space, start: int, stop: int) -> Tensor:
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Combinations.apply(x, dim, space, start, stop)
+    sizes = tuple(x.shape)
+    shape = (*sizes[:dim], *((stop - start, space.r) if space.r else (0,)), *sizes[dim + 1 :])
+    if 0 in shape:
+        return x.new_empty(shape)
+    items = x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
+    if items.stride(-1) != 1 or not items.is_contiguous():
+        items = items.clone(memory_format=torch.contiguous_format)
+    return (cuda if x.is_cuda else cpu).write(items, space, start, shape, math.prod(sizes[:dim]))
+
+
+class _Combinations(torch.autograd.Function):
+    """Saves nothing: backward writes the indices again, a chunk at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, space: Space, start: int, stop: int) -> Tensor:
+        ctx.window = x.shape, dim, space, start, stop
+        return _window(x, dim, space, start, stop)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), (shape, dim, space, start, stop) = grads, ctx.window
+        # An item may occur more often than float32 can count.
+        total = grad.new_zeros(shape, dtype=torch.promote_types(grad.dtype, torch.float64))
+        if grad.numel():
+            positions = torch.arange(space.n, device=grad.device)
+            rows = max(1, BACKWARD_CHUNK * (stop - start) // grad.numel())
+            for first in range(start, stop, rows):
+                index = _window(positions, 0, space, first, min(first + rows, stop))
+                chunk = grad.narrow(dim, first - start, len(index)).to(total.dtype)
+                total.index_add_(dim, index.view(-1), chunk.flatten(dim, dim + 1))
+        return total.to(grad.dtype), None, None, None, None

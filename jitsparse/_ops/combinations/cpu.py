@@ -1,0 +1,173 @@
+"""Numba kernels that unrank, rank and write combinations.
+
+Ranks use the combinatorial number system. With `room = slack - offset` at each position, and `k`
+positions from there to the end, the combinations that follow this one number `sum(ways(k, room))`.
+"""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from jitsparse._ops.combinations.space import Space
+from jitsparse._runtime import memory
+from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
+from jitsparse._runtime.interop import SIGNED, to_numpy, to_torch
+from jitsparse._runtime.simd import load, move, store
+
+ADVICE = "Stream it with iter_combinations, or take a window with start and stop."
+LANES = 4
+
+
+def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], outer: int) -> Tensor:
+    """Return the combinations from rank `start` on, of each of `outer` contiguous sets of items."""
+    word = SIGNED[min(items.itemsize, 8)]
+    words = to_numpy(items if items.dtype is word else items.view(word))
+    wide = shape if items.itemsize <= 8 else (*shape[:-1], 2 * shape[-1])
+    out = memory.empty(wide, word, ADVICE)
+    words = words.reshape(outer, space.n, -1)
+    rows = out.reshape(outer, -1, space.r * words.shape[2])
+    after = space.size - 1 - start
+    _write(parts_for(out.size), words, space.table, space.step, space.slack, after, rows)
+    return to_torch(out) if items.dtype is word else to_torch(out).view(items.dtype)
+
+
+def unrank(ranks: Tensor, space: Space) -> Tensor:
+    """Return the indices of a vector of checked ranks."""
+    out = memory.empty((len(ranks), space.r), torch.int64)
+    parts = parts_for(16 * out.size)
+    _unrank(parts, to_numpy(ranks), space.table, space.step, space.slack, space.size, out)
+    return to_torch(out)
+
+
+def rank(indices: Tensor, space: Space) -> Tensor:
+    """Return the rank of each row of indices, or -1 where it is not a combination."""
+    out = memory.empty((len(indices),), torch.int64)
+    parts = parts_for(4 * indices.numel())
+    _rank(parts, to_numpy(indices), space.table, space.step, space.slack, space.size, out)
+    return to_torch(out)
+
+
+@helper
+def _ways(table: np.ndarray, k: int, room: int) -> int:
+    """Return C(room + k - 1, k). No intermediate value is larger than the result."""
+    if len(table):
+        return load(table, k * table.shape[1] + room)
+    ways, base = min(room, 1), max(k, room - 1)
+    for i in range(1, min(k, room - 1) + 1):
+        ways = ways // i * (base + i) + ways % i * (base + i) // i
+    return ways
+
+
+@helper
+def _find(table: np.ndarray, step: int, slack: int, after: int, indices: np.ndarray) -> None:
+    """Write the combination that `after` others follow."""
+    r, room = len(indices), slack
+    for j in range(r):
+        low = after if j == r - 1 else 0
+        room = min(room, after)
+        while low < room:
+            middle = room - ((room - low) >> 1)
+            if _ways(table, r - j, middle) <= after:
+                low = middle
+            else:
+                room = middle - 1
+        after -= _ways(table, r - j, room)
+        store(indices, j, j * step + slack - room)
+
+
+@kernel
+def _unrank(parts: int, ranks: In, table: In, step: int, slack: int, size: int, out: Out) -> None:
+    for part in prange(parts):
+        start, stop = share(len(ranks), part, parts)
+        for i in range(start, stop):
+            _find(table, step, slack, size - 1 - ranks[i], out[i])
+
+
+@kernel
+def _rank(parts: int, indices: In, table: In, step: int, slack: int, size: int, out: Out) -> None:
+    r = indices.shape[1]
+    for part in prange(parts):
+        start, stop = share(len(indices), part, parts)
+        for i in range(start, stop):
+            rank, least = size - 1, 0
+            for j in range(r):
+                index = indices[i, j]
+                if not least <= index <= j * step + slack:
+                    rank = -1
+                    break
+                rank -= _ways(table, r - j, j * step + slack - index)
+                least = index + step
+            out[i] = rank
+
+
+@helper
+def _write_rows(
+    items: np.ndarray, step: int, slack: int, indices: np.ndarray, prefix: np.ndarray,
+    out: np.ndarray, count: int,
+) -> None:  # fmt: skip
+    """Write `count` combinations of `items` into `out`, stepping on from `indices`.
+
+    `prefix` holds the words of all positions but the last. Whole vectors of it are stored: what
+    runs over the end of a row is overwritten by the next.
+    """
+    (n, size), last = items.shape, len(indices) - 1
+    width, head = (last + 1) * size, last * size
+    at, end, changed = 0, count * width, 0
+    while True:
+        for j in range(changed, last):
+            for word in range(size):
+                move(items, load(indices, j) * size + word, prefix, j * size + word, 1)
+        first = load(indices, last)
+        stop = min(n, first + count)
+        count -= stop - first
+        if size == 1 and at + (stop - first) * width + LANES <= end:
+            if head == 1:  # LLVM vectorises this one across rows
+                leader = load(prefix, 0)
+                for k in range(stop - first):
+                    store(out, at + 2 * k, leader)
+                    move(items, first + k, out, at + 2 * k + 1, 1)
+                at += 2 * (stop - first)
+            elif head <= LANES:
+                for index in range(first, stop):
+                    move(prefix, 0, out, at, LANES)
+                    move(items, index, out, at + head, 1)
+                    at += width
+            else:
+                for index in range(first, stop):
+                    for word in range(0, head, LANES):
+                        move(prefix, word, out, at + word, LANES)
+                    move(items, index, out, at + head, 1)
+                    at += width
+        else:
+            for index in range(first, stop):
+                for word in range(head):
+                    move(prefix, word, out, at + word, 1)
+                for word in range(size):
+                    move(items, index * size + word, out, at + head + word, 1)
+                at += width
+        if not count:
+            return
+        changed = last - 1
+        while load(indices, changed) == changed * step + slack:
+            changed -= 1
+        index = load(indices, changed) + 1
+        for j in range(changed, last + 1):
+            store(indices, j, index)
+            index += step
+
+
+@kernel
+def _write(parts: int, items: In, table: In, step: int, slack: int, after: int, out: Out) -> None:
+    """Fill `out[i]` with combinations of `items[i]`, from the one that `after` others follow."""
+    outer, count, width = out.shape
+    for part in prange(parts):
+        indices = np.empty(width // items.shape[2], np.int64)
+        prefix = np.empty(width + LANES, items.dtype)
+        at, stop = share(outer * count, part, parts)
+        while at < stop:
+            i, row = at // count, at % count
+            rows = min(count - row, stop - at)
+            _find(table, step, slack, after - row, indices)
+            _write_rows(items[i], step, slack, indices, prefix, out[i, row], rows)
+            at += rows

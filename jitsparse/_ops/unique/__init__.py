@@ -1,0 +1,161 @@
+"""`unique`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitsparse._ops.unique import cpu, cuda
+from jitsparse._ops.unique.keys import CODES, Wanted
+from jitsparse._runtime.arguments import axis
+from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.interop import as_tensor, movable, uncompiled
+
+LEADING = 8  # columns that are compared first, since they often tell long rows apart
+
+
+@uncompiled
+def unique(
+    input: Any,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+    *,
+    return_index: bool = False,
+    equal_nan: bool = False,
+) -> Any:
+    """Return the distinct elements, or slices, of a tensor in ascending order.
+
+    A drop-in replacement for `torch.unique`.
+
+    Parameters
+    ----------
+    input : Tensor or array
+        Of any shape, and of any integer, bool or real floating type.
+    sorted : bool
+        Ignored, as in torch: the result is always sorted.
+    return_inverse, return_counts : bool
+        Also return each element's place in the result, and how often each value occurs.
+    dim : int, optional
+        Compare whole slices along this dimension, lexicographically.
+    return_index : bool
+        Also return where each value first occurs.
+    equal_nan : bool
+        Merge NaNs. By default each is distinct, and they come last in the order of the input.
+
+    Returns
+    -------
+    Tensor or tuple of Tensor
+        ``values[, inverse][, counts][, index]``
+
+    Examples
+    --------
+    >>> js.unique(torch.tensor([8, 3, 8, 3, 5]), return_inverse=True, return_index=True)
+    (tensor([3, 5, 8]), tensor([2, 0, 2, 0, 1]), tensor([1, 4, 0]))
+    """
+    x = as_tensor(input, "input")
+    if x.dtype not in CODES:
+        raise NotImplementedError(f"unique takes integers, bools and real floats; got {x.dtype}")
+    backend = cuda if on_gpu(x.device) else cpu
+    if x.requires_grad:
+        x = x.detach()
+    if dim is None:
+        wanted = Wanted(bool(return_inverse or return_index), bool(return_counts))
+        values, inverse, counts = _elements(x, wanted, equal_nan)
+        if return_index:
+            index = backend.first_positions(inverse, len(values))
+        if return_inverse and x.ndim != 1:
+            inverse = inverse.view(x.shape)
+    else:
+        dim = axis(dim, x.ndim)
+        labels, inverse, counts = _slices(x, dim, Wanted(True, bool(return_counts)), equal_nan)
+        index = backend.first_positions(inverse, len(labels))
+        values = movable(x).index_select(dim, index).view(x.dtype)
+    results = [values]
+    if return_inverse:
+        results.append(inverse)
+    if return_counts:
+        results.append(counts)
+    if return_index:
+        results.append(index)
+    return tuple(results) if len(results) > 1 else values
+
+
+def _elements(x: Tensor, wanted: Wanted, equal_nan: bool = True) -> tuple[Tensor, Any, Any]:
+    """Return the values, and the flat inverse and the counts or None."""
+    flat = x if x.stride() == (1,) else x.ravel()
+    values, inverse, counts = (cuda if x.is_cuda else cpu).distinct(flat, wanted)
+    if not (x.is_floating_point() and values.numel() and math.isnan(values[-1].item())):
+        return values, inverse, counts
+    nans = flat.isnan().nonzero()[:, 0]  # the back ends merge them into the last value
+    if equal_nan:
+        values[-1] = flat[nans[0]]
+        return values, inverse, counts
+    if wanted.inverse:
+        inverse[nans] += torch.arange(len(nans), device=x.device)
+    if wanted.counts:
+        counts = torch.cat([counts[:-1], torch.ones_like(nans)])
+    return torch.cat([values[:-1], flat[nans]]), inverse, counts
+
+
+def _slices(x: Tensor, dim: int, wanted: Wanted, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Do `_elements` on integer labels that order the slices along `dim`."""
+    n = x.shape[dim]
+    if x.shape.count(0) > (n == 0):
+        raise RuntimeError(
+            f"unique cannot compare slices with no elements: shape {tuple(x.shape)}, dim {dim}"
+        )
+    if not n:
+        return _elements(x, wanted)
+    rows = x.movedim(dim, 0).reshape(n, -1)
+    labels = _label_long(rows) if rows.shape[1] > 2 * LEADING else _label(rows)
+    if x.is_floating_point() and not equal_nan and (holds_nan := rows.isnan().any(1)).any():
+        ties = torch.arange(n, device=x.device) * holds_nan
+        labels = _label(torch.stack([_ranks(labels), ties], 1))
+    return _elements(labels, wanted)
+
+
+def _ranks(x: Tensor) -> Tensor:
+    return _elements(x, Wanted(inverse=True, counts=False))[1].view(x.shape)
+
+
+def _label_long(rows: Tensor) -> Tensor:
+    """Do `_label`, but read past the leading columns only in rows that tie on them."""
+    _, leading, counts = _elements(_label(rows[:, :LEADING]), Wanted(inverse=True, counts=True))
+    tied = (counts[leading] > 1).nonzero()[:, 0]
+    rest = torch.zeros_like(leading)
+    if len(tied):
+        rest[tied] = _ranks(_label(movable(rows)[tied, LEADING:].view(rows.dtype)))
+    return _label(torch.stack([leading, rest], 1))
+
+
+def _label(rows: Tensor) -> Tensor:
+    """Return one number for each row, such that the numbers compare as the rows do.
+
+    Each round turns the elements into small digits, and packs as many as fit into each integer.
+    The rows shrink by half or more every time, so all rounds cost less than twice the first.
+    """
+    while (width := rows.shape[1]) > 1:
+        digits, base = _digits(rows)
+        per_word = min(width, 63 // max((base - 1).bit_length(), 1))
+        if per_word < 2:
+            raise ValueError(f"unique with dim takes up to 2**31 distinct elements; got {base}")
+        if width % per_word:
+            digits = torch.nn.functional.pad(digits, (0, -width % per_word))
+        digits = digits.reshape(len(rows), -1, per_word)
+        rows = digits[..., 0]
+        for place in range(1, per_word):
+            rows = torch.add(digits[..., place], rows, alpha=base)
+    return rows[:, 0]
+
+
+def _digits(x: Tensor) -> tuple[Tensor, int]:
+    """Return int64 digits that compare as the elements do, and their base."""
+    if not x.is_floating_point() and movable(x) is x:
+        lowest, highest = map(int, torch.aminmax(x))
+        if highest - lowest < 2**31:
+            return x.long() - lowest if lowest else x.long(), highest - lowest + 1
+    values, inverse, _ = _elements(x, Wanted(inverse=True, counts=False))
+    return inverse.view(x.shape), len(values)

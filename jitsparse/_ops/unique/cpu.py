@@ -1,0 +1,92 @@
+"""Choosing a method for `unique` on the CPU. All of them give the same result."""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+from torch import Tensor
+
+from jitsparse._ops.unique import counting, hashing, sorting
+from jitsparse._ops.unique.keys import CODES, Code, Found, Wanted, encode
+from jitsparse._ops.unique.sample import hash_bits, sample_positions
+from jitsparse._runtime.cpu import In, Out, kernel, parts_for, share
+from jitsparse._runtime.interop import DTYPES, SIGNED, to_numpy, to_torch
+from jitsparse._runtime.simd import load, store
+
+SMALL = 1 << 15  # elements; below this, a look at the data costs more than it saves
+SLOTS_PER_ELEMENT = 4  # the most that a counting table may have
+REPEATS = 8  # of the average key within one thread's part, for hashing to pay
+
+
+def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
+    """Return a vector's distinct values, NaNs merged, and its inverse and counts or None."""
+    elements = to_numpy(flat)
+    bits = elements.view(DTYPES[SIGNED[elements.itemsize]])
+    values, inverse, counts = _unique(bits, CODES[flat.dtype], wanted)
+    return (
+        to_torch(values.view(elements.dtype)),
+        to_torch(inverse) if wanted.inverse else None,
+        to_torch(counts) if wanted.counts else None,
+    )
+
+
+def first_positions(inverse: Tensor, size: int) -> Tensor:
+    """Return where each of `size` ranks first occurs."""
+    out = np.empty(size, np.int64)
+    _first_positions(to_numpy(inverse), out)
+    return to_torch(out)
+
+
+def _unique(bits: np.ndarray, code: Code, wanted: Wanted, may_hash: bool = True) -> Found:
+    n = len(bits)
+    if n < SMALL:
+        return sorting.unique_small(bits, code, wanted)
+    parts, most_slots = parts_for(n), SLOTS_PER_ELEMENT * n
+    sample = bits[sample_positions(n)].astype(np.int64)
+    _encode(code, sample)
+    sample.sort()
+    if _grid(1, sample, (0, 0, 0))[2] <= most_slots:  # otherwise no need to read all keys
+        lowest, shift, slots = _grid(parts, bits, code)
+        if slots <= most_slots:
+            return counting.unique(bits, code, wanted, lowest, shift, slots)
+
+    def sort(survivors: np.ndarray) -> Found:
+        return _unique(survivors, code, Wanted(inverse=True, counts=False), may_hash=False)
+
+    table_bits = hash_bits(sample, n // (REPEATS * parts)) if may_hash else None
+    found = None if table_bits is None else hashing.unique(bits, wanted, table_bits, sort)
+    return found or sorting.unique(bits, code, wanted, sample)
+
+
+def _grid(parts: int, bits: np.ndarray, code: Code) -> tuple[int, int, int]:
+    """Return the lowest key, how many low bits all keys share, and the slots that they span."""
+    found = np.empty((3, parts), np.int64)
+    _survey(parts, bits, code, found)
+    lows, highs, masks = found.tolist()
+    shift = min(((mask & -mask).bit_length() - 1 for mask in masks if mask), default=0)
+    return min(lows), shift, ((max(highs) - min(lows)) >> shift) + 1
+
+
+@kernel
+def _encode(code: Code, elements: Out) -> None:
+    for i in range(len(elements)):
+        elements[i] = encode(elements[i], code)
+
+
+@kernel
+def _survey(parts: int, bits: In, code: Code, found: Out) -> None:
+    """Write each part's lowest key, its highest, and the bits that differ from the first key's."""
+    for part in prange(parts):
+        start, stop = share(len(bits), part, parts)
+        lowest = highest = first = encode(bits[0], code)
+        varying = 0
+        for i in range(start, stop):
+            key = encode(load(bits, i), code)
+            lowest, highest, varying = min(lowest, key), max(highest, key), varying | key ^ first
+        found[0, part], found[1, part], found[2, part] = lowest, highest, varying
+
+
+@kernel
+def _first_positions(inverse: In, out: Out) -> None:
+    for i in range(len(inverse) - 1, -1, -1):
+        store(out, load(inverse, i), i)

@@ -1,0 +1,1 @@
+"""What every operation shares: array exchange, compiling, threads and streams."""

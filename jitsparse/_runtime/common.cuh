@@ -1,0 +1,62 @@
+// Prepended to every .cu file. It includes no header, so NVRTC alone can compile it.
+
+using int8 = signed char;
+using int16 = short;
+using int32 = int;
+using int64 = long long;
+using uint8 = unsigned char;
+using uint16 = unsigned short;
+using uint32 = unsigned int;
+using uint64 = unsigned long long;
+using float32 = float;
+using float64 = double;
+
+#ifdef __CUDACC__  // the tests also build the kernels for the host, with their own two conversions
+__device__ inline float half_to_float(uint16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ inline uint16 float_to_half(float value) {
+  uint16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+
+struct float16 {
+  uint16 bits;
+  float16() = default;
+  __device__ explicit float16(float value) : bits(float_to_half(value)) {}
+  __device__ operator float() const { return half_to_float(bits); }
+};
+
+struct bfloat16 {
+  uint16 bits;
+  bfloat16() = default;
+  __device__ explicit bfloat16(float value) {
+    const uint32 wide = __float_as_uint(value);
+    bits = value != value ? 0x7FC0 : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;  // ties to even
+  }
+  __device__ operator float() const { return __uint_as_float(uint32(bits) << 16); }
+};
+
+// Shares range(count) among all threads of the grid.
+#define FOR_EACH(i, count)                                                  \
+  for (int64 i = int64(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); \
+       i += int64(gridDim.x) * blockDim.x)
+
+// The last i in [0, count) with offsets[i] <= position, or 0. Never reads out of bounds.
+template <typename Offset>
+__device__ int64 locate(const Offset* offsets, int64 count, int64 position) {
+  int64 low = 0, high = count;
+  while (high - low > 1) {
+    const int64 middle = (low + high) / 2;
+    (offsets[middle] <= position ? low : high) = middle;
+  }
+  return low;
+}
+
+__device__ inline bool in_range(int64 index, int64 size) { return uint64(index) < uint64(size); }
+

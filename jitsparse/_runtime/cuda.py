@@ -1,0 +1,127 @@
+"""Compiling and launching CUDA kernels through CuPy, on torch's streams and memory."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+BLOCK = 256
+MAX_BLOCKS = 1 << 20  # kernels stride over the grid, so any amount of work fits
+OPTIONS = ("--std=c++17",)
+
+
+def on_gpu(device: torch.device) -> bool:
+    """Tell which back end serves `device`, or raise if neither does."""
+    if device == CPU:  # several times faster than reading its type
+        return False
+    kind = device.type
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f"jitsparse computes on 'cpu' and 'cuda' devices; got data on '{device}'")
+    return kind == "cuda"
+
+
+def require() -> ModuleType:
+    """Return CuPy, or raise an error that says how to get CUDA working in this process."""
+    if torch.cuda._is_in_bad_fork():
+        raise RuntimeError(
+            "CUDA data cannot be used in a forked worker. Use num_workers=0, which is also fastest"
+        )
+    try:
+        import cupy
+    except ImportError as error:
+        major = (torch.version.cuda or "13").split(".")[0]
+        raise ImportError(
+            f"CUDA data needs CuPy: run `pip install cupy-cuda{major}x`, or move it to the CPU"
+        ) from error
+    return cupy
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Send a host tensor to `device` without waiting for the device."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    require()
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def c_type(dtype: torch.dtype) -> str:
+    """Return the name that `common.cuh` gives to `dtype`."""
+    return str(dtype).removeprefix("torch.")
+
+
+class Kernels:
+    """The kernels of one `.cu` file.
+
+    A kernel takes pointers and `int64` scalars only. Its declaration drives the launch: each
+    template parameter is deduced from a tensor, and every argument is checked against it, because
+    CuPy would pass a mismatch through and corrupt memory.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @functools.cached_property
+    def source(self) -> str:
+        return Path(__file__).with_name("common.cuh").read_text() + self.path.read_text()
+
+    @functools.cached_property
+    def declarations(self) -> dict[str, tuple[list[str], list[str]]]:
+        """For each kernel, its template parameters and its parameter types, such as `Value*`."""
+        pattern = r"(?:template <([^>]*)>\s*)?__global__ void (\w+)\(([^)]*)\)"
+        return {
+            name: (
+                re.findall(r"typename (\w+)", template),
+                re.findall(r"(?:const )?(\w+\*?) \w+(?:,|$)", parameters),
+            )
+            for template, name, parameters in re.findall(pattern, self.source)
+        }
+
+    def launch(self, name: str, threads: int, *args: Tensor | int) -> None:
+        """Run a kernel on up to `threads` threads, on its tensors' device and current stream."""
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        device = tensors[0].device
+        if not all(t.device == device and t.is_contiguous() and not t.is_neg() for t in tensors):
+            raise ValueError(f"{name} needs contiguous tensors on one device")
+        dtypes = tuple(arg.dtype if isinstance(arg, Tensor) else None for arg in args)
+        words = [arg.data_ptr() if isinstance(arg, Tensor) else int(arg) for arg in args]
+        if threads:
+            blocks = min(-(-threads // BLOCK), MAX_BLOCKS)
+            run(self, instantiate(self, name, dtypes), device, blocks, words)
+
+
+@functools.cache
+def instantiate(kernels: Kernels, name: str, dtypes: tuple[torch.dtype | None, ...]) -> str:
+    """Return the C++ name of the kernel that takes tensors of `dtypes`, where None is a scalar."""
+    template, parameters = kernels.declarations[name]
+    bound: dict[str, str] = {}
+    for parameter, dtype in zip(parameters, dtypes, strict=True):
+        found = "int64" if dtype is None else f"{c_type(dtype)}*"
+        if parameter[:-1] in template and dtype is not None:
+            parameter = bound.setdefault(parameter[:-1], c_type(dtype)) + "*"
+        if parameter != found:
+            raise TypeError(f"{name} takes {parameter} where it was given {found}")
+    return f"{name}<{', '.join(bound[key] for key in template)}>" if template else name
+
+
+def run(kernels: Kernels, name: str, device: torch.device, blocks: int, words: list[int]) -> None:
+    """Launch one instantiation. Pointers and scalars alike are passed as 64-bit words."""
+    cupy = require()
+    with cupy.cuda.Device(device.index), _stream(torch.cuda.current_stream(device)):
+        _compile(kernels, name, device.index)((blocks,), (BLOCK,), tuple(words))
+
+
+@functools.cache
+def _compile(kernels: Kernels, name: str, device_index: int) -> Callable[..., None]:
+    module = require().RawModule(code=kernels.source, options=OPTIONS, name_expressions=[name])
+    return module.get_function(name)
+
+
+@functools.lru_cache(maxsize=64)
+def _stream(stream: torch.cuda.Stream) -> Any:
+    return require().cuda.Stream.from_external(stream)

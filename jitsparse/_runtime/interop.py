@@ -1,0 +1,138 @@
+"""Moving arrays between torch, NumPy and other DLPack speakers without copies."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Numba has no 16-bit floats. They travel as one-field records, so that a kernel's signature still
+# says which kind it holds and `simd.convert` can decode the bits.
+FLOAT16 = np.dtype([("float16", np.uint16)], align=True)
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)], align=True)
+HALVES = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+
+#: The supported value types, each with the dtype that kernels see.
+DTYPES: dict[torch.dtype, np.dtype] = HALVES | {
+    getattr(torch, name): np.dtype(name) for name in ("bool", *_INTEGERS, "float32", "float64")
+}
+
+#: By size in bytes, an integer type that all of torch's operations accept.
+SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_FROM_RECORD = {record: dtype for dtype, record in HALVES.items()}
+
+
+def check_dtype(dtype: object, name: str = "dtype") -> None:
+    """Raise unless `dtype` is a supported value type."""
+    if not isinstance(dtype, torch.dtype) or dtype not in DTYPES:
+        raise TypeError(
+            f"{name} must be torch.bool, a torch integer type, or torch.float16, bfloat16, "
+            f"float32 or float64; got {dtype!r}"
+        )
+
+
+def movable(tensor: Tensor) -> Tensor:
+    """View wide unsigned integers, which torch can hardly index or add, as signed ones."""
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return tensor.view(SIGNED[tensor.itemsize])
+    return tensor
+
+
+def as_tensor(source: Any, name: str) -> Tensor:
+    """Return any DLPack array as a dense tensor, sharing memory where torch can describe it.
+
+    The result may alias read-only memory: never write to it or hand it to the user.
+    """
+    if isinstance(source, np.ndarray):
+        return _share_numpy(source, name)
+    if not isinstance(source, Tensor):
+        if not hasattr(source, "__dlpack__"):
+            raise TypeError(f"{name} must be a tensor or an array; got {type(source).__name__}")
+        if any(stride < 0 for stride in getattr(source, "strides", None) or ()):
+            source = source.copy()  # torch aborts the process on negative strides
+        return from_dlpack(source)
+    if source.layout is not torch.strided or source.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; got a nested or {source.layout} one")
+    return source
+
+
+def _share_numpy(array: np.ndarray, name: str) -> Tensor:
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+        raise TypeError(f"{name} must hold numbers of a type that torch has; got {array.dtype}")
+    if np.ma.is_masked(array):
+        raise TypeError(f"{name} has masked elements; choose their value with .filled()")
+    describable = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not (describable and array.dtype.isnative and array.flags.aligned):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return from_numpy(array)
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """Do `to_torch` on an array that may be read-only. Never write to the result."""
+    if not array.flags.writeable:
+        # Only DLPack 1.0 can export read-only memory, and torch drops the flag anyway.
+        interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return to_torch(array)
+
+
+def is_read_only(source: Any) -> bool:
+    """Tell whether `source` is a NumPy array that must not be written."""
+    return isinstance(source, np.ndarray) and not source.flags.writeable
+
+
+class _Export:
+    """A tensor's DLPack capsule, without the checks that triple `Tensor.__dlpack__`'s cost."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **_: object) -> Any:
+        return to_dlpack(self.tensor)
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """Return a read-only view of a CPU tensor, in the dtype that kernels see.
+
+    Do not keep the view: `Tensor.share_memory_` frees the memory under it.
+    """
+    if tensor.is_neg() or tensor.is_conj():  # DLPack has no place for these lazy flags
+        tensor = tensor.resolve_neg().resolve_conj()
+    record = HALVES.get(tensor.dtype)
+    if record is None:
+        return np.from_dlpack(_Export(tensor))
+    return np.from_dlpack(_Export(tensor.view(torch.int16))).view(record)
+
+
+def to_torch(array: np.ndarray) -> Tensor:
+    """Hand a writable array with no negative strides, such as a kernel's output, to torch."""
+    if array.dtype.names is None:
+        return from_dlpack(array.__dlpack__())
+    return from_dlpack(array.view(np.int16).__dlpack__()).view(_FROM_RECORD[array.dtype])
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep `torch.compile` out of `function`, without paying seconds to import it."""
+    disabled: Callable[P, R] | None = None
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        nonlocal disabled
+        if disabled is None and "torch._dynamo" in sys.modules:
+            disabled = torch.compiler.disable(function)
+        return (disabled or function)(*args, **kwargs)
+
+    return call

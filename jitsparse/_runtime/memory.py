@@ -1,0 +1,81 @@
+"""Allocating results."""
+
+import functools
+import math
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from jitsparse._runtime.interop import DTYPES, SIGNED
+
+T = TypeVar("T")
+
+HUGE_PAGE = 2 << 20
+#: From this size on, `malloc` takes new pages from the system, so zeros come at no extra cost.
+FRESH = 32 << 20
+
+
+class AllocationError(MemoryError, RuntimeError):
+    """A result does not fit in memory. Python says `MemoryError` and torch `RuntimeError`."""
+
+
+@functools.cache
+def host_capacity() -> int:
+    """Return the bytes that this process could at most fill: RAM, or its container's limit."""
+    if not hasattr(os, "sysconf"):
+        return sys.maxsize
+    capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if os.access(limit, os.R_OK) and (text := limit.read_text().strip()).isdigit():
+        return min(capacity, int(text))
+    return capacity
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.ndarray:
+    """Allocate on the host. A result of `FRESH` bytes or more holds zeros.
+
+    NumPy asks for huge pages, which fill several times faster than torch's small ones.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < FRESH:
+        return np.empty(shape, DTYPES[dtype])
+
+    def allocate() -> np.ndarray:
+        padded = np.zeros(size + 2 * HUGE_PAGE, np.uint8)  # so that both ends lie in huge pages
+        start = -padded.ctypes.data % HUGE_PAGE
+        return padded[start : start + size].view(DTYPES[dtype]).reshape(shape)
+
+    return _allocate(allocate, shape, dtype, host_capacity(), advice)
+
+
+def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, np.ndarray]:
+    """Allocate page-locked memory from torch's pool, with a view for kernels to fill."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+    return tensor, tensor.view(SIGNED[dtype.itemsize]).numpy().view(DTYPES[dtype])
+
+
+def empty_on(
+    device: torch.device, shape: tuple[int, ...], dtype: torch.dtype, advice: str = ""
+) -> torch.Tensor:
+    """Allocate from torch's pool for `device`."""
+    allocate = functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    return _allocate(allocate, shape, dtype, sys.maxsize, advice)
+
+
+def _allocate(
+    allocate: Callable[[], T], shape: tuple[int, ...], dtype: torch.dtype, limit: int, advice: str
+) -> T:
+    size, cause = math.prod(shape) * dtype.itemsize, None
+    if size <= limit:  # an overcommitting system grants more, then kills the process that fills it
+        try:
+            return allocate()
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            cause = error
+    raise AllocationError(
+        f"cannot allocate a result of {size / 2**30:,.1f} GiB ({size:,} bytes). {advice}".strip()
+    ) from cause

@@ -1,0 +1,195 @@
+import collections
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from numpy.testing import assert_array_equal
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, random_split
+
+import jitsparse as js
+from jitsparse._ops.rows import cpu
+from tests.support import DTYPES, LAYOUTS, A, dense, random_csr
+
+X = random_csr(0)
+NAMES = [f"row {i}" for i in range(40)]
+
+
+def numbered(start=0, stop=40):
+    return js.SparseDataset(X[start:stop], np.arange(start, stop), NAMES[start:stop])
+
+
+def test_a_sample_holds_real_tensors(device):
+    sample = js.SparseDataset(js.as_csr(A, device=device), [4, 5, 6], ["a", "b", "c"])[-1]
+    x, y, name = sample
+    assert isinstance(sample, tuple)
+    assert (dense(x).tolist(), y.item(), y.device, name) == ([0, 3, 0], 6, device, "c")
+    assert pickle.loads(pickle.dumps(sample))[2] == "c"
+
+
+def test_every_kind_of_field():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"n": [1, 2, 3], "s": list("abc"), "b": [True, False, True]}, [2, 0, 1])
+    frozen = np.arange(6.0).reshape(3, 2)
+    frozen.flags.writeable = False
+    fields = {
+        "targets": A.tocsc(),
+        "series": frame.n,
+        "strings": frame.s,
+        "categories": frame.s.astype("category"),
+        "frame": frame[["n", "b"]],
+        "sparse frame": pd.DataFrame(A.toarray()).astype(pd.SparseDtype("float32", 0)),
+        "frozen": frozen,
+        "reversed": np.arange(3)[::-1],
+        "ragged": [[1], [2, 3], None],
+        "unicode": np.array(["x", "y", "z"]),
+    }
+    batch = js.SparseDataset(fields)[[2, 0]]
+    assert {k: dense(v).tolist() if torch.is_tensor(v) else v for k, v in batch.items()} == {
+        "targets": [[0, 3, 0], [1, 0, 2]],
+        "series": [3, 1],
+        "strings": ["c", "a"],
+        "categories": ["c", "a"],
+        "frame": [[3, 1], [1, 1]],
+        "sparse frame": [[0, 3, 0], [1, 0, 2]],
+        "frozen": [[4, 5], [0, 1]],
+        "reversed": [0, 2],
+        "ragged": [None, [1]],
+        "unicode": ["z", "x"],
+    }
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64], ids=str)
+def test_dense_fields_keep_their_dtype(dtype):
+    values = torch.arange(6).to(dtype)
+    dataset = js.SparseDataset(A, values[:3], values[::2], values.reshape(3, 2))
+    _, *batch = next(iter(js.SparseLoader(dataset, 3, dtype=torch.float64)))
+    for field, expected in zip(batch, dataset.fields[1:], strict=True):
+        assert (field.dtype, field.tolist()) == (dtype, expected.tolist())
+
+
+def test_results_are_copies():
+    dataset = js.SparseDataset(A.copy(), np.ones((3, 2)))
+    for x, y in dataset[0], dataset[:]:
+        x.values().zero_(), y.zero_()
+    assert [dense(field).sum() for field in dataset[:]] == [6, 6]
+
+
+def test_a_dok_matrix_is_a_field_and_not_a_mapping():
+    assert_array_equal(dense(js.SparseDataset(A.todok())[:][0]), A.toarray())
+
+
+def test_bad_datasets():
+    with pytest.raises(ValueError, match="field 0 has 3, field 1 has 2"):
+        js.SparseDataset(A, [1, 2])
+    with pytest.raises(ValueError, match="at least one field"):
+        js.SparseDataset()
+    with pytest.raises(TypeError, match=r"field 1 must be .* got str"):
+        js.SparseDataset(A, "abc")
+    with pytest.raises(IndexError, match="row 3"):
+        js.SparseDataset(A)[3]
+    with pytest.raises(TypeError, match="float"):
+        js.SparseDataset(A)[1.0]
+
+
+WRAPPERS = {
+    "itself": lambda: (numbered(), range(40)),
+    "subset": lambda: (Subset(numbered(), [5, -1, 5, 0]), [5, 39, 5, 0]),
+    "split": lambda: (part := random_split(numbered(), [25, 15])[0], part.indices),
+    "concat": lambda: (numbered(30) + numbered(0, 0) + numbered(0, 9), [*range(30, 40), *range(9)]),
+    "nested": lambda: (
+        Subset(ConcatDataset([Subset(numbered(), torch.tensor([7, 8])), numbered()]), range(4)),
+        [7, 8, 0, 1],
+    ),
+}
+
+
+@pytest.mark.parametrize("loader", [DataLoader, js.SparseLoader])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_torch_wrappers(loader, wrapper):
+    dataset, expected = WRAPPERS[wrapper]()
+    seen = []
+    for x, y, names in loader(dataset, batch_size=7, shuffle=True):
+        assert_array_equal(dense(x), X[y.numpy()].toarray())
+        assert names == [NAMES[i] for i in y]
+        seen += y.tolist()
+    assert sorted(seen) == sorted(expected)
+
+
+def test_concatenated_datasets_must_agree():
+    with pytest.raises(ValueError, match="same fields"):
+        js.SparseLoader(js.SparseDataset(A) + js.SparseDataset(X))
+
+
+def test_stack_dataset_and_lists_of_lists():
+    named = js.SparseDataset({"x": A, "tokens": [[1], [2, 3], []]})
+    batch, other = next(iter(DataLoader(StackDataset(named, range(3)), 3)))
+    assert_array_equal(dense(batch["x"]), A.toarray())
+    assert (batch["tokens"], other.tolist()) == ([[1], [2, 3], []], [0, 1, 2])
+
+
+def test_a_plain_loader_gathers_a_batch_at_once(monkeypatch):
+    sizes, spans = [], cpu.spans
+    monkeypatch.setattr(cpu, "spans", lambda m, rows: sizes.append(len(rows)) or spans(m, rows))
+    assert len(list(DataLoader(Subset(numbered(), range(40)), 20))) == 2
+    assert sizes == [1, 20, 1, 20]  # torch looks at the first sample to choose how to collate
+
+
+def test_a_foreign_collate_function_gets_samples():
+    loader = DataLoader(numbered(), 3, collate_fn=lambda samples: [name for *_, name in samples])
+    assert next(iter(loader)) == NAMES[:3]
+
+
+def test_a_subclass_keeps_its_own_samples():
+    class Doubled(js.SparseDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0] * 2
+
+    assert_array_equal(dense(next(iter(js.SparseLoader(Doubled(A), 3)))), 2 * A.toarray())
+
+
+UNSORTED = sp.csr_matrix(([1.0, 2, 4], [2, 0, 2], [0, 3]), shape=(1, 3))
+ROWS = {
+    "matrix": lambda i: sp.csr_matrix(X)[i],
+    "array": lambda i: X[i],
+    "csc": lambda i: X[[i]].tocsc(),
+    "torch vector": lambda i: torch.tensor(X.toarray()[i]).to_sparse(),
+    "torch coo": lambda i: torch.tensor(X[[i]].toarray()).to_sparse(),
+    "torch csr": lambda i: torch.tensor(X[[i]].toarray()).to_sparse_csr(),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ROWS)
+def test_collating_samples_of_other_datasets(kind, layout):
+    samples = [{"x": ROWS[kind](i), "more": (i, NAMES[i], 0.5)} for i in range(9)]
+    batch = pickle.loads(pickle.dumps(js.SparseCollate(layout, dtype=torch.float64)))(samples)
+    assert (batch["x"].layout, batch["x"].dtype) == (LAYOUTS[layout], torch.float64)
+    assert_array_equal(dense(batch["x"]), X[:9].toarray())
+    numbers, names, halves = batch["more"]
+    assert (numbers.tolist(), names, halves.tolist()) == ([*range(9)], NAMES[:9], [0.5] * 9)
+
+
+def test_collated_rows_are_validated():
+    assert dense(js.SparseCollate()([UNSORTED, A[[0]]])).tolist() == [[2, 0, 5], [1, 0, 2]]
+    with pytest.raises(ValueError, match="one sparse row of 3 columns"):
+        js.SparseCollate()([A[[0]], X[[0]]])
+    with pytest.raises(ValueError, match=r"shape \(3, 3\)"):
+        js.SparseCollate()([A])
+
+
+def test_transform_runs_once_and_nested_results_move():
+    Pair = collections.namedtuple("Pair", "x name")
+    Box = dataclasses.make_dataclass("Box", ["y"], frozen=True)
+    calls = []
+
+    def transform(batch):
+        calls.append(batch[0].device.type)
+        return collections.UserDict(pair=Pair(batch[0], "n"), boxes=[Box(batch[1])])
+
+    collate = js.SparseCollate("dense", device="meta", transform=transform)
+    batch = next(iter(DataLoader(numbered(), 5, collate_fn=collate)))
+    assert calls == ["cpu"]
+    assert (batch["pair"].x.is_meta, batch["pair"].name, batch["boxes"][0].y.is_meta) == (1, "n", 1)

@@ -1,0 +1,307 @@
+import csv
+
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse as sp
+import torch
+from torch.testing import assert_close
+
+import jitsparse as js
+from jitsparse._ops.matmul.cpu import _multiply
+from jitsparse._runtime.interop import FLOAT16
+from tests.support import DATA, FLOATS, A, needs_data, random_csr, run_code
+
+B = torch.tensor([[1.0, 2], [3, 4], [5, 6]])
+
+
+def csr(indptr, indices, values, shape, **options):
+    return torch.sparse_csr_tensor(
+        indptr, indices, values, shape, check_invariants=False, device=values.device, **options
+    )
+
+
+def messy(seed, device, dtype=torch.float64, n_columns=17):
+    """Return CSR arrays with unsorted, repeated columns and rows from empty to very long."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.choice([0, 1, 3, 20, 400], 12, p=[0.3, 0.2, 0.2, 0.2, 0.1])
+    arrays = np.cumsum([0, *lengths]), rng.integers(0, n_columns, lengths.sum())
+    values = torch.tensor(rng.integers(-2, 3, lengths.sum()), dtype=dtype, device=device)
+    return *(torch.tensor(a, device=device) for a in arrays), values, (12, n_columns)
+
+
+def densify(indptr, indices, values, shape):
+    rows = torch.repeat_interleave(indptr.diff())
+    return values.new_zeros(shape).index_put((rows, indices), values, accumulate=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_every_width_matches_dense_float64(dtype, device, threads):
+    # Small whole numbers sum exactly in float32, so only the last rounding may differ from float64.
+    for width in [*range(70), 127, 128, 129, 1000]:
+        indptr, indices, values, shape = messy(width, device, dtype)
+        dense = torch.randint(-3, 4, (17, width), device=device).to(dtype)
+        grad = torch.randint(-3, 4, (12, width), device=device).to(dtype)
+        exact = [x.double().requires_grad_() for x in (values, dense)]
+        expected = densify(indptr, indices, exact[0], shape) @ exact[1]
+        inputs = values.requires_grad_(), dense.requires_grad_()
+        result = js.matmul(csr(indptr, indices, values, shape), dense)
+        found = result, *torch.autograd.grad(result, inputs, grad)
+        wanted = expected, *torch.autograd.grad(expected, exact, grad.double())
+        assert_close(found, [x.to(dtype) for x in wanted], rtol=0, atol=0)
+
+
+def shuffled_coo(X):
+    coo, order = X.tocoo(), np.random.default_rng(0).permutation(X.nnz)
+    indices = np.tile(np.stack(coo.coords)[:, order], 2)
+    return torch.sparse_coo_tensor(
+        indices, np.tile(coo.data[order] / 2, 2), X.shape, check_invariants=True
+    )
+
+
+OPERANDS = {
+    "CSRMatrix": js.as_csr,
+    "scipy csr": sp.csr_matrix,
+    "scipy csc": sp.csc_array,
+    "scipy lil": sp.lil_array,
+    "loader coo": lambda X: js.select_rows(X, slice(None)),
+    "loader csr": lambda X: js.select_rows(X, slice(None), layout="csr"),
+    "torch csc": lambda X: torch.tensor(X.toarray()).to_sparse_csc(),
+    "uncoalesced": shuffled_coo,
+}
+
+
+@pytest.mark.parametrize("kind", OPERANDS)
+def test_every_operand_and_stride(kind, device, threads):
+    X = random_csr(0, 40, 600)
+    sparse, reference = OPERANDS[kind](X), torch.tensor(X.toarray(), device=device)
+    if device.type == "cuda" and kind.startswith("scipy"):
+        pytest.skip("SciPy matrices live on the host")
+    sparse = sparse if kind.startswith("scipy") else sparse.to(device)
+    base = torch.randint(-3, 4, (10, 1200), device=device).float().requires_grad_()
+    for dense in base.T[::2], base[0, :600], base[0, :1].expand(600, 3), base.view(600, -1):
+        ours, theirs = js.matmul(sparse, dense), reference @ dense
+        assert_close(ours, theirs)
+        assert_close(*(torch.autograd.grad(x.sum(), base) for x in (ours, theirs)))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (3, 4)])
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+def test_no_entries(shape, layout, device, threads):
+    sparse = js.select_rows(
+        js.as_csr(sp.csr_array(shape), device=device), slice(None), layout=layout
+    )
+    dense = torch.ones(shape[1], 2, dtype=torch.float64, device=device, requires_grad=True)
+    result = js.matmul(sparse, dense)
+    result.sum().backward()
+    assert (result.tolist(), dense.grad.tolist()) == ([[0, 0]] * shape[0], [[0, 0]] * shape[1])
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_known_gradients(layout, device):
+    sparse = torch.tensor(A.toarray(), device=device).to_sparse(layout=layout).requires_grad_()
+    dense = B.to(device).T.contiguous().T.requires_grad_()
+    loss = js.matmul(sparse, dense).sum()
+    for_sparse, for_dense = torch.autograd.grad(loss, (sparse, dense), create_graph=True)
+    assert (for_sparse.layout, for_sparse.values().tolist()) == (layout, [3, 11, 7])
+    assert for_dense.tolist() == [[1, 1], [3, 3], [2, 2]]
+    assert torch.autograd.grad(for_dense.square().sum(), sparse)[0].values().tolist() == [4, 8, 12]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gradcheck(transposed, device):
+    indptr, indices = (torch.tensor(a, device=device) for a in ([0, 3, 3, 5], [2, 0, 2, 1, 3]))
+    build = torch.sparse_csc_tensor if transposed else torch.sparse_csr_tensor
+    shape = (4, 3) if transposed else (3, 4)
+    options = {"dtype": torch.float64, "device": device, "requires_grad": True}
+    inputs = torch.randn(5, **options), torch.randn(shape[1], 3, **options)
+
+    def product(values, dense):
+        return js.matmul(build(indptr, indices, values, shape, check_invariants=False), dense)
+
+    assert torch.autograd.gradcheck(product, inputs)
+    assert torch.autograd.gradgradcheck(product, inputs)
+
+
+def test_gradcheck_of_uncoalesced_coo():
+    def product(values):
+        indices = [[1, 0, 1], [2, 0, 2]]
+        return js.matmul(
+            torch.sparse_coo_tensor(indices, values, (2, 3), check_invariants=True), B.double()
+        )
+
+    assert torch.autograd.gradcheck(
+        product, torch.randn(3, dtype=torch.float64, requires_grad=True)
+    )
+
+
+def test_backward_allocates_nothing_of_rows_by_columns(device):
+    n, values = 200_000, torch.ones(3, device=device, requires_grad=True)
+    sparse = csr(torch.tensor([0] + [3] * n), torch.arange(3), values, (n, n))
+    js.matmul(sparse, torch.ones(n, 2, device=device)).sum().backward()
+    assert values.grad.tolist() == [2, 2, 2]
+
+
+def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads):
+    set_threads(2)
+    source = torch.tensor(A.toarray(), device=device).to_sparse_csr()
+    matrix, dense = js.as_csr(source), B.to(device, copy=True).requires_grad_()
+    js.matmul(matrix, dense).sum().backward()
+    transposed = matrix._derived["transposed"]
+    source.values().mul_(2)
+    (grad,) = torch.autograd.grad(js.matmul(matrix, dense).sum(), dense)
+    assert matrix._derived["transposed"] is transposed
+    assert grad.tolist() == [[2, 2], [6, 6], [4, 4]]
+
+
+def test_autocast(device):
+    matrix, dense = js.as_csr(A, device=device), B.to(device, copy=True).requires_grad_()
+    with torch.autocast(device.type, torch.bfloat16):
+        result = js.matmul(matrix, dense)
+    result.sum().backward()
+    assert (result.dtype, result.tolist()) == (torch.bfloat16, [[11, 14], [0, 0], [9, 12]])
+    assert dense.grad.tolist() == [[1, 1], [3, 3], [2, 2]]
+
+
+def test_results_repeat_bit_for_bit(device, threads):
+    indptr, indices, values, shape = messy(1, device, torch.float32)
+    sparse = csr(indptr, indices, torch.randn_like(values), shape)
+    dense = torch.randn(17, 20, device=device, requires_grad=True)
+
+    def step():
+        result = js.matmul(sparse, dense)
+        return torch.cat([result, *torch.autograd.grad(result, dense, result)])
+
+    assert torch.equal(step(), step())
+
+
+@pytest.mark.parametrize("cpu", ["x86_64 haswell", "x86_64 x86-64", "aarch64 generic"])
+def test_the_vector_code_compiles_for_other_processors(cpu):
+
+    index, halves = np.zeros(2, np.int32), np.zeros((1, 1), FLOAT16)
+
+    arguments = index, index, halves[0], halves, (0, 0), (0, 0), halves, 0
+    multiply = numba.njit(_nrt=False)(_multiply.py_func)  # Numba's reference counts are per host
+    multiply.compile(signature := tuple(map(numba.typeof, arguments)))
+    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+    architecture, model = cpu.split()
+    try:
+        target = llvm.Target.from_triple(f"{architecture}-linux-gnu")
+    except RuntimeError:
+        pytest.skip(f"this LLVM has no {architecture} back end")
+    machine = target.create_target_machine(model)
+    module = llvm.parse_assembly(multiply.inspect_llvm(signature))
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    assembly = machine.emit_assembly(module)
+    assert {"haswell": "vfmadd", "x86-64": "mulps", "generic": "fmla"}[model] in assembly
+    assert "hf2" not in assembly  # no library routine for 16-bit floats
+
+
+@pytest.mark.parametrize(
+    ("indptr", "indices", "message"),
+    [
+        ([0, 2, 2, 3], [0, 3, 1], "column index 3"),
+        ([0, 2, 2, 3], [0, 2, -(2**40)], "column index -1099511627776"),
+        ([0, 2, 1, 3], [0, 2, 1], "crow_indices"),
+        ([0, 10**9, 2, 3], [0, 2, 1], "crow_indices"),
+        ([1, 2, 2, 3], [0, 2, 1], "crow_indices"),
+        ([0, 2, 2, 4], [0, 2, 1], "crow_indices"),
+        ([0, 3], [0, 2, 1], "crow_indices"),
+    ],
+)
+def test_broken_tensors_raise(indptr, indices, message, device, threads):
+    sparse = csr(indptr, indices, torch.ones(3, device=device), (3, 3))
+    with pytest.raises(ValueError, match=message):
+        js.matmul(sparse, B.to(device))
+    assert js.matmul(js.as_csr(A, device=device), B.to(device)).sum() == 46
+
+
+@pytest.mark.parametrize("index", [[[0, 3], [0, 0]], [[0, -1], [0, 0]], [[0, 1], [0, 3]]])
+@pytest.mark.parametrize("grad", [False, True])
+def test_broken_coo_tensors_raise(index, grad, device):
+    options = {"check_invariants": False, "device": device, "requires_grad": grad}
+    with pytest.raises(ValueError, match="out of range"):
+        js.matmul(torch.sparse_coo_tensor(index, [1.0, 1], (3, 3), **options), B.to(device))
+
+
+@pytest.mark.parametrize(
+    ("sparse", "dense", "error", "message"),
+    [
+        (A, B[:2], ValueError, r"\(3, 3\).*\(2, 2\)"),
+        (A, B[None], ValueError, r"\(3, 3\).*\(1, 3, 2\)"),
+        (A, B.double(), TypeError, "float32.*float64"),
+        (A.astype(int), B.long(), TypeError, "floating"),
+        (A, B.to("meta"), ValueError, "cpu.*meta"),
+        (B, B, TypeError, "dense Tensor"),
+        (A, B.to_sparse(), TypeError, "must be a dense tensor"),
+    ],
+)
+def test_mismatches_name_both_sides(sparse, dense, error, message):
+    with pytest.raises(error, match=message):
+        js.matmul(sparse, dense)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_sparse_linear_is_linear(bias, device):
+    layers = []
+    for kind in js.SparseLinear, torch.nn.Linear:
+        torch.manual_seed(0)
+        layers.append(kind(60, 9, bias, device=device).double())
+    ours, theirs = layers
+    assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    ours.load_state_dict(theirs.state_dict())
+    assert ours.weight.T.is_contiguous()
+    x = torch.tensor(random_csr(0).toarray(), device=device).double()
+    for given, plain in (x.to_sparse(), x), (js.as_csr(x), x), (x, x), (x[1].to_sparse(), x[1]):
+        results = ours(given), theirs(plain)
+        assert_close(*results)
+        grads = [
+            torch.autograd.grad(r.square().sum(), list(m.parameters()))
+            for r, m in zip(results, layers, strict=True)
+        ]
+        assert_close(*grads)
+
+
+def test_a_model_runs_under_torch_compile():
+    code = """
+        model = torch.nn.Sequential(js.SparseLinear(5, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
+        compiled = torch.compile(model, backend="aot_eager")
+        x = torch.randn(3, 5)
+        for given in x.to_sparse(), x.to_sparse_csr(), js.as_csr(x), x:
+            model.zero_grad()
+            (result := compiled(given)).sum().backward()
+            (expected,) = torch.autograd.grad(model(x).sum(), model[0].weight)
+            print(result.allclose(model(x), atol=1e-6))
+            print(model[0].weight.grad.allclose(expected, atol=1e-6))
+        doubled = torch.compile(lambda x: js.unique(x + 1) * 2, backend="aot_eager")
+        print(doubled(torch.ones(3)) == 4)
+    """
+    assert run_code(code).split() == ["True"] * 8 + ["tensor([True])"]
+
+
+@needs_data
+def test_a_gcn_learns_cora():
+    with open(DATA / "cora" / "labels.csv", newline="") as file:
+        nodes = list(csv.DictReader(file))
+    y = torch.tensor(np.unique([node["label"] for node in nodes], return_inverse=True)[1])
+    train, test = (torch.tensor([node["split"] == s for node in nodes]) for s in ("train", "test"))
+    links = sp.csr_array(scipy.io.mmread(DATA / "cora" / "adjacency.mtx")) + sp.eye_array(len(y))
+    scale = sp.diags_array(links.sum(1) ** -0.5)
+    words = sp.csr_array(sp.load_npz(DATA / "cora" / "features.npz"))
+    graph = js.as_csr(scale @ links @ scale, dtype=torch.float32)
+    features = js.as_csr(sp.diags_array(1 / words.sum(1)) @ words, dtype=torch.float32)
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList([js.SparseLinear(1433, 32, False), torch.nn.Linear(32, 7, False)])
+    optimizer = torch.optim.Adam(layers.parameters(), 0.01, weight_decay=5e-4)
+
+    def predict(training):
+        hidden = js.matmul(graph, layers[0](features)).relu()
+        return js.matmul(graph, layers[1](torch.nn.functional.dropout(hidden, 0.5, training)))
+
+    for _ in range(200):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(predict(True)[train], y[train]).backward()
+        optimizer.step()
+    assert (predict(False).argmax(1) == y)[test].float().mean() >= 0.78

@@ -1,0 +1,147 @@
+"""The ways in which Numba, DLPack and torch go wrong together."""
+
+import concurrent.futures
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import jitsparse as js
+from jitsparse._ops.rows import cpu as rows
+from jitsparse._runtime.interop import as_tensor, to_numpy
+from tests.support import A, dense, random_csr, run_code
+
+LARGE = """
+        torch.set_num_threads(2)
+        X = js.as_csr(np.ones((2000, 100), np.float32))
+        def total():
+            return js.select_rows(X, range(2000)).values().numpy().sum()
+"""
+
+
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_forks_and_threads_after_a_parallel_launch(layer):
+    code = """
+        import concurrent.futures, os
+        assert total() == 200_000
+        if not (pid := os.fork()):
+            os._exit(int(total() != 200_000))
+        assert os.waitpid(pid, 0)[1] == 0
+        loader = js.SparseLoader(
+            js.SparseDataset(X), 2000, num_workers=1, multiprocessing_context="fork",
+            worker_init_fn=lambda _: torch.set_num_threads(2), timeout=120,
+        )
+        assert next(iter(loader))[0].values().sum() == 200_000
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            print(*set(pool.map(lambda _: int(total()), range(100))))
+    """
+    assert run_code(LARGE + code, NUMBA_THREADING_LAYER=layer).split() == ["200000"]
+
+
+def test_a_fork_while_another_thread_compiles():
+    code = """
+        import os, signal, threading, time
+        from numba.core.compiler_lock import global_compiler_lock
+        held = threading.Event()
+        def compile_slowly():
+            with global_compiler_lock:
+                held.set(), time.sleep(0.5)
+        threading.Thread(target=compile_slowly).start()
+        held.wait()
+        if not (pid := os.fork()):
+            signal.alarm(100)
+            os._exit(int(total() != 200_000))
+        print(os.waitpid(pid, 0)[1])
+    """
+    assert run_code(LARGE + code).split() == ["0"]
+
+
+def test_importing_compiles_nothing_and_threads_change_nothing():
+    code = """
+        import multiprocessing, numba, sys
+        from jitsparse._csr.checks import _all_canonical, is_canonical_row
+        from jitsparse._ops.rows.cpu import _copy_rows
+        assert not (_copy_rows.builds or _all_canonical.builds or is_canonical_row.signatures)
+        assert not {"cupy", "torch._dynamo", "h5py", "sklearn"} & set(sys.modules)
+    """
+    after = """
+        total()
+        print([parallel for parallel, *_ in _copy_rows.builds], torch.get_num_threads())
+        print(multiprocessing.get_start_method(allow_none=True), numba.get_num_threads())
+    """
+    printed = run_code(code + LARGE + after, NUMBA_NUM_THREADS="4")
+    assert printed.split() == ["[True]", "2", "None", "4"]
+
+
+def test_no_writable_cache_folder(tmp_path):
+    package = shutil.copytree(
+        Path(js.__file__).parent, tmp_path / "jitsparse", ignore=lambda *_: ["__pycache__"]
+    )
+    for folder in [package, *(path for path in package.rglob("*") if path.is_dir())]:
+        (folder / "__pycache__").touch()  # a file in the folder's place stops even root
+    blocked = str(package / "__pycache__")
+    code = """
+        from jitsparse._runtime.cpu import cache_folder
+        print(cache_folder(), js.select_rows(np.eye(2), [1], layout="dense").tolist())
+    """
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], blocked)
+    printed = run_code(code, PYTHONSAFEPATH="1", PYTHONPATH=str(tmp_path), **homes)
+    assert printed.strip() == "None [[0.0, 1.0]]"
+
+
+def test_each_build_has_its_own_cache_entry(set_threads):
+    for threads in (1, 2):
+        set_threads(threads)
+        for dtype in (torch.float32, torch.int32):
+            js.select_rows(js.as_csr(A, dtype=dtype), [0, 2])
+    names = [build.py_func.__qualname__ for build in rows._copy_rows.builds.values()]
+    assert len(set(names)) == len(names) >= 4
+
+
+def test_read_only_and_strided_arrays_compile_nothing_new():
+    js.select_rows(A, [0, 2])
+    builds = len(rows._copy_rows.builds)
+    X = A.copy()
+    X.indices.flags.writeable = False
+    X.data = np.repeat(X.data, 2)[::2]
+    assert_array_equal(dense(js.select_rows(X, np.arange(3)[::2])), A[[0, 2]].toarray())
+    assert len(rows._copy_rows.builds) == builds
+
+
+def test_threads_share_a_matrix(set_threads):
+    set_threads(2)
+    X = random_csr(0)
+    matrix = js.as_csr(X)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        batches = list(pool.map(lambda i: js.select_rows(matrix, range(i)), range(40)))
+    for i, batch in enumerate(batches):
+        assert_array_equal(dense(batch), X[:i].toarray())
+
+
+def test_views_that_dlpack_gets_wrong():
+    negated = torch.tensor([[1 + 2j, 0]]).conj().imag
+    assert negated.is_neg()
+    assert (
+        to_numpy(negated).tolist() == js.as_csr(negated).to_scipy().toarray().tolist() == [[-2, 0]]
+    )
+    assert to_numpy(torch.tensor([1j]).conj()).tolist() == [-1j]
+    assert to_numpy(torch.ones(1, requires_grad=True)).tolist() == [1]
+    assert as_tensor(np.arange(3)[::-1], "x").tolist() == [2, 1, 0]
+    assert as_tensor(np.array([(1, 2), (3, 4)], "i1,i4")["f1"], "x").tolist() == [2, 4]
+
+
+def test_arrays_cross_without_copies():
+    array = np.arange(4.0)
+    tensor = as_tensor(array, "x")
+    assert tensor.data_ptr() == array.ctypes.data == to_numpy(tensor).ctypes.data
+
+
+def test_a_source_may_move_to_shared_memory():
+    source = torch.tensor(A.toarray()).to_sparse_csr()
+    matrix = js.as_csr(source)
+    js.select_rows(matrix, [0])
+    source.values().share_memory_()
+    assert_array_equal(dense(js.select_rows(matrix, slice(None))), A.toarray())
