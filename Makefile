@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 
 .PHONY: demo test lint bench wheel conda
 
-demo: $(VENV)/.io
+demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(if $(DATA),"$(DATA)") $(if $(LABELS),--labels "$(LABELS)")
 
 test: $(VENV)/.dev
@@ -29,6 +29,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra that a target needs.
-$(VENV)/.io $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[$*]"
 	touch $@

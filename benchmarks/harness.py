@@ -1,6 +1,8 @@
 """Timing: warm up, interleave, and keep medians with their spread."""
 
+import collections
 import gc
+import itertools
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -14,7 +16,6 @@ LIMIT = "limit"
 @dataclass
 class Options:
     quick: bool = False
-    device: str = "cpu"
 
     @property
     def scale(self):
@@ -43,6 +44,16 @@ class Figure:
     at_most: float | None = None
 
 
+def same(ours, theirs):
+    """Raise unless two results agree. Every case does this before it is timed."""
+    if isinstance(ours, tuple):
+        for pair in zip(ours, theirs, strict=True):
+            same(*pair)
+    else:
+        tolerance = 1e-3 if ours.is_floating_point() else 0
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
 def seconds(call, repeats=1):
     sync = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     sync()
@@ -53,7 +64,7 @@ def seconds(call, repeats=1):
     return (time.perf_counter() - start) / repeats
 
 
-def race(options, table, case, calls, targets=None, per=None, rounds=7, before=None):
+def race(options, table, case, calls, targets=None, per=None, rounds=7):
     """Time `calls` in turn. `per` divides a contender's time, for example by its batches.
 
     Calls under 5 ms are repeated within a round, and those over 1.5 s run in three rounds only.
@@ -68,13 +79,25 @@ def race(options, table, case, calls, targets=None, per=None, rounds=7, before=N
             if turn >= 3 and warm[name] > 1.5:
                 continue
             gc.collect(1)
-            if before:
-                before()
             repeats = 1 if options.quick or warm[name] > 5e-3 else int(0.05 / warm[name])
             samples[name].append(1e3 * seconds(call, repeats) / (per or {}).get(name, 1))
     ms = {name: statistics.median(times) for name, times in samples.items()}
     spread = {name: _spread(times) for name, times in samples.items()}
     return Result(table, case, ms, spread, targets or {})
+
+
+def race_loaders(options, table, case, loaders, targets=None, limits=None, **settings):
+    """Time whole epochs, per batch. `limits` cuts the epochs of slow contenders short."""
+    counts = {
+        name: min(len(loader), (limits or {}).get(name, 10**9)) for name, loader in loaders.items()
+    }
+
+    def epoch(name):
+        return lambda: collections.deque(itertools.islice(loaders[name], counts[name]), maxlen=1)
+
+    return race(
+        options, table, case, {name: epoch(name) for name in loaders}, targets, counts, **settings
+    )
 
 
 def _spread(times):

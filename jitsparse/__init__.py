@@ -1,10 +1,12 @@
 """Fast sparse batches, products, unique and combinations for PyTorch."""
 
+from jitsparse._config import show_config
 from jitsparse._csr import CSRMatrix, as_csr
 from jitsparse._data.collate import SparseCollate
 from jitsparse._data.combinations import CombinationsDataset
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._data.loader import SparseLoader
+from jitsparse._io import load, save
 from jitsparse._nn import SparseLinear
 from jitsparse._ops.combinations import (
     combinations,
@@ -26,9 +28,12 @@ __all__ = [
     "as_csr",
     "combinations",
     "iter_combinations",
+    "load",
     "matmul",
     "rank_combinations",
+    "save",
     "select_rows",
+    "show_config",
     "unique",
     "unrank_combinations",
 ]

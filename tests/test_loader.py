@@ -1,4 +1,3 @@
-import csv
 import json
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 import jitsparse as js
 from jitsparse._data.permutation import permutation
 from jitsparse._data.sampler import RowSampler, Shard
-from tests.support import DATA, LAYOUTS, A, dense, needs_data, random_csr
+from tests.support import LAYOUTS, A, dense, random_csr
 
 X = random_csr(0, 50)
 DATASET = js.SparseDataset(X, np.arange(50))
@@ -208,6 +207,28 @@ def test_resuming_replays_nothing_and_ends_with_the_same_weights():
     assert torch.equal(broken.weight, unbroken.weight)
 
 
+@pytest.mark.parametrize(
+    ("options", "checksum", "remaining"),
+    [
+        ({"block_size": 1}, None, [7, 2, 1, 5, 4, 3]),
+        ({"block_size": 1, "weights": [1, 0, 2, 3, 4, 1, 1, 1]}, 1664539997, [5, 3, 2, 4, 4, 4]),
+        ({"block_size": 3, "weights": [1, 0, 2, 3, 4, 1, 1, 1]}, 1664539997, [4, 3, 4, 4, 5, 4]),
+    ],
+)
+def test_states_of_version_1_keep_their_meaning(options, checksum, remaining):
+    settings = {
+        "rows": 8,
+        "shuffle": True,
+        "block_size": options["block_size"],
+        "weights": checksum,
+    }
+    settings |= {"batch_size": 2, "drop_last": False, "ranks": 1, "in_order": True, "batches": 4}
+    state = {"version": 1, "seed": 7, "epoch": 1, "done": 1, "first_batch": None}
+    loader = js.SparseLoader(range(8), 2, shuffle=True, **options)
+    loader.load_state_dict(state | {"settings": settings})
+    assert torch.cat(list(loader)).tolist() == remaining
+
+
 def test_a_state_that_would_give_other_batches_is_refused():
     loader = shuffled()
     next(iter(loader))
@@ -231,26 +252,3 @@ def test_resuming_the_users_sampler():
     assert epoch(same) == epoch(batches)
     with pytest.raises(ValueError, match="another order"):
         epoch(other)
-
-
-@needs_data
-def test_a_linear_model_learns_banking77():
-    text = pytest.importorskip("sklearn.feature_extraction.text")
-
-    def read(split):
-        with open(DATA / "banking77" / f"{split}.csv", newline="", encoding="utf-8") as file:
-            texts, intents = zip(*list(csv.reader(file))[1:], strict=True)
-        return texts, np.unique(intents, return_inverse=True)[1]
-
-    (train, y), (test, y_test), tfidf = read("train"), read("test"), text.TfidfVectorizer()
-    dataset = js.SparseDataset(tfidf.fit_transform(train), y)
-    torch.manual_seed(0)
-    model = torch.nn.Linear(dataset.fields[0].shape[1], 77)
-    optimizer = torch.optim.Adam(model.parameters(), 0.03)
-    for _ in range(6):
-        for x, labels in js.SparseLoader(dataset, 256, shuffle=True, dtype=torch.float32):
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(x), labels).backward()
-            optimizer.step()
-    x = js.select_rows(tfidf.transform(test), slice(None), dtype=torch.float32)
-    assert (model(x).argmax(1).numpy() == y_test).mean() >= 0.86

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from jitsparse._csr import is_sparse
 from jitsparse._data import transfer
 from jitsparse._data.collate import SparseCollate
 from jitsparse._data.progress import Progress
-from jitsparse._data.sampler import RowBatches, RowSampler, Shard, order_behind
+from jitsparse._data.sampler import RowSampler, Shard, order_behind
 from jitsparse._data.samples import Selection, keys_of
 from jitsparse._data.views import empty_batch, resolve
 from jitsparse._runtime.arguments import integer
@@ -99,15 +99,12 @@ class SparseLoader(DataLoader):
         if device is None and isinstance(options["collate_fn"], SparseCollate):
             device = options["collate_fn"]._device
 
-        batches = options.get("batch_sampler")
-        order = order_behind(getattr(batches, "sampler", None))
+        sampler, batches = options.get("sampler"), options.get("batch_sampler")
+        order = order_behind(getattr(batches, "sampler", sampler))
         self._sampler: RowSampler | Shard | None = None  # stays None if the user chooses the rows
         if order is not None:  # Lightning is rebuilding a loader, and `order` holds its options
-            if type(batches) is RowBatches:
-                self._sampler = _rebuilt(batches.sampler, order)
-                batch_size, options["drop_last"] = batches.batch_size, batches.drop_last
-                options["batch_sampler"] = None
-        elif batches is None and options.get("sampler") is None:
+            self._sampler = _rebuilt(sampler, order) if batches is None else None
+        elif batches is None and sampler is None:
             generator = options.get("generator")
             order = RowSampler(len(dataset), bool(shuffle), seed, weights, block_size, generator)
             self._sampler = Shard(order) if distributed else order
@@ -123,7 +120,7 @@ class SparseLoader(DataLoader):
         super().__init__(dataset, batch_size, **options)
         if self._sampler is not None:
             # These are the whole job's batches, even with `distributed`: Accelerate shards them.
-            vars(self)["batch_sampler"] = RowBatches(order, batch_size, self.drop_last)
+            vars(self)["batch_sampler"] = BatchSampler(order, batch_size, self.drop_last)
 
         self.device = None if device is None else torch.device(device)
         self._order, self._source = order, resolve(dataset)
@@ -134,7 +131,7 @@ class SparseLoader(DataLoader):
     def __len__(self) -> int:
         if self._sampler is None:
             return super().__len__()
-        return len(RowBatches(self._sampler, self._size, self.drop_last))
+        return len(BatchSampler(self._sampler, self._size, self.drop_last))
 
     @property
     def _size(self) -> int:
@@ -217,7 +214,7 @@ class SparseLoader(DataLoader):
             plan = (rows[i * size : (i + 1) * size] for i in range(progress.done, len(self)))
             return plan if self._source is not None else (batch.tolist() for batch in plan)
         self._order.set_epoch(progress.epoch + 1)
-        batches = iter(self._index_sampler)
+        batches = (batch for batch in self._index_sampler)  # some restart on a second `iter`
         first = list(itertools.islice(batches, 1))
         if first and not isinstance(self.sampler, DistributedSampler):  # one state serves all ranks
             progress.check_order(zlib.crc32(repr(np.asarray(first[0]).tolist()).encode()))

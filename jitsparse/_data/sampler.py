@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, DistributedSampler, Sampler
+from torch.utils.data import DistributedSampler, Sampler
 
 from jitsparse._data.permutation import permutation
 from jitsparse._runtime.arguments import integer
@@ -161,10 +161,6 @@ class Shard(DistributedSampler):
         else:  # dealing rows out in turn would make every rank read every block
             turns = np.arange(rank * count, (rank + 1) * count)
         return order.rows().take(turns, mode="wrap")
-
-
-class RowBatches(BatchSampler):
-    """A `BatchSampler` that Lightning and Accelerate can rebuild or wrap, known by its type."""
 
 
 def order_behind(sampler: object) -> RowSampler | None:

@@ -1,0 +1,105 @@
+"""Start-up time and peak memory, each measured in a process of its own. Needs Linux."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import jitsparse as js
+from benchmarks import peers, workloads
+from benchmarks.harness import Figure
+
+SLACK = 8  # MB: two huge pages and bookkeeping
+
+
+def _status(name, pid="self"):
+    found = re.search(rf"{name}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 / 1e6 if found else 0
+
+
+def anonymous(*arguments):
+    """Run Python, and return the most anonymous memory, in MB, seen in samples 5 ms apart."""
+    command, peak = [sys.executable, *map(str, arguments)], 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        while process.poll() is None:
+            peak = max(peak, _status("RssAnon", process.pid))
+            time.sleep(0.005)
+        if process.returncode:
+            raise RuntimeError(process.stderr.read().decode())
+    return peak
+
+
+def _peak(call):
+    """Return how many MB a second call adds to the process at its height."""
+    call()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    call()
+    return _status("VmHWM") - before
+
+
+def _probe(name, scale, **environment):
+    """Run a function of this module in a new process, and return the numbers that it yields."""
+    command = [sys.executable, "-m", "benchmarks.footprint", name, str(scale)]
+    printed = subprocess.check_output(command, env=os.environ | environment, text=True)
+    return [float(word) for word in printed.split()]
+
+
+def first_batch(scale):
+    X = workloads.matrix("table", scale)
+    start = time.perf_counter()
+    next(iter(js.SparseLoader(js.SparseDataset(X, np.arange(X.shape[0])), 1024, shuffle=True)))
+    yield time.perf_counter() - start
+
+
+def peaks(scale):
+    for name in UNIQUE:
+        x = torch.from_numpy(workloads.keys(name, int(10**7 * scale)))
+        for function in js.unique, torch.unique:
+            yield _peak(lambda f=function, x=x: f(x, return_inverse=True))
+
+    items = torch.arange(int(5000 * scale))
+    yield _peak(lambda: js.combinations(items))
+    yield js.combinations(items).nbytes / 1e6 + SLACK
+
+    X, width = workloads.product("uniform", scale)
+    A, B = peers.wrap(X, "csr"), torch.ones(X.shape[1], width)
+    yield _peak(lambda: js.matmul(A, B))
+    yield js.matmul(A, B).nbytes / 1e6 + SLACK
+
+    loader = js.SparseLoader(js.SparseDataset(X, np.arange(X.shape[0])), 1024, shuffle=True)
+    yield _peak(lambda: sum(1 for _ in loader))
+    yield (16 * X.shape[0] + 2 * 1024 * 25 * 20) / 1e6
+
+
+UNIQUE = ["ids-1e6", "hashed", "distinct", "floats", "Zipf"]
+PEAKS = [
+    *(f"unique, {name}; the bound is torch's" for name in UNIQUE),
+    f"combinations, C(5000, 2); the bound is the result and {SLACK} MB",
+    f"matmul, uniform; the bound is the result and {SLACK} MB",
+    "an epoch of text; the bound is 16 bytes a row and two batches",
+]
+
+
+def run(options):
+    with tempfile.TemporaryDirectory() as cache:
+        for state, most in ("an empty", 5), ("a warm", 1):
+            (seconds,) = _probe("first_batch", options.scale, NUMBA_CACHE_DIR=cache)
+            yield Figure(
+                "start", f"first batch of table, with {state} compile cache", seconds, "s", most
+            )
+    numbers = _probe(
+        "peaks", options.scale, MALLOC_MMAP_THRESHOLD_="65536", PYTHONWARNINGS="ignore"
+    )
+    for case, ours, bound in zip(PEAKS, numbers[::2], numbers[1::2], strict=True):
+        yield Figure("memory", case, ours, "MB", bound)
+
+
+if __name__ == "__main__":
+    print(*globals()[sys.argv[1]](float(sys.argv[2])))

@@ -1,0 +1,67 @@
+"""`show_config`: what decides jitsparse's speed on this machine."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+import llvmlite.binding
+import numba
+import torch
+
+from jitsparse._runtime import cpu
+
+_VECTOR_FEATURES = ("sse4.2", "avx", "avx2", "fma", "avx512f", "neon", "sve")
+_THREAD_VARIABLES = re.compile(r"(G?OMP|KMP|MKL|NUMBA)_\w+")
+
+
+def show_config() -> None:
+    """Print the versions, processor, threads, compile cache, huge pages and GPU in use.
+
+    Compare it between two machines to see why their timings differ.
+
+    Examples
+    --------
+    >>> js.show_config()  # doctest: +ELLIPSIS
+    jitsparse ...
+    """
+    for name, value in describe().items():
+        print(f"{name:<20} {value}")
+
+
+def describe() -> dict[str, str]:
+    """Return what `show_config` prints."""
+    features = llvmlite.binding.get_host_cpu_features()
+    model = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.processor() or "unknown"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    settings = [f"{k}={v}" for k, v in sorted(os.environ.items()) if _THREAD_VARIABLES.fullmatch(k)]
+    return {
+        "jitsparse": _version("jitsparse"),
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": torch.__version__,
+        **{name: _version(name) for name in ("Numba", "NumPy", "SciPy")},
+        "CPU": f"{model} ({llvmlite.binding.get_host_cpu_name()}), {cores} cores",
+        "vector instructions": " ".join(f for f in _VECTOR_FEATURES if features.get(f)) or "none",
+        "threads": f"{torch.get_num_threads()} (Numba allows {numba.config.NUMBA_NUM_THREADS})",
+        "threading layer": cpu.threading_layer(),
+        "environment": " ".join(settings) or "no thread or Numba settings",
+        "compile cache": cpu.cache_folder() or "none is writable; set NUMBA_CACHE_DIR",
+        "huge pages": _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]")
+        or "unknown",
+        "CuPy": _version(*importlib.metadata.packages_distributions().get("cupy", ())),
+        "GPU": ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+        or "none",
+    }
+
+
+def _version(*distributions: str) -> str:
+    try:
+        return ", ".join(map(importlib.metadata.version, set(distributions))) or "not installed"
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _find(path: str, pattern: str) -> str | None:
+    found = re.search(pattern, Path(path).read_text()) if os.access(path, os.R_OK) else None
+    return found[1] if found else None

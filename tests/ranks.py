@@ -1,0 +1,92 @@
+"""One rank of the job in test_distributed.py. It writes down the rows of each epoch's batches."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse
+import torch
+import torch.distributed as dist
+
+import jitsparse as js
+
+
+def numbered(n):
+    return js.SparseDataset(scipy.sparse.csr_array(np.ones((n, 2), np.float32)), np.arange(n))
+
+
+def epochs(loader):
+    return [[y.tolist() for _, y in loader] for _ in range(2)]
+
+
+def plain():
+    yield "large", epochs(js.SparseLoader(numbered(50_000), 1024, shuffle=True, distributed=True))
+    for name, options in {"shuffle": {}, "blocks": {"block_size": 4}}.items():
+        yield (
+            name,
+            epochs(js.SparseLoader(numbered(96), 8, shuffle=True, distributed=True, **options)),
+        )
+    weights = np.arange(96) % 2
+    yield "weights", epochs(js.SparseLoader(numbered(96), 8, weights=weights, distributed=True))
+
+
+def with_accelerate():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    for distributed in False, True:
+        loader = js.SparseLoader(
+            numbered(96), 8, shuffle=True, layout="csr", distributed=distributed
+        )
+        next(iter(loader))  # a look at the data must not leave the ranks with different seeds
+        prepared = accelerator.prepare(loader)
+        yield f"accelerate {distributed}", epochs(prepared)
+        assert next(iter(prepared))[0].layout is torch.sparse_csr
+
+
+def with_lightning():
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self, make_loader):
+            super().__init__()
+            self.layer, self.seen, self.make_loader = js.SparseLinear(2, 1), [[], []], make_loader
+
+        def train_dataloader(self):
+            return self.make_loader()
+
+        def training_step(self, batch, _):
+            assert batch[0].layout is torch.sparse_csr
+            self.seen[self.current_epoch].append(batch[1].tolist())
+            return self.layer(batch[0]).sum()
+
+        def predict_step(self, batch):
+            return batch[1].tolist()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    for distributed in False, True:
+
+        def make_loader(distributed=distributed):
+            return js.SparseLoader(
+                numbered(96), 8, shuffle=True, layout="csr", block_size=2, distributed=distributed
+            )
+
+        for in_hook in False, True:
+            trainer = lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **quiet)
+            trainer.fit(model := Model(make_loader), None if in_hook else make_loader())
+            yield f"lightning {distributed} {in_hook}", model.seen
+        ordered = js.SparseLoader(numbered(96), 8, distributed=distributed)
+        yield f"predict {distributed}", [trainer.predict(model, ordered)]
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    seen = dict(globals()[sys.argv[1]]())
+    Path(sys.argv[2], f"{dist.get_rank()}.json").write_text(json.dumps(seen))
+    dist.barrier()
+    dist.destroy_process_group()

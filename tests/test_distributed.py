@@ -1,0 +1,98 @@
+import json
+import socket
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import jitsparse as js
+from tests.support import random_csr, run
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return run("-m", "torch.distributed.run", *options, *arguments, GLOO_SOCKET_IFNAME=loopback)
+
+
+def job(name, folder):
+    torchrun("-m", "tests.ranks", name, folder)
+    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
+    return {case: (first[case], second[case]) for case in first}
+
+
+def check_sharded_once(case, ranks, n_rows=96, n_batches=6):
+    for ours, theirs in zip(*ranks, strict=True):
+        assert len(ours) == len(theirs) == n_batches, case
+        assert sorted(np.concatenate(ours + theirs)) == list(range(n_rows)), case
+    assert len(ranks[0]) == 1 or ranks[0][0] != ranks[0][1], case
+
+
+def test_ranks_get_equal_and_disjoint_shares(tmp_path):
+    cases = job("plain", tmp_path)
+    check_sharded_once("large", cases.pop("large"), 50_000, 25)
+    first, second = np.array(cases.pop("weights"))
+    assert first.shape == second.shape == (2, 6, 8)
+    assert (first % 2).all()
+    assert (first != second).any()
+    for case, ranks in cases.items():
+        check_sharded_once(case, ranks)
+    assert (np.diff(np.reshape(cases["blocks"], (-1, 4))) == 1).all()
+
+
+@pytest.mark.parametrize(("framework", "count"), [("accelerate", 2), ("lightning", 6)])
+def test_frameworks_shard_once(framework, count, tmp_path):
+    pytest.importorskip(framework)
+    cases = job(f"with_{framework}", tmp_path)
+    assert len(cases) == count
+    for case, ranks in cases.items():
+        check_sharded_once(case, ranks)
+        if case.startswith("lightning"):  # block_size survives the rebuilding
+            assert (np.diff(np.reshape(ranks, (-1, 2))) == 1).all(), case
+
+
+def test_ddp_resumed_mid_epoch_ends_with_the_unbroken_weights(tmp_path):
+    X = random_csr(0, 2000)
+    js.save(
+        js.SparseDataset(X, X[:, [0]].toarray()[:, 0].astype(bool).astype(int)), tmp_path / "x.npz"
+    )
+
+    def train(name, steps):
+        torchrun("examples/distributed_training.py", tmp_path / "x.npz", tmp_path / name, steps)
+        return torch.load(tmp_path / name)["model"]["weight"]
+
+    unbroken, early = train("unbroken", "--steps=11"), train("broken", "--steps=6")
+    assert not torch.equal(early, unbroken)
+    assert torch.equal(train("broken", "--steps=11"), unbroken)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stop", [4, 6])
+def test_lightning_resumes_the_loader(stop, tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = js.SparseLinear(60, 1), []
+
+        def training_step(self, batch, _):
+            self.seen.append(batch[1].tolist())
+            return self.layer(batch[0]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(**options):
+        saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=stop)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, logger=False, callbacks=saver)
+        loader = js.SparseLoader(js.SparseDataset(random_csr(0), range(40)), 16, shuffle=True)
+        trainer.fit(model := Model(), loader, **options)
+        return model.seen
+
+    unbroken = fit()
+    assert fit(ckpt_path=tmp_path / f"step={stop}.ckpt") == unbroken[stop:]

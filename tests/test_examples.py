@@ -1,0 +1,69 @@
+import re
+
+import pytest
+
+import jitsparse as js
+from jitsparse._cli import main
+from tests.support import DATA, needs_data, run, run_code
+
+
+def accuracy(printed):
+    return float(re.search(r"accuracy: ([\d.]+)", printed)[1])
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("name", "least"), [("agaricus.train.svm", 0.99), ("pbmc68k_reduced_oldformat.h5ad", 0.6)]
+)
+def test_demo(name, least):
+    for module in "tqdm", "sklearn", "h5py":
+        pytest.importorskip(module)
+    printed = run("-m", "examples.demo", DATA / name)
+    assert accuracy(printed) >= least
+    assert printed.count("batches a second") == 2
+
+
+@needs_data
+def test_a_linear_model_learns_banking77():
+    pytest.importorskip("sklearn")
+    files = DATA / "banking77" / "train.csv", DATA / "banking77" / "test.csv"
+    assert accuracy(run("examples/text_classification.py", *files)) >= 0.86
+
+
+@needs_data
+def test_single_cell():
+    pytest.importorskip("h5py")
+    options = DATA / "pbmc68k_reduced_oldformat.h5ad", "--labels=bulk_labels", "--layer=raw"
+    assert accuracy(run("examples/single_cell.py", *options)) >= 0.7
+
+
+def test_tokenizer():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("google-bert/bert-base-cased", "tokenizer.json")
+    except OSError as error:
+        pytest.skip(f"cannot download the tokenizer: {error}")
+    assert "[CLS] Hello [SEP] [PAD]" in run("examples/tokenizer.py")
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"threading layer +(omp|tbb|workqueue)", printed)
+    js.show_config()
+    assert capsys.readouterr().out == printed
+
+
+def test_nothing_common_compiles_after_warmup():
+    assert "compiled unique, parallel" in run("-m", "jitsparse", "warmup", timeout=900)
+    code = """
+        X = scipy.sparse.random_array((5000, 300), density=0.2, format="csr", rng=0)
+        layer = js.SparseLinear(300, 33)
+        for (x,) in js.SparseLoader(js.SparseDataset(X), 1024, True, dtype=torch.float32):
+            layer(x).sum().backward()
+        js.unique(torch.randint(1000, (10**6,)), return_inverse=True)
+        js.combinations(torch.arange(20), 10)
+    """
+    printed = run_code(code, NUMBA_DEBUG_CACHE="1")
+    assert "data loaded" in printed
+    assert "data saved" not in printed

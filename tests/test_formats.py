@@ -1,0 +1,282 @@
+import bz2
+import gzip
+import shutil
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse as sp
+from numpy.testing import assert_array_equal
+
+import jitsparse as js
+from tests.support import DATA, A, needs_data, random_csr
+
+h5py = pytest.importorskip("h5py")
+datasets = pytest.importorskip("sklearn.datasets")
+
+MTX = "%%MatrixMarket matrix coordinate real general\n3 3 3\n1 1 1\n1 3 2.0\n3 2 3e0\n"
+SVM = "1 0:1 2:2\n-1\n7 1:3\n"
+
+
+def array(dataset, field=0):
+    return dataset.fields[field].to_scipy().toarray()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="file"):
+        (path := tmp_path / name).write_bytes(
+            content.encode() if isinstance(content, str) else content
+        )
+        return path
+
+    return write
+
+
+@pytest.fixture
+def anndata():
+    return pytest.importorskip("anndata")
+
+
+@needs_data
+@pytest.mark.parametrize(
+    "name", ["bcsstk13", "karate", "lp_afiro", "west0067", "../cora/adjacency"]
+)
+def test_real_matrix_market_files(name):
+    expected, dataset = (
+        scipy.io.mmread(DATA / "mtx" / f"{name}.mtx"),
+        js.load(DATA / "mtx" / f"{name}.mtx"),
+    )
+    assert dataset.fields[0].nnz == expected.nnz
+    assert_array_equal(array(dataset), expected.toarray(), strict=True)
+
+
+@needs_data
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_real_svmlight_files(split):
+    X, y = datasets.load_svmlight_file(DATA / f"agaricus.{split}.svm", zero_based=True)
+    dataset = js.load(DATA / f"agaricus.{split}.svm")
+    assert_array_equal(array(dataset), X.toarray(), strict=True)
+    assert_array_equal(dataset.fields[1], y)
+
+
+@needs_data
+def test_real_npz_and_10x_files():
+    path = DATA / "cora" / "features.npz"
+    assert_array_equal(array(js.load(path)), sp.load_npz(path).toarray())
+    expected = scipy.io.mmread(DATA / "10x_v3_mtx" / "matrix.mtx.gz").T.toarray()
+    assert (expected.shape, np.count_nonzero(expected)) == ((1107, 507), 23_866)
+    for name in "10x_v3_mtx", "10x_v3.h5":
+        assert_array_equal(array(js.load(DATA / name)), expected)
+
+
+@needs_data
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "labels", "layer"),
+    [
+        ("pbmc68k_reduced_oldformat", "bulk_labels", None),
+        ("pbmc68k_reduced_oldformat", "phase", "raw"),
+        ("pbmc_small_csr", "groups", None),
+    ],
+)
+def test_real_h5ad_files(name, labels, layer, anndata):
+    expected = anndata.read_h5ad(DATA / f"{name}.h5ad")
+    dataset = js.load(DATA / f"{name}.h5ad", labels=labels, layer=layer)
+    assert_array_equal(
+        array(dataset), sp.csr_array((expected.raw if layer else expected).X).toarray()
+    )
+    assert [dataset.classes[code] for code in dataset.fields[1]] == list(expected.obs[labels])
+
+
+@pytest.mark.parametrize("store", [sp.csr_matrix, sp.csc_matrix, sp.csr_matrix.toarray])
+def test_h5ad_layers_and_labels(store, tmp_path, anndata):
+    import pandas as pd
+
+    obs = {
+        "kind": pd.Categorical(["T", None, "B"], ["T", "B"]),
+        "text": ["é", "b", "a"],
+        "number": [0.5, 1, 2],
+        "gaps": pd.array([1, None, 3], "Int64"),
+    }
+    X = store(sp.csr_matrix(A))
+    cells = anndata.AnnData(X, pd.DataFrame(obs, list("xyz")), layers={"double": 2 * X})
+    cells.raw = anndata.AnnData(3 * X)
+    cells.write_h5ad(path := tmp_path / "CELLS.H5AD", compression="gzip")
+    for layer, factor in (None, 1), ("double", 2), ("raw", 3):
+        assert_array_equal(array(js.load(path, layer=layer)), factor * A.toarray())
+    expected = {
+        "kind": ([0, -1, 1], ["T", "B"]),
+        "text": ([2, 1, 0], ["a", "b", "é"]),
+        "number": ([0.5, 1, 2], None),
+        "gaps": ([1, np.nan, 3], None),
+    }
+    for name, (labels, classes) in expected.items():
+        dataset = js.load(path, labels=name)
+        assert_array_equal(dataset.fields[1], labels)
+        assert dataset.classes == classes
+    with pytest.raises(ValueError, match=r"CELLS.H5AD.*no column 'type'.*'kind', 'text'"):
+        js.load(path, labels="type")
+    with pytest.raises(ValueError, match=r"no layer 'counts'.*'double', 'raw'"):
+        js.load(path, layer="counts")
+
+
+def write_group(path, name, matrix, **attributes):
+    with h5py.File(path, "a") as file:
+        group = file.create_group(name)
+        group.attrs.update(attributes)
+        for key in "data", "indices", "indptr":
+            group[key] = getattr(matrix, key)
+        group["shape"] = matrix.shape
+
+
+def test_h5ad_of_version_0_7(tmp_path):
+    write_group(
+        path := tmp_path / "old.h5ad", "X", A, **{"encoding-type": "csr_matrix", "shape": A.shape}
+    )
+    with h5py.File(path, "a") as file:
+        file["obs/kind"], file["obs/__categories/kind"] = [1, 0, 1], ["B", "T"]
+        file["obs"].attrs["column-order"] = ["kind"]
+    dataset = js.load(path, labels="kind")
+    assert (dataset.fields[1].tolist(), dataset.classes) == ([1, 0, 1], ["B", "T"])
+
+
+def test_10x_version_2(tmp_path, write):
+    write_group(path := tmp_path / "v2.h5", "hg19", A[:, :2].T.tocsc())
+    assert_array_equal(array(js.load(path)), A.toarray()[:, :2])
+    write_group(path, "mm10", A)
+    with pytest.raises(ValueError, match="hg19"):
+        js.load(path)
+    write(MTX, "GSM1_MATRIX.MTX"), write("a\tA\r\nb\tB\r\nc\tC", "GSM1_genes.tsv")
+    assert_array_equal(array(js.load(tmp_path)), A.toarray().T)
+    write("x\n", "GSM1_barcodes.tsv")
+    with pytest.raises(ValueError, match=r"barcodes\.tsv has 1 lines"):
+        js.load(tmp_path)
+
+
+HABITS = {
+    "clean": lambda text: text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "bom": lambda text: "\ufeff" + text,
+    "blank lines": lambda text: "\n" + text.replace("\n", "\n \n\n"),
+    "comments": lambda text: text.replace("\n", "\n% é\n" if text is MTX else " # é\n#\n"),
+    "tabs": lambda text: text.replace(" ", "\t"),
+    "spaces": lambda text: "  " + text.replace(" ", "  ").replace("\n", " \n  "),
+    "no final newline": str.rstrip,
+    "upper case": str.upper,
+    "unsorted": lambda text: text.replace("0:1 2:2", "2:2 0:1").replace(
+        "1 1 1\n1 3 2.0", "1 3 2\n1 1 1"
+    ),
+    "fortran": lambda text: text.replace("3e0", "+0.3D+01"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_text_as_people_save_it(habit, write):
+    assert_array_equal(array(js.load(write(HABITS[habit](MTX), "A.MTX"))), A.toarray())
+    dataset = js.load(write(HABITS[habit](SVM)))
+    assert_array_equal(array(dataset), A.toarray())
+    assert dataset.fields[1].tolist() == [1, -1, 7]
+
+
+@pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric"])
+@pytest.mark.parametrize("store", [np.array, sp.coo_array])
+def test_matrix_market_kinds(symmetry, store, tmp_path):
+    X = random_csr(0, 9, 9, np.int64).toarray()
+    X = {"general": X, "symmetric": X + X.T, "skew-symmetric": X - X.T}[symmetry]
+    scipy.io.mmwrite(tmp_path / "x.mtx", store(X), symmetry=symmetry)
+    assert_array_equal(array(js.load(tmp_path / "x.mtx")), X, strict=True)
+
+
+def test_integers_in_scientific_notation_are_not_cut_short(write):
+    path = write("%%MatrixMarket matrix coordinate integer general\n1 1 1\n1 1 1e+05\n")
+    assert array(js.load(path)).tolist() == [[100_000]]
+
+
+def test_the_index_base_is_never_guessed(write):
+    path = write("1 2:5")
+    assert array(js.load(path, n_features=4)).tolist() == [[0, 0, 5, 0]]
+    assert array(js.load(path, zero_based=False)).tolist() == [[0, 5]]
+    with pytest.raises(TypeError, match="zero_based"):
+        js.load(path, zero_based="auto")
+
+
+def test_svmlight_labels(write):
+    assert array(js.load(write("0,2 1:1\n 1:1\n1,1 qid:3 4:1 0:1")), 1).tolist() == [
+        [1, 0, 1],
+        [0, 0, 0],
+        [0, 1, 0],
+    ]
+    assert js.load(write("0.5 1:1\n2 1:1")).fields[1].tolist() == [0.5, 2]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        (MTX.replace("3 3 3", "3 3 4"), {}, "promises 4 entries, but the file holds 3"),
+        (MTX.replace("3 3 3", f"3 3 {10**15}"), {}, "promises"),
+        (MTX.replace("3 3 3", f"{10**15} 3 3"), {}, "allocate"),
+        (MTX.replace("3 3 3", "3 3"), {}, "numbers of rows"),
+        (MTX.replace("2.0", "2,5"), {}, "'1 3 2,5' is not an entry"),
+        (MTX.replace("2.0", "2 5"), {}, "is not an entry"),
+        (MTX[:-2], {}, "is not an entry"),
+        (MTX.replace("3 2 3e0", "4 2 3"), {}, "out of bounds"),
+        (MTX.replace("real", "complex"), {}, "complex"),
+        (MTX, {"labels": "y"}, "labels='y' does not apply"),
+        (gzip.compress(MTX.encode())[:-9], {}, "ended before"),
+        (SVM + "1 2:", {}, "could not convert"),
+        (SVM + "1 2:1 2:1", {}, "unique"),
+        (SVM + " 2:1", {}, "several labels or none"),
+        (SVM, {"zero_based": False}, "index 0"),
+        (SVM, {"n_features": 2}, "n_features"),
+        ("a,b\n1,2\n", {}, "unknown format"),
+        ("", {}, "empty"),
+        (b"PK\x03\x04 and no more", {}, "zip"),
+        (b"\x89HDF\r\n\x1a\n", {}, "open"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_bad_files(content, options, cause, write):
+    with pytest.raises(ValueError, match=f"bad.data: .*{cause}"):
+        js.load(write(content, "bad.data"), **options)
+
+
+def test_bad_archives(tmp_path):
+    path = tmp_path / "bad.npz"
+    np.savez(path, format=np.array([print], object))
+    with pytest.raises(ValueError, match=r"bad\.npz.*pickled"):
+        js.load(path)
+    np.savez(path, x=np.ones(2))
+    with pytest.raises(ValueError, match=r"bad\.npz.*sparse"):
+        js.load(path)
+    with zipfile.ZipFile(path, "w") as archive, archive.open("data.npy", "w") as member:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (10**14,)}
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(ValueError, match=r"bad\.npz.*promises"):
+        js.load(path)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("X", (10**7, 10**7), "f4", chunks=(10, 10))
+    with pytest.raises(ValueError, match=r"bad\.npz.*promises"):
+        js.load(path)
+
+
+@needs_data
+@pytest.mark.parametrize("name", ["10x_v3.h5", "pbmc_small_csr.h5ad", "cora/features.npz"])
+def test_cut_off_binary_files(name, tmp_path):
+    with open(shutil.copyfile(DATA / name, tmp_path / "cut"), "r+b") as file:
+        file.truncate(40_000)
+    with pytest.raises(ValueError, match=r"cannot read .*cut"):
+        js.load(tmp_path / "cut")
+
+
+def test_missing_files_and_packages(tmp_path, write, monkeypatch):
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        js.load(tmp_path / "nowhere")
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    with pytest.raises(ImportError, match=r"a\.svm.*pip install scikit-learn"):
+        js.load(write(SVM, "a.svm"))

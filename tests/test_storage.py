@@ -1,0 +1,206 @@
+import errno
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from numpy.testing import assert_array_equal
+
+import jitsparse as js
+from jitsparse._cli import main
+from jitsparse._io import archive, convert
+from tests.support import DATA, DTYPES, LAYOUTS, ROOT, A, dense, needs_data, random_csr
+
+X = random_csr(0, 500)
+
+
+@pytest.fixture
+def path(tmp_path):
+    js.save(js.SparseDataset(X, np.arange(500)), tmp_path / "data.npz")
+    return tmp_path / "data.npz"
+
+
+def plain(batch):
+    return {k: (v.dtype, dense(v).tolist()) if torch.is_tensor(v) else v for k, v in batch.items()}
+
+
+def every_kind(dtype):
+    dataset = js.SparseDataset(
+        {
+            "text": ["é", None, {"a": [1.5]}],
+            "x": js.as_csr(A, dtype=dtype),
+            "targets": A.T,
+            7: torch.arange(6).reshape(2, 3).T.to(dtype),
+        }
+    )
+    dataset.classes = ["a", "b"]
+    return dataset
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_everything_saved_comes_back(dtype, path):
+    js.save(dataset := every_kind(dtype), path)
+    loaded = js.load(path)
+    assert (plain(loaded[[2, 0, 2]]), loaded.classes) == (plain(dataset[[2, 0, 2]]), ["a", "b"])
+    assert_array_equal(sp.load_npz(path).toarray(), dense(dataset[:]["x"]))
+
+
+def test_what_version_1_stored_still_opens():
+    loaded = js.load(ROOT / "tests" / "stored" / "version1.npz")
+    assert (plain(loaded[:]), loaded.classes) == (plain(every_kind(torch.bfloat16)[:]), ["a", "b"])
+
+
+def test_empty_datasets(path):
+    js.save(js.SparseDataset(X[:0], np.zeros((0, 2))), path)
+    assert [field.shape for field in js.load(path).fields] == [(0, 60), (0, 2)]
+
+
+def test_a_saved_file_is_mapped_and_pickles_as_its_path(path):
+    dataset = js.load(path)
+    assert len(pickle.dumps(dataset)) < 1000
+    x, y = next(iter(js.SparseLoader(dataset, 500, num_workers=1, multiprocessing_context="spawn")))
+    assert_array_equal(dense(x), X[y.numpy()].toarray())
+    overwrite(path, X.data, 0, -5)
+    assert dataset.fields[0].to_scipy().data[0] == -5
+    with pytest.raises(ValueError, match="has changed"):
+        pickle.loads(pickle.dumps(dataset))
+
+
+def overwrite(path, array, position, value):
+    offset = path.read_bytes().index(array.tobytes())
+    assert offset % 64 == 0
+    with open(path, "r+b") as file:
+        file.seek(offset + position * array.itemsize)
+        file.write(np.array(value, array.dtype).tobytes())
+
+
+@pytest.mark.parametrize("name", ["indices", "indptr"])
+@pytest.mark.parametrize("value", [-1, 2**31 - 1])
+def test_a_damaged_index_raises(name, value, path, monkeypatch):
+    overwrite(path, getattr(X, name), 100, value)
+    with pytest.raises(ValueError, match=r"data\.npz.*CRC"):
+        js.load(path)
+    monkeypatch.setattr(archive, "VERIFIED", 0)
+    monkeypatch.setattr(zipfile.ZipExtFile, "MIN_READ_SIZE", 1)
+    dataset = js.load(path)
+    matrix = dataset.fields[0]
+    uses = [
+        lambda layout=layout: list(js.SparseLoader(dataset, 64, layout=layout))
+        for layout in LAYOUTS
+    ]
+    for use in *uses, matrix.to_scipy, matrix.to_torch, lambda: js.matmul(matrix, torch.ones(60)):
+        with pytest.raises(ValueError, match=r"data\.npz is damaged"):
+            use()
+
+
+def test_no_damaged_byte_goes_unnoticed_in_a_small_file(path):
+    js.save(js.SparseDataset({"x": A, "y": [4, 5, 6]}), path)
+    whole, expected = path.read_bytes(), plain(js.load(path)[:])
+    for position in range(len(whole)):
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 0x10]) + whole[position + 1 :])
+        try:
+            batch = js.load(path)[:]
+        except ValueError as error:
+            batch = str(error)
+        assert "data.npz" in batch or plain(batch) == expected
+
+
+def test_a_repacked_file_is_read(path, tmp_path):
+    np.savez_compressed(tmp_path / "small.npz", **np.load(path))
+    assert_array_equal(dense(js.load(tmp_path / "small.npz")[:][0]), X.toarray())
+
+
+def test_a_later_version_asks_for_an_upgrade(path):
+    np.savez(path, jitsparse=np.frombuffer(b'{"version": 2}', np.uint8))
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+        js.load(path)
+
+
+@pytest.mark.parametrize("items", [[object()] * 3, [(1, 2)] * 3, [{1: 2}] * 3])
+def test_what_json_would_change_is_refused(items, path):
+    with pytest.raises(TypeError, match="field 1"):
+        js.save(js.SparseDataset(A, items), path)
+
+
+def test_a_full_disk_or_a_kill_leaves_the_old_file(path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        js.save(js.SparseDataset(A), path)
+    assert list(path.parent.iterdir()) == [path]
+    code = (
+        "import os, sys, jitsparse as js; os.fsync = lambda _: os.kill(os.getpid(), 9);"
+        "js.save(js.SparseDataset(js.as_csr([[1]])), sys.argv[1])"
+    )
+    assert subprocess.run([sys.executable, "-c", code, path]).returncode == -signal.SIGKILL
+    assert path.read_bytes() == before
+
+
+def run(*arguments):
+    return main(["convert", *map(str, arguments)])
+
+
+def test_convert_streams_and_renumbers_classes(tmp_path, monkeypatch, capsys):
+    anndata = pytest.importorskip("anndata")
+    monkeypatch.setattr(convert, "BLOCK_ENTRIES", 100)
+    kinds = ["T", "B"] * 100, ["NK", "B", "B"] * 100
+    for name, rows, kind in zip("ab", (X[:200].astype(np.int32), X[200:] / 2), kinds, strict=True):
+        anndata.AnnData(sp.csr_matrix(rows), {"kind": kind}).write_h5ad(tmp_path / f"{name}.h5ad")
+    assert run(tmp_path / "a.h5ad", tmp_path / "b.h5ad", tmp_path / "out.npz", "--labels=kind") == 0
+    dataset = js.load(tmp_path / "out.npz")
+    assert_array_equal(dense(dataset[:][0]), sp.vstack([X[:200], X[200:] / 2]).toarray())
+    assert [dataset.classes[code] for code in dataset.fields[1]] == kinds[0] + kinds[1]
+    assert "100%" in capsys.readouterr().err
+
+    renamed = anndata.read_h5ad(tmp_path / "b.h5ad")
+    renamed[:, ::-1].copy().write_h5ad(tmp_path / "b.h5ad")
+    assert run(tmp_path / "a.h5ad", tmp_path / "b.h5ad", tmp_path / "other.npz") == 1
+    assert "b.h5ad: it has the column '59' where" in capsys.readouterr().err
+
+
+def test_convert_widens_svmlight(tmp_path):
+    pytest.importorskip("sklearn")
+    (tmp_path / "a").write_text("0,1 1:2")
+    (tmp_path / "b").write_text("0,2 3:4")
+    assert run(tmp_path / "a", tmp_path / "b", tmp_path / "out.npz", "--one-based") == 0
+    x, y = js.load(tmp_path / "out.npz")[:]
+    assert (dense(x).tolist(), dense(y).tolist()) == (
+        [[2, 0, 0], [0, 0, 4]],
+        [[1, 1, 0], [1, 0, 1]],
+    )
+
+
+@needs_data
+def test_convert_joins_both_10x_formats(tmp_path, monkeypatch):
+    pytest.importorskip("h5py")
+    monkeypatch.setattr(convert, "BLOCK_ENTRIES", 1000)
+    assert run(DATA / "10x_v3.h5", DATA / "10x_v3_mtx", tmp_path / "out.npz") == 0
+    counts = dense(js.load(DATA / "10x_v3_mtx")[:][0])
+    assert_array_equal(sp.load_npz(tmp_path / "out.npz").toarray(), np.vstack([counts, counts]))
+
+
+def test_convert_refuses_what_would_lose_data(path, capsys):
+    before, other = path.read_bytes(), path.with_name("other.npz")
+    sp.save_npz(other, A)
+    sp.save_npz(unlabelled := path.with_name("unlabelled.npz"), X)
+    for arguments, message in [
+        ((other, path), "--force"),
+        ((path, other, path, "--force"), "3 columns, but an earlier file has 60"),
+        ((path, unlabelled, path, "--force"), "no labels"),
+        ((path, path.with_suffix(".h5ad"), "--force"), "must end in .npz"),
+        ((path.with_name("nothing"), path, "--force"), "nothing"),
+    ]:
+        assert run(*arguments) == 1
+        assert message in capsys.readouterr().err
+    assert path.read_bytes() == before
+    assert run(path, path, path, "--force") == 0
+    assert js.load(path).fields[1].tolist() == [*range(500)] * 2
