@@ -27,7 +27,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(suites):
         parser.error(f"no suite {', '.join(unknown)} here; choose from {', '.join(suites)}")
-    warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+    warnings.filterwarnings("ignore", "Sparse CSR tensor support|Creating a tensor from a list")
 
     machine = describe() | {name: importlib.metadata.version(name) for name in PEERS}
     del machine["compile cache"], machine["environment"]  # they hold local paths

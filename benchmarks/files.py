@@ -89,7 +89,8 @@ def _large(X, folder):
         "MB",
         GIGABYTE,
     )
-    code = f"import jitsparse as js\nfor _ in js.SparseLoader(js.load({str(target)!r}), 1024, True): pass"
+    loader = f"js.SparseLoader(js.load({str(target)!r}), 1024, shuffle=True)"
+    code = f"import jitsparse as js\nfor _ in {loader}: pass"
     yield Figure(
         "memory",
         "an epoch over the result, likewise",

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from jitsparse._csr import as_csr
-from jitsparse._csr.convert import from_compressed
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._data.loader import SparseLoader
 from jitsparse._ops.combinations import combinations, rank_combinations, unrank_combinations
@@ -30,13 +29,8 @@ def warm_up(report: Callable[[str], object]) -> None:
 
 def _exercise() -> Iterator[str]:
     rng, size = np.random.default_rng(0), 1024
-    # SciPy's files have 32-bit `indptr`, and those of `jitsparse convert` 64-bit.
-    for offset, value in itertools.product((np.int32, np.int64), (np.float32, np.float64)):
-        indptr, indices = (
-            np.arange(size + 1, dtype=offset) * size,
-            np.arange(size**2, dtype=np.int32),
-        )
-        matrix = from_compressed(indptr, indices % size, np.ones(size**2, value), (size, size))
+    for value in np.float32, np.float64:
+        matrix = as_csr(np.ones((size, size), value))
         for layout, rows in itertools.product(("coo", "csr", "dense"), (size // 2, size)):
             list(
                 SparseLoader(SparseDataset(matrix), rows, True, layout=layout, dtype=torch.float32)

@@ -134,12 +134,16 @@ def test_a_plain_loader_gathers_a_batch_at_once(monkeypatch):
     sizes, spans = [], cpu.spans
     monkeypatch.setattr(cpu, "spans", lambda m, rows: sizes.append(len(rows)) or spans(m, rows))
     assert len(list(DataLoader(Subset(numbered(), range(40)), 20))) == 2
-    assert sizes == [1, 20, 1, 20]  # torch looks at the first sample to choose how to collate
+    assert sizes == [20, 20]
 
 
 def test_a_foreign_collate_function_gets_samples():
     loader = DataLoader(numbered(), 3, collate_fn=lambda samples: [name for *_, name in samples])
     assert next(iter(loader)) == NAMES[:3]
+    loader = DataLoader(numbered(), 3, collate_fn=lambda samples: samples[0][2])
+    assert next(iter(loader)) == NAMES[0]
+    samples = next(iter(DataLoader(numbered(), 3, collate_fn=lambda s: s, num_workers=1)))
+    assert [name for *_, name in samples] == NAMES[:3]
 
 
 def test_a_subclass_keeps_its_own_samples():

@@ -226,6 +226,7 @@ def test_svmlight_labels(write):
         (MTX.replace("2.0", "2 5"), {}, "is not an entry"),
         (MTX[:-2], {}, "is not an entry"),
         (MTX.replace("3 2 3e0", "4 2 3"), {}, "out of bounds"),
+        (MTX.replace("general", "generic"), {}, "first line"),
         (MTX.replace("real", "complex"), {}, "complex"),
         (MTX, {"labels": "y"}, "labels='y' does not apply"),
         (gzip.compress(MTX.encode())[:-9], {}, "ended before"),

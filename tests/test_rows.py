@@ -70,6 +70,26 @@ def test_paths_for_large_batches(layout, dtype, threads, monkeypatch):
     assert_array_equal(dense(batch), X[rows].toarray())
 
 
+@pytest.mark.parametrize("cached_row", [0, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_only_dropped_batches_are_recycled(cached_row, dtype, threads, monkeypatch):
+    monkeypatch.setattr(cpu, "CACHED_ROW", cached_row)
+    monkeypatch.setattr(memory, "FRESH", 1)
+    X = random_csr(4)
+
+    def batch(first):
+        return js.select_rows(X, range(first, first + 9), layout="dense", dtype=dtype)
+
+    view, dropped = batch(0).numpy()[1:], batch(9)
+    address = dropped.fill_(7).data_ptr()
+    del dropped
+    second, third = batch(18), batch(27)
+    assert second.data_ptr() == address
+    assert_array_equal(np.vstack([view, second, third]), X[np.r_[1:9, 18:36]].toarray())
+    del view, second, third
+    assert not memory._spares
+
+
 @pytest.mark.parametrize(
     ("rows", "expected"),
     [

@@ -1,10 +1,12 @@
 """What a dataset hands to a collate function."""
 
+import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch.utils.data._utils.collate import collate
 
 from jitsparse._ops.rows import Form
 
@@ -44,6 +46,13 @@ class Selection(Sequence):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self.source[row] for row in self.rows[index].tolist()]
+        # `default_collate` takes the first sample only to look up its type, which leads back here.
+        # Building a real one would add a quarter to the time of the whole batch.
+        caller = sys._getframe(1)
+        if caller.f_code is collate.__code__ and TupleSample in (
+            caller.f_locals.get("collate_fn_map") or ()
+        ):
+            return TupleSample()
         return self.source[int(self.rows[index])]
 
     def __reduce__(self) -> tuple:

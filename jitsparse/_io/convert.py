@@ -13,7 +13,7 @@ from jitsparse._data.dataset import SparseDataset
 from jitsparse._io import npz
 from jitsparse._io.contents import Contents, Request, encode_labels
 from jitsparse._io.formats import opened
-from jitsparse._runtime.interop import from_numpy
+from jitsparse._runtime.interop import from_numpy, index_type
 
 BLOCK_ENTRIES = 1 << 22
 
@@ -41,10 +41,11 @@ def convert(
             for block in _read(path, request, parts):
                 rows = block.to_scipy()
                 lengths.append(np.diff(rows.indptr))
-                indices.append(rows.indices, np.int32 if rows.shape[1] < 2**31 else np.int64)
+                indices.append(rows.indices, index_type(rows.shape[1]))
                 values.append(rows.data, rows.dtype)
                 report(rows.shape[0] / parts[-1].shape[0] if rows.shape[0] else 0)
         indptr, width = np.concatenate(lengths).cumsum(), max(part.shape[1] for part in parts)
+        indptr = indptr.astype(index_type(indptr[-1]))
         arrays = from_numpy(indptr), from_numpy(indices.map()), from_numpy(values.map())
         matrix = CSRMatrix._wrap(*arrays, (len(indptr) - 1, width), read_only=True)
         labels, classes = _join_labels(parts)
@@ -59,7 +60,8 @@ def _read(path: Path, request: Request, parts: list[Contents]) -> Iterator[CSRMa
         part = found if isinstance(found, Contents) else _unpack(found)
         for earlier in parts:
             _check_alike(earlier, part)
-        parts.append(dataclasses.replace(part, blocks=()))
+        named = any(earlier.columns for earlier in parts)  # one copy of the names is enough
+        parts.append(dataclasses.replace(part, blocks=(), columns=None if named else part.columns))
         yield from part.blocks
 
 

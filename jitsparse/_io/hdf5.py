@@ -9,6 +9,7 @@ import torch
 
 from jitsparse._csr import CSRMatrix, as_csr, checks
 from jitsparse._csr.convert import from_compressed
+from jitsparse._runtime.interop import index_type
 
 MOST_COMPRESSION = 10_000
 DENSE_BLOCK = 1 << 22  # elements
@@ -32,6 +33,7 @@ def sparse_blocks(
         raise ValueError(f"{group.name} has {len(indices)} indices but {len(data)} values")
     indptr = indptr[()].astype(np.int64, casting="same_kind")
     checks.check_indptr(torch.from_numpy(indptr), shape[format == "csc"], len(data))
+    indptr = indptr.astype(index_type(len(data)))
     if format == "csc" or block_entries is None or not len(data):
         yield from_compressed(indptr, indices[()], data[()], shape, format)
         return

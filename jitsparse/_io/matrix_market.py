@@ -16,6 +16,8 @@ from jitsparse._io.text import read_text
 BANNER = re.compile(rb"\s*+%%?MatrixMarket[ \t]([^\n]*)\n", re.IGNORECASE)
 
 _SIZES = re.compile(rb"(?:\s++|[%#][^\n]*)*+([^\n%#]*)[^\n]*\n")
+_FORMATS = ("coordinate", "array")
+_SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
 _INTEGER = rb"-?[0-9]++"
 _REAL = rb"-?(?:(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?|(?i:nan|inf(?:inity)?))"
 _VALUES = {"pattern": [], "real": [_REAL], "double": [_REAL]}
@@ -54,7 +56,7 @@ def _split(text: bytes) -> tuple[list[str], list[int], bytes]:
     """Return the banner's four words, the sizes, and the lines of entries."""
     banner = BANNER.match(text)
     words = banner[1].decode(errors="replace").lower().split() if banner else []
-    if banner is None or len(words) != 4 or words[1] not in ("coordinate", "array"):
+    if banner is None or len(words) != 4 or words[1] not in _FORMATS or words[3] not in _SYMMETRIES:
         raise ValueError(
             "the first line is not like '%%MatrixMarket matrix coordinate real general'"
         )

@@ -11,6 +11,7 @@ from jitsparse._csr import CSRMatrix, as_csr
 from jitsparse._csr.convert import from_compressed
 from jitsparse._io.contents import Contents, Request, optional
 from jitsparse._io.text import read_text
+from jitsparse._runtime.interop import index_type
 
 #: The start of a line that has features.
 LINE = re.compile(rb"^[ \t]*+(?:[^\s#:]++[ \t]++)?(?:qid|[0-9]++):", re.MULTILINE)
@@ -31,7 +32,7 @@ def read(path: Path, request: Request) -> Contents:
         if "sorted" not in str(error):
             raise
         matrix, labels = parse(io.BytesIO(b"\n".join(map(_sorted, text.splitlines()))), **options)
-    narrow = np.int32 if max(matrix.nnz, *matrix.shape) < 2**31 else np.int64
+    narrow = index_type(matrix.nnz, *matrix.shape)
     matrix.indptr, matrix.indices = matrix.indptr.astype(narrow), matrix.indices.astype(narrow)
     return Contents.of(
         as_csr(matrix), labels=_labels(labels), open_ended=request.n_features is None

@@ -164,7 +164,8 @@ def _start_pool() -> None:
     """Start Numba's threads, and undo what that does to torch and to multiprocessing."""
     threads, method = torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True)
     numba.get_num_threads()
-    torch.set_num_threads(threads)
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
     multiprocessing.set_start_method(method, force=True)
 
 

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -124,4 +124,5 @@ def _compile(kernels: Kernels, name: str, device_index: int) -> Callable[..., No
 
 @functools.lru_cache(maxsize=64)
 def _stream(stream: torch.cuda.Stream) -> Any:
-    return require().cuda.Stream.from_external(stream)
+    handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))
+    return require().cuda.Stream.from_external(handle)

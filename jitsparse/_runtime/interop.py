@@ -30,6 +30,7 @@ DTYPES: dict[torch.dtype, np.dtype] = HALVES | {
 #: By size in bytes, an integer type that all of torch's operations accept.
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _FROM_RECORD = {record: dtype for dtype, record in HALVES.items()}
 
 
@@ -40,6 +41,11 @@ def check_dtype(dtype: object, name: str = "dtype") -> None:
             f"{name} must be torch.bool, a torch integer type, or torch.float16, bfloat16, "
             f"float32 or float64; got {dtype!r}"
         )
+
+
+def index_type(*sizes: int) -> np.dtype:
+    """Return int32 if it holds all `sizes`, and otherwise int64."""
+    return _INT32 if max(sizes) < 2**31 else _INT64
 
 
 def movable(tensor: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """Allocating results."""
 
+import collections
 import functools
 import math
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +20,8 @@ T = TypeVar("T")
 HUGE_PAGE = 2 << 20
 #: From this size on, `malloc` takes new pages from the system, so zeros come at no extra cost.
 FRESH = 32 << 20
+
+_spares: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
 
 
 class AllocationError(MemoryError, RuntimeError):
@@ -51,6 +55,40 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.nd
         return padded[start : start + size].view(DTYPES[dtype]).reshape(shape)
 
     return _allocate(allocate, shape, dtype, host_capacity(), advice)
+
+
+def recycled(
+    shape: tuple[int, ...], dtype: torch.dtype, advice: str = ""
+) -> tuple[np.ndarray, bool]:
+    """Do `empty` for one of a series of results, and tell whether it holds zeros.
+
+    New pages cost more than a batch's own work, so a large result takes over the memory of one that
+    the caller has dropped. That memory is kept only while another result is alive.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < FRESH:
+        return np.empty(shape, DTYPES[dtype]), False
+    spares = _spares.setdefault(dtype, collections.deque(maxlen=1))
+    try:
+        block = spares.pop()
+    except IndexError:
+        block = None
+    if fresh := block is None or not size <= len(block) <= 2 * size:
+        block = None  # free it first
+        block = empty((size,), torch.uint8, advice)
+    lease = np.asarray(_Lease(block, spares))
+    return lease[:size].view(DTYPES[dtype]).reshape(shape), fresh
+
+
+class _Lease:
+    """The owner of every view of a block. It hands the block back when the last one has gone."""
+
+    def __init__(self, block: Any, spares: collections.deque) -> None:
+        self.block, self.spares = block, spares
+        self.__array_interface__ = block.__array_interface__
+
+    def __del__(self) -> None:
+        self.spares.append(self.block)
 
 
 def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, np.ndarray]:

@@ -87,7 +87,8 @@ def _as_given(sparse: Tensor, values: Tensor) -> Tensor:
     That constructor's backward allocates rows × columns, and miscounts repeated columns.
     """
     node: Any = sparse.grad_fn
-    if type(node).__name__.startswith("SparseCompressedTensorBackward") and not sparse.retains_grad:
+    watched = sparse.retains_grad or sparse._backward_hooks
+    if type(node).__name__.startswith("SparseCompressedTensorBackward") and not watched:
         with contextlib.suppress(RuntimeError):  # freed or changed since: torch's backward says so
             return node._saved_values
     return values

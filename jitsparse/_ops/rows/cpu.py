@@ -26,6 +26,7 @@ LANES = 8
 FAR, NEAR = 16, 4
 # A batch of this many entries overflows the cache, so rows this long are written past it.
 STREAM_ENTRIES, STREAM_LENGTH = 1 << 20, 256
+CACHED_ROW = 1 << 20  # bytes; a dense row up to this size can be put together in the cache
 
 
 def spans(matrix: CSRMatrix, rows: np.ndarray) -> np.ndarray:
@@ -62,9 +63,12 @@ def to_pinned_csr(
 
 
 def to_dense(matrix: CSRMatrix, spans: np.ndarray, dtype: torch.dtype) -> Tensor:
-    out = memory.empty((spans.shape[1] - 1, matrix.shape[1]), dtype, ADVICE)
+    out, zeroed = memory.recycled((spans.shape[1] - 1, matrix.shape[1]), dtype, ADVICE)
     work = 4 * spans.item(-1) + out.size // 4
-    _run(_spread_rows, work, matrix, spans, out, out.nbytes < memory.FRESH)
+    if out.nbytes >= memory.FRESH and not zeroed and out[0].nbytes <= CACHED_ROW:
+        _run(_stream_dense_rows, work, matrix, spans, out)
+    else:
+        _run(_spread_rows, work, matrix, spans, out, not zeroed)
     return to_torch(out)
 
 
@@ -185,25 +189,50 @@ def _stream_rows(
         fence()
 
 
+@helper
+def _spread_row(
+    indices: np.ndarray, values: np.ndarray, n_columns: int, spans: np.ndarray, i: int,
+    out: np.ndarray, offset: int, clear: bool,
+) -> bool:  # fmt: skip
+    """Write the batch's row `i` from `offset` on, unless it is not canonical. Tell if it is."""
+    near = _look_ahead(indices, values, spans, i)
+    start, length = spans[0, i], spans[1, i + 1] - spans[1, i]
+    if clear:
+        for column in range(n_columns):
+            store(out, offset + column, 0)
+    if not is_canonical_row(indices, start, start + length, n_columns):
+        return False
+    for k in range(length):
+        if not k % LANES:
+            prefetch(indices, near + k + LANES)
+            prefetch(values, near + k + LANES)
+        move(values, start + k, out, offset + load(indices, start + k), 1)
+    return True
+
+
 @kernel
 def _spread_rows(
     parts: int, indices: In, values: In, n_columns: int, spans: In, fault: Out,
     out: Out, clear: bool,
 ) -> None:  # fmt: skip
-    """Write rows into `out`, which holds zeros unless `clear`. Skip faulty rows and set `fault`."""
+    """Write rows into `out`, which holds zeros unless `clear`. Set `fault` as `_copy_rows` does."""
     for part in prange(parts):
         first, last = share(len(out), part, parts)
         for i in range(first, last):
-            near = _look_ahead(indices, values, spans, i)
-            start, row = spans[0, i], i * n_columns
-            length = spans[1, i + 1] - spans[1, i]
-            if not is_canonical_row(indices, start, start + length, n_columns):
+            if not _spread_row(indices, values, n_columns, spans, i, out, i * n_columns, clear):
                 fault[0] = True
-                continue
-            if clear:
-                for column in range(n_columns):
-                    store(out, row + column, 0)
-            for k in range(length):
-                prefetch(indices, near + k)
-                prefetch(values, near + k)
-                move(values, start + k, out, row + load(indices, start + k), 1)
+
+
+@kernel
+def _stream_dense_rows(
+    parts: int, indices: In, values: In, n_columns: int, spans: In, fault: Out, out: Out
+) -> None:
+    """Do what `_spread_rows` does, but build each row in the cache and stream it out."""
+    for part in prange(parts):
+        first, last = share(len(out), part, parts)
+        row = np.empty(n_columns, out.dtype)
+        for i in range(first, last):
+            if not _spread_row(indices, values, n_columns, spans, i, row, 0, True):
+                fault[0] = True
+            _stream_run(row, 0, 1, out, i * n_columns, n_columns)
+        fence()

@@ -4,23 +4,27 @@ import numpy as np
 import torch
 from numba import int64, prange
 
-from jitsparse._ops.unique.keys import Code, Found, Wanted, count_dtype, decode, digit, encode
+from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, kernel, parts_for, share
-from jitsparse._runtime.simd import load, store
+from jitsparse._runtime.interop import index_type
+from jitsparse._runtime.simd import load, prefetch, store
+
+AHEAD = 256  # elements
 
 
 def unique(
     bits: np.ndarray, code: Code, wanted: Wanted, lowest: int, shift: int, slots: int
-) -> Found:
-    """Every key must be `lowest + (slot << shift)` for a slot in `range(slots)`."""
-    n, index = len(bits), count_dtype(len(bits))
+) -> Found | None:
+    """Return None unless every key is `lowest + (slot << shift)` for a slot in `range(slots)`."""
+    n, index = len(bits), index_type(len(bits))
     tally = np.dtype(index if wanted.counts else np.uint8)
     parts = min(parts_for(n), max(1, 8 * n // (slots * tally.itemsize)))
-    tables = np.zeros(
-        (parts, slots + 64), tally
-    )  # the padding keeps threads off each other's lines
-    _mark(parts, bits, code, lowest, shift, wanted.counts, tables)
+    tables = np.zeros((parts, slots + 64), tally)  # padded, so threads share no cache line
+    missed = np.zeros(1, bool)
+    _mark(parts, bits, code, lowest, shift, slots, wanted.counts, tables, missed)
+    if missed[0]:
+        return None
 
     parts = parts_for(tables.size)
     firsts = np.zeros(parts + 1, np.int64)
@@ -39,14 +43,20 @@ def unique(
 
 @kernel
 def _mark(
-    parts: int, bits: In, code: Code, lowest: int, shift: int, count: bool, tables: Out
-) -> None:
-    """Mark or count each key's slot, in one table for each part."""
+    parts: int, bits: In, code: Code, lowest: int, shift: int, slots: int, count: bool,
+    tables: Out, missed: Out,
+) -> None:  # fmt: skip
+    """Mark or count each key's slot, in one table for each part. Stop at a key that has none."""
     for part in prange(parts):
         start, stop = share(len(bits), part, parts)
-        table = tables[part]
+        table, low_bits = tables[part], ~(-1 << shift)
         for i in range(start, stop):
-            slot = digit(encode(load(bits, i), code), lowest, shift)
+            prefetch(bits, i + AHEAD)
+            key = encode(load(bits, i), code)
+            slot = digit(key, lowest, shift)
+            if np.uint64(slot) >= np.uint64(slots) or (key ^ lowest) & low_bits:
+                missed[0] = True
+                break
             store(table, slot, load(table, slot) + 1 if count else 1)
 
 
@@ -92,4 +102,5 @@ def _look_up(
     for part in prange(parts):
         start, stop = share(len(bits), part, parts)
         for i in range(start, stop):
+            prefetch(bits, i + AHEAD)
             store(inverse, i, load(ranks, digit(encode(load(bits, i), code), lowest, shift)))

@@ -45,10 +45,19 @@ def _unique(bits: np.ndarray, code: Code, wanted: Wanted, may_hash: bool = True)
     sample = bits[sample_positions(n)].astype(np.int64)
     _encode(code, sample)
     sample.sort()
-    if _grid(1, sample, (0, 0, 0))[2] <= most_slots:  # otherwise no need to read all keys
+    lowest, shift, slots = _grid(1, sample, (0, 0, 0))
+    if slots <= most_slots:
+        # The sample's range with a margin usually holds all keys, which saves a pass to measure it.
+        margin = min(slots // 64 + 16, (lowest + 2**63) >> shift)
+        above = (2**63 - 1 - lowest >> shift) + 1
+        guess = lowest - (margin << shift), shift, margin + min(slots + slots // 64 + 16, above)
+        if found := counting.unique(bits, code, wanted, *guess):
+            return found
         lowest, shift, slots = _grid(parts, bits, code)
-        if slots <= most_slots:
-            return counting.unique(bits, code, wanted, lowest, shift, slots)
+        if slots <= most_slots and (
+            found := counting.unique(bits, code, wanted, lowest, shift, slots)
+        ):
+            return found
 
     def sort(survivors: np.ndarray) -> Found:
         return _unique(survivors, code, Wanted(inverse=True, counts=False), may_hash=False)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitsparse._csr.matrix import index_dtype
 from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._ops.unique.sample import hash_bits, sample_positions
 from jitsparse._runtime import cuda
@@ -89,7 +90,7 @@ def _by_hashing(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...] | None:
 def _by_sorting(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...]:
     n = len(keys)
     keys, order = keys.sort()
-    ranks = keys.new_empty(n, dtype=torch.int32 if n < 2**31 else torch.int64)
+    ranks = keys.new_empty(n, dtype=index_dtype(n))
     kernels.launch("flag_runs", n, keys, n, ranks)
     size = int(ranks.cumsum_(0)[-1]) + 1 if n else 0
     values, inverse = keys.new_empty(size), _inverse(keys, wanted)

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from numba import int64, prange
 
-from jitsparse._ops.unique.keys import Found, Wanted, count_dtype
+from jitsparse._ops.unique.keys import Found, Wanted
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
+from jitsparse._runtime.interop import index_type
 from jitsparse._runtime.simd import load, prefetch, store
 
 AHEAD = 24
@@ -35,7 +36,7 @@ def unique(
     if wanted.counts:
         np.add.at(counts, survivors, tallies.take(slots))
     if wanted.inverse:
-        ranks = np.empty(tables.shape, count_dtype(n))
+        ranks = np.empty(tables.shape, index_type(n))
         ranks.put(slots, survivors)
         _renumber(parts, ranks, inverse)
     return values, inverse, counts

@@ -59,8 +59,3 @@ def decode(key: int, code: Code) -> int:
 def digit(key: int, lowest: int, shift: int) -> int:
     """Return `(key - lowest) >> shift`, even if the difference overflows int64."""
     return int64((np.uint64(key) - np.uint64(lowest)) >> np.uint64(shift))
-
-
-def count_dtype(n: int) -> np.dtype:
-    """Return the narrower type that counts to `n`."""
-    return np.dtype(np.int32 if n < 2**31 else np.int64)

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from numba import int64, prange
 
-from jitsparse._ops.unique.keys import Code, Found, Wanted, count_dtype, decode, digit, encode
+from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
 from jitsparse._ops.unique.radix import rank_run, workspace
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share, share_rows
-from jitsparse._runtime.interop import SIGNED
+from jitsparse._runtime.interop import SIGNED, index_type
 from jitsparse._runtime.simd import choose, load, prefetch, store
 
 BUCKET = 1 << 13  # keys, if that needs no more than `MOST_BUCKETS`
@@ -34,7 +34,7 @@ def unique_small(bits: np.ndarray, code: Code, wanted: Wanted) -> Found:
 
 def unique(bits: np.ndarray, code: Code, wanted: Wanted, sample: np.ndarray) -> Found:
     """`sample` holds some of the keys, ascending. It balances the buckets."""
-    n, parts, index = len(bits), parts_for(len(bits)), count_dtype(len(bits))
+    n, parts, index = len(bits), parts_for(len(bits)), index_type(len(bits))
     splitters, bins, bucket_of = _plan(sample, min(n // BUCKET + 1, MOST_BUCKETS))
     buckets, sizes = np.empty(n, np.uint16), np.zeros((parts, len(splitters)), np.int64)
     _classify(parts, bits, code, splitters, bins, bucket_of, buckets, sizes)
