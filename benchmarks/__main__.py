@@ -41,10 +41,10 @@ def main():
             rows.append(dataclasses.asdict(result))
             line = result.case if arguments.quick else report.table(rows[-1:]).splitlines()[-1]
             print(f"{result.table}: {line}", flush=True)
-    if not arguments.quick:
-        RESULTS.write_text(json.dumps(saved, indent=1) + "\n")
-        if set(SUITES) <= set(saved["suites"]):
-            report.publish(saved)
+        if not arguments.quick:
+            RESULTS.write_text(json.dumps(saved, indent=1) + "\n")
+    if not arguments.quick and set(SUITES) <= set(saved["suites"]):
+        report.publish(saved)
 
 
 if __name__ == "__main__":

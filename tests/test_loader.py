@@ -105,6 +105,14 @@ def _noise(_):
     return torch.rand(()).item()
 
 
+def test_a_subset_may_change_between_epochs():
+    subset = torch.utils.data.Subset(DATASET, [3, 4])
+    loader = js.SparseLoader(subset, 2, shuffle=True)
+    assert sorted(rows(loader)) == [3, 4]
+    subset.indices = [9, 8, 7]
+    assert (len(loader), sorted(rows(loader))) == (2, [7, 8, 9])
+
+
 def test_dataloader_options():
     assert [len(batch) for batch in epoch(shuffled(drop_last=True))] == [8] * 6
     assert epoch(js.SparseLoader(DATASET, 2, sampler=[4, 4, -1])) == [[4, 4], [49]]
@@ -164,7 +172,7 @@ def test_weights_past_torchs_limit():
 def test_shards_are_padded_as_torch_pads(size, ranks):
     for rank in range(ranks):
         expected = DistributedSampler(range(size), ranks, rank, shuffle=False)
-        assert list(Shard(RowSampler(size), (rank, ranks))) == list(expected)
+        assert list(Shard(RowSampler(range(size)), (rank, ranks))) == list(expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"block_size": 4}, {"weights": WEIGHTS, "block_size": 3}])

@@ -156,6 +156,13 @@ def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads)
     assert grad.tolist() == [[2, 2], [6, 6], [4, 4]]
 
 
+def test_a_gradient_that_has_no_memory(device):
+    dense = B.to(device, copy=True).requires_grad_()
+    result = js.matmul(js.as_csr(A, device=device), dense)
+    result.sgn().sum().backward()  # torch passes on a tensor that is only flagged as zero
+    assert dense.grad.tolist() == [[0, 0]] * 3
+
+
 def test_autocast(device):
     matrix, dense = js.as_csr(A, device=device), B.to(device, copy=True).requires_grad_()
     with torch.autocast(device.type, torch.bfloat16):

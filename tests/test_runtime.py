@@ -33,8 +33,9 @@ def test_forks_and_threads_after_a_parallel_launch(layer):
         loader = js.SparseLoader(
             js.SparseDataset(X), 2000, num_workers=1, multiprocessing_context="fork",
             worker_init_fn=lambda _: torch.set_num_threads(2), timeout=120,
+            transform=lambda batch: batch[0].values().numpy().sum(),  # torch's threads would hang
         )
-        assert next(iter(loader))[0].values().sum() == 200_000
+        assert next(iter(loader)) == 200_000
         with concurrent.futures.ThreadPoolExecutor(4) as pool:
             print(*set(pool.map(lambda _: int(total()), range(100))))
     """

@@ -17,6 +17,7 @@ from jitsparse._runtime.interop import (
     as_tensor,
     check_dtype,
     is_read_only,
+    literal,
     movable,
     to_numpy,
     uncompiled,
@@ -138,7 +139,7 @@ def as_index(array: Any, name: str) -> Tensor:
         raise TypeError(
             f"{name} must be a vector of integers; got {index.dtype} of shape {tuple(index.shape)}"
         )
-    return (index if index.dtype == torch.int32 else index.long()).contiguous()
+    return literal(index if index.dtype == torch.int32 else index.long()).contiguous()
 
 
 def as_values(array: Any, *indices: Tensor) -> Tensor:
@@ -150,7 +151,7 @@ def as_values(array: Any, *indices: Tensor) -> Tensor:
             raise ValueError(
                 f"the matrix has {len(index)} indices but values of shape {tuple(values.shape)}"
             )
-    return values.resolve_neg().contiguous()
+    return literal(values).contiguous()
 
 
 def from_compressed(

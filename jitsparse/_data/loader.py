@@ -106,7 +106,7 @@ class SparseLoader(DataLoader):
             self._sampler = _rebuilt(sampler, order) if batches is None else None
         elif batches is None and sampler is None:
             generator = options.get("generator")
-            order = RowSampler(len(dataset), bool(shuffle), seed, weights, block_size, generator)
+            order = RowSampler(dataset, bool(shuffle), seed, weights, block_size, generator)
             self._sampler = Shard(order) if distributed else order
         elif shuffle or weights is not None or block_size != 1 or distributed:
             raise ValueError(
@@ -114,7 +114,7 @@ class SparseLoader(DataLoader):
                 "exclusive with shuffle, weights, block_size and distributed"
             )
         else:
-            order = RowSampler(0, seed=seed)  # counts the epochs
+            order = RowSampler((), seed=seed)  # counts the epochs
         if self._sampler is not None:
             options["sampler"] = self._sampler
         super().__init__(dataset, batch_size, **options)
@@ -197,6 +197,7 @@ class SparseLoader(DataLoader):
         }
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._source = resolve(self.dataset)  # a Subset's indices may change between epochs
         epoch, progress = self._order.epoch, self._progress
         if progress is None or not progress.resumes(epoch):
             progress = Progress(epoch)

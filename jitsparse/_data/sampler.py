@@ -5,7 +5,7 @@ function, so it must never change.
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -22,17 +22,17 @@ class RowSampler(Sampler[int]):
 
     def __init__(
         self,
-        size: int,
+        dataset: Sized,
         shuffle: bool = False,
         seed: int | None = None,
         weights: Any = None,
         block_size: int = 1,
         generator: torch.Generator | None = None,
     ) -> None:
-        self.size, self.epoch = size, 0
-        self.cumulative = None if weights is None else _accumulate(weights, size)
+        self.dataset, self.epoch = dataset, 0
+        self.cumulative = None if weights is None else _accumulate(weights, len(dataset))
         self.random = shuffle or weights is not None
-        self.block_size = min(integer(block_size, "block_size", 1), max(size, 1))
+        self.block_size = integer(block_size, "block_size", 1)
         self.seed = None if seed is None else integer(seed, "seed") % 2**64
         self.seed_is_fixed = seed is not None
         self._generator = generator
@@ -49,7 +49,7 @@ class RowSampler(Sampler[int]):
             self.seed = None
 
     def __len__(self) -> int:
-        return self.size
+        return len(self.dataset)
 
     def __iter__(self) -> Iterator[int]:
         return map(int, self.rows())
@@ -68,23 +68,26 @@ class RowSampler(Sampler[int]):
         """Return the settings, besides the seed and the epoch, on which the order depends."""
         weights = None if self.cumulative is None else zlib.crc32(self.cumulative.data)
         blocks = self.block_size
-        return {"rows": self.size, "shuffle": self.random, "block_size": blocks, "weights": weights}
+        return {"rows": len(self), "shuffle": self.random, "block_size": blocks, "weights": weights}
 
     def rows(self) -> np.ndarray:
         """Return the rows of the next epoch."""
         epoch, self.epoch = self.epoch, self.epoch + 1
+        size = len(self)
         if not self.random:
-            return np.arange(self.size)
+            return np.arange(size)
         seeds = np.random.SeedSequence(self.draw_seed(), spawn_key=(epoch,))
-        count = -(-self.size // self.block_size)
-        blocks = permutation(count, int(seeds.generate_state(1, np.uint64)[0]))
+        block_size = min(self.block_size, max(size, 1))
+        blocks = permutation(-(-size // block_size), int(seeds.generate_state(1, np.uint64)[0]))
         if self.cumulative is not None:
+            if len(self.cumulative) != size:
+                raise ValueError(f"there are {len(self.cumulative)} weights, but now {size} rows")
             rng = np.random.Generator(np.random.PCG64(seeds.spawn(1)[0]))
-            return _draw(rng, self.cumulative, blocks, self.block_size)
-        if self.block_size == 1:
+            return _draw(rng, self.cumulative, blocks, block_size)
+        if block_size == 1:
             return blocks
-        rows = (blocks[:, None] * self.block_size + np.arange(self.block_size)).ravel()
-        return rows[rows < self.size]
+        rows = (blocks[:, None] * block_size + np.arange(block_size)).ravel()
+        return rows[rows < size]
 
 
 def _accumulate(weights: Any, size: int) -> np.ndarray:

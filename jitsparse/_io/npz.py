@@ -16,7 +16,7 @@ from jitsparse._data.dataset import SparseDataset
 from jitsparse._data.samples import keys_of
 from jitsparse._io import archive
 from jitsparse._io.contents import naming
-from jitsparse._runtime.interop import HALVES, as_tensor
+from jitsparse._runtime.interop import HALVES, as_tensor, literal
 
 VERSION = 1
 MANIFEST = "jitsparse"
@@ -62,7 +62,7 @@ def _encode(field: Any, name: str) -> tuple[str, dict[str, np.ndarray]]:
 
 
 def _to_array(tensor: Tensor) -> np.ndarray:
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    tensor = literal(tensor.detach().cpu())
     return np.from_dlpack(tensor.float() if tensor.dtype in HALVES else tensor)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitsparse._runtime.interop import literal
+
 CPU = torch.device("cpu")
 BLOCK = 256
 MAX_BLOCKS = 1 << 20  # kernels stride over the grid, so any amount of work fits
@@ -86,8 +88,8 @@ class Kernels:
         """Run a kernel on up to `threads` threads, on its tensors' device and current stream."""
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         device = tensors[0].device
-        if not all(t.device == device and t.is_contiguous() and not t.is_neg() for t in tensors):
-            raise ValueError(f"{name} needs contiguous tensors on one device")
+        if not all(t.device == device and t.is_contiguous() and literal(t) is t for t in tensors):
+            raise ValueError(f"{name} needs plain, contiguous tensors on one device")
         dtypes = tuple(arg.dtype if isinstance(arg, Tensor) else None for arg in args)
         words = [arg.data_ptr() if isinstance(arg, Tensor) else int(arg) for arg in args]
         if threads:

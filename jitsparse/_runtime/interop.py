@@ -98,6 +98,12 @@ def is_read_only(source: Any) -> bool:
     return isinstance(source, np.ndarray) and not source.flags.writeable
 
 
+def literal(tensor: Tensor) -> Tensor:
+    """Return a tensor whose memory holds its values, with no flag that negates or zeroes them."""
+    lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return tensor.clone() if lazy else tensor
+
+
 class _Export:
     """A tensor's DLPack capsule, without the checks that triple `Tensor.__dlpack__`'s cost."""
 
@@ -115,8 +121,7 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
     Do not keep the view: `Tensor.share_memory_` frees the memory under it.
     """
-    if tensor.is_neg() or tensor.is_conj():  # DLPack has no place for these lazy flags
-        tensor = tensor.resolve_neg().resolve_conj()
+    tensor = literal(tensor)
     record = HALVES.get(tensor.dtype)
     if record is None:
         return np.from_dlpack(_Export(tensor))

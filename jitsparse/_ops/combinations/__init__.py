@@ -12,7 +12,7 @@ from jitsparse._ops.combinations import cpu, cuda
 from jitsparse._ops.combinations.space import Space, space_of
 from jitsparse._runtime.arguments import ValueAndRuntimeError, axis, integer
 from jitsparse._runtime.cuda import on_gpu
-from jitsparse._runtime.interop import as_tensor, uncompiled
+from jitsparse._runtime.interop import as_tensor, literal, uncompiled
 
 BACKWARD_CHUNK = 1 << 17  # elements of the gradient whose indices exist at one time
 
@@ -208,7 +208,7 @@ def _window(x: Tensor, dim: int, space: Space, start: int, stop: int) -> Tensor:
     shape = (*sizes[:dim], *((stop - start, space.r) if space.r else (0,)), *sizes[dim + 1 :])
     if 0 in shape:
         return x.new_empty(shape)
-    items = x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
+    items = literal(x)
     if items.stride(-1) != 1 or not items.is_contiguous():
         items = items.clone(memory_format=torch.contiguous_format)
     return (cuda if x.is_cuda else cpu).write(items, space, start, shape, math.prod(sizes[:dim]))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._runtime import cuda, memory
+from jitsparse._runtime.interop import literal
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
@@ -36,7 +37,7 @@ def _describe(pattern: Pattern) -> tuple:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    return tensor.resolve_neg().contiguous()
+    return literal(tensor).contiguous()
 
 
 def _check(pattern: Pattern) -> None:

@@ -10,7 +10,7 @@ from jitsparse._csr.matrix import index_dtype
 from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._ops.unique.sample import hash_bits, sample_positions
 from jitsparse._runtime import cuda
-from jitsparse._runtime.interop import SIGNED, to_torch
+from jitsparse._runtime.interop import SIGNED, literal, to_torch
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
@@ -20,7 +20,7 @@ REPEATS = 8  # of the average key, for hashing to pay
 
 def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
     n, code = len(flat), CODES[flat.dtype]
-    keys = bits = flat.resolve_neg().view(SIGNED[flat.itemsize])
+    keys = bits = literal(flat).view(SIGNED[flat.itemsize])
     if any(code):
         keys = torch.empty_like(bits)
         kernels.launch("encode", n, bits, n, *code, keys)
