@@ -1,0 +1,65 @@
+import doctest
+import inspect
+import json
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+import jitsparse as js
+from benchmarks import report
+from tests.support import ROOT
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+CODE = {
+    name: "\n".join(blocks)
+    for name, path in PAGES.items()
+    if (blocks := re.findall(r"(?s)```python\n(.*?)```", path.read_text("utf-8")))
+}
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", CODE)
+def test_the_code_on_each_page_runs(page):
+    if ".svm" in CODE[page]:
+        pytest.importorskip("sklearn")
+    Path("page.py").write_text(CODE[page], "utf-8")
+    assert runpy.run_path("page.py")
+
+
+@pytest.mark.parametrize("name", js.__all__)
+def test_each_docstring_has_examples_that_hold(name):
+    if name == "load":
+        pytest.importorskip("sklearn")
+    names = {"js": js, "np": np, "scipy": scipy, "torch": torch, "Path": Path}
+    runner = doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(getattr(js, name), name, globs=names):
+        runner.run(test)
+    assert (runner.failures, runner.tries > 0) == (0, True)
+
+
+@pytest.mark.parametrize("name", sorted(set(js.__all__) - {"CSRMatrix"}))
+def test_the_reference_gives_each_signature(name):
+    signature = inspect.signature(getattr(js, name))
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
+    assert f"`{name}{bare}`" in PAGES["api.md"].read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([\w./]+)[#)]", PAGES[page].read_text("utf-8"))
+    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+
+
+def test_the_tables_come_from_the_saved_results():
+    saved = json.loads((ROOT / "benchmarks" / "results.json").read_text())
+    text = PAGES["performance.md"].read_text("utf-8")
+    assert report.fill(text, report.tables(saved)) == text
