@@ -40,7 +40,7 @@ def densify(indptr, indices, values, shape):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_width_matches_dense_float64(dtype, device, threads):
     # Small whole numbers sum exactly in float32, so only the last rounding may differ from float64.
-    for width in [*range(70), 127, 128, 129, 1000]:
+    for width in [*range(70), 127, 128, 129, 192, 200, 1000]:
         indptr, indices, values, shape = messy(width, device, dtype)
         dense = torch.randint(-3, 4, (17, width), device=device).to(dtype)
         grad = torch.randint(-3, 4, (12, width), device=device).to(dtype)
@@ -154,6 +154,14 @@ def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads)
     (grad,) = torch.autograd.grad(js.matmul(matrix, dense).sum(), dense)
     assert matrix._derived["transposed"] is transposed
     assert grad.tolist() == [[2, 2], [6, 6], [4, 4]]
+
+
+def test_threads_that_split_both_the_entries_and_the_width(set_threads):
+    set_threads(4)
+    X, dense = random_csr(0), torch.zeros(60, 131, requires_grad=True)
+    grad = torch.randint(-3, 4, (40, 131)).float()
+    js.matmul(X, dense).backward(grad)
+    assert torch.equal(dense.grad, torch.tensor(X.T @ grad.numpy()))
 
 
 def test_a_gradient_that_has_no_memory(device):

@@ -233,7 +233,8 @@ class SparseLoader(DataLoader):
         if device.type != "cuda" or self._is_resident():
             return (transfer.move(batch, device) for batch in self._fetch(plan, collate, epoch))
         side = self._side_stream = self._side_stream or torch.cuda.Stream(device)
-        if type(collate) is not SparseCollate or self._source is None or collate._transform:
+        plain = type(collate) is SparseCollate and collate._transform is None
+        if not plain or self._source is None:
             return transfer.overlap(self._fetch(plan, collate, epoch), side)
         form, collate._form = collate._form, "matrix" if self.num_workers else "pinned"
         compact = transfer.overlap(self._fetch(plan, collate, epoch), side)

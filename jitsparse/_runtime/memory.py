@@ -1,6 +1,7 @@
 """Allocating results."""
 
 import collections
+import contextlib
 import functools
 import math
 import os
@@ -17,7 +18,7 @@ from jitsparse._runtime.interop import DTYPES, SIGNED
 
 T = TypeVar("T")
 
-HUGE_PAGE = 2 << 20
+LINE, HUGE_PAGE = 64, 2 << 20  # bytes
 #: From this size on, `malloc` takes new pages from the system, so zeros come at no extra cost.
 FRESH = 32 << 20
 
@@ -51,10 +52,21 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.nd
 
     def allocate() -> np.ndarray:
         padded = np.zeros(size + 2 * HUGE_PAGE, np.uint8)  # so that both ends lie in huge pages
-        start = -padded.ctypes.data % HUGE_PAGE
-        return padded[start : start + size].view(DTYPES[dtype]).reshape(shape)
+        return _aligned(padded, HUGE_PAGE, shape, dtype)
 
     return _allocate(allocate, shape, dtype, host_capacity(), advice)
+
+
+def on_a_line(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+    """Do `empty` from the start of a cache line, for threads that update rows side by side."""
+    size = math.prod(shape) * dtype.itemsize
+    return _aligned(empty((size + LINE,), torch.uint8), LINE, shape, dtype)
+
+
+def _aligned(
+    block: np.ndarray, alignment: int, shape: tuple[int, ...], dtype: torch.dtype
+) -> np.ndarray:
+    return np.ndarray(shape, DTYPES[dtype], block.data, -block.ctypes.data % alignment)
 
 
 def recycled(
@@ -69,12 +81,10 @@ def recycled(
     if size < FRESH:
         return np.empty(shape, DTYPES[dtype]), False
     spares = _spares.setdefault(dtype, collections.deque(maxlen=1))
-    try:
+    block: Any = b""
+    with contextlib.suppress(IndexError):
         block = spares.pop()
-    except IndexError:
-        block = None
-    if fresh := block is None or not size <= len(block) <= 2 * size:
-        block = None  # free it first
+    if fresh := not size <= len(block) <= 2 * size:
         block = empty((size,), torch.uint8, advice)
     lease = np.asarray(_Lease(block, spares))
     return lease[:size].view(DTYPES[dtype]).reshape(shape), fresh

@@ -1,5 +1,6 @@
 """Numba kernels of the product. They check each column as they read it."""
 
+import math
 from collections.abc import Callable
 
 import numba
@@ -32,19 +33,20 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
 def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     """Return `A.T @ dense`.
 
-    Each thread adds into its own copy of the result. Where those copies would outweigh the work,
-    as in a large graph, a matrix that is used again is transposed once instead.
+    Threads share out the tiles of a wide result. Beyond that, each team of them takes some of the
+    entries, and adds into its own copy. Where those copies would outweigh the work, as in a large
+    graph, a matrix that is used again is transposed once instead.
     """
-    (_, n_columns), width = pattern.shape, dense.shape[1]
+    (_, n_columns), width, summed_in = pattern.shape, dense.shape[1], _summed_in(dense)
     parts = _parts(pattern, width)
-    affordable = max(1, len(values) // (ENTRIES_PER_SUM * max(n_columns, 1)))
-    if affordable < parts and pattern.matrix is not None:
+    team = math.gcd(parts, max(width * summed_in.itemsize // TILE_BYTES, 1))
+    teams = min(parts // team, max(1, len(values) // (ENTRIES_PER_SUM * max(n_columns, 1))))
+    if teams * team < parts and pattern.matrix is not None:
         transposed, order = pattern.transposed()
         return product(transposed, values.index_select(0, order), dense)
-    parts = min(parts, affordable)
-    out = memory.empty((n_columns, width), _summed_in(dense))
-    copies = memory.empty((parts - 1, n_columns, width), _summed_in(dense))
-    _run(_scatter, parts, pattern, _contiguous(values), _contiguous(dense), copies, out)
+    out = memory.on_a_line((n_columns, width), summed_in)
+    copies = memory.on_a_line((teams - 1, n_columns, width), summed_in)
+    _run(_scatter, teams * team, pattern, _contiguous(values), _contiguous(dense), copies, out)
     result = to_torch(out)
     for copy in copies:
         result += to_torch(copy)
@@ -154,15 +156,17 @@ def _product(
 @helper
 def _scatter_entries(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, dense: np.ndarray,
-    entries: tuple[int, int], out: np.ndarray,
+    entries: tuple[int, int], strip: tuple[int, int], out: np.ndarray,
 ) -> bool:  # fmt: skip
-    (n_columns, width), nnz = out.shape, len(indices)
-    for i in range(n_columns * width):
-        store(out, i, 0)
-    tile = _tile_size(width, dense.itemsize)
+    """Write a strip of the columns of `out`, summed over a run of entries."""
+    (n_columns, width), nnz, (left, right) = out.shape, len(indices), strip
+    for column in range(n_columns):
+        for k in range(left, right):
+            store(out, column * width + k, 0)
+    tile = _tile_size(right - left, dense.itemsize)
     rows = range(locate(indptr, entries[0]), min(locate(indptr, entries[1]) + 1, len(dense)))
-    for first in range(0, width, tile):
-        size = min(tile, width - first)
+    for first in range(left, right, tile):
+        size = min(tile, right - first)
         for row in rows:
             start, stop = max(load(indptr, row), entries[0]), min(load(indptr, row + 1), entries[1])
             at = row * width + first
@@ -177,11 +181,14 @@ def _scatter_entries(
 def _scatter(
     parts: int, indptr: In, indices: In, fault: Out, values: In, dense: In, copies: Out, out: Out
 ) -> None:
-    """Sum the first part's entries into `out`, and each other part's into one of `copies`."""
+    """Sum the first team's entries into `out`, and each other team's into one of `copies`."""
+    teams = len(copies) + 1
     for part in prange(parts):
-        target = copies[int64(part) - 1] if part else out
-        entries = share(len(indices), part, parts)
-        if not _scatter_entries(indptr, indices, values, dense, entries, target):
+        member, team = divmod(int64(part), teams)
+        target = copies[team - 1] if team else out
+        entries = share(len(indices), team, teams)
+        strip = share(out.shape[1], member, parts // teams)
+        if not _scatter_entries(indptr, indices, values, dense, entries, strip, target):
             fault[0] = True
 
 
@@ -196,7 +203,7 @@ def _dot(left: np.ndarray, i: int, right: np.ndarray, j: int, width: int, total:
 def _sample(
     parts: int, indptr: In, indices: In, fault: Out, left: In, right: In, zero: In, out: Out
 ) -> None:
-    (n_columns, width), line = right.shape, 64 // right.itemsize
+    (n_columns, width), line = right.shape, memory.LINE // right.itemsize
     for part in prange(parts):
         start, stop = share(len(indices), part, parts)
         row = locate(indptr, start)

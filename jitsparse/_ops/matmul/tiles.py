@@ -14,13 +14,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from jitsparse._runtime.memory import LINE
 from jitsparse._runtime.simd import I64, Buffer, Lowering, operands, splat, storage, vector, widened
 
 VECTOR_BYTES = 32  # one AVX2 register, or two of Arm's
 MOST_VECTORS = 8
 TILE_BYTES = VECTOR_BYTES * MOST_VECTORS
 AHEAD, STREAM_AHEAD = 16, 512  # entries
-LINE = 64  # bytes
 
 
 class _Tile:
