@@ -46,7 +46,7 @@ def anndata():
 )
 def test_real_matrix_market_files(name):
     expected, dataset = (
-        scipy.io.mmread(DATA / "mtx" / f"{name}.mtx"),
+        scipy.io.mmread(DATA / "mtx" / f"{name}.mtx", spmatrix=False),
         js.load(DATA / "mtx" / f"{name}.mtx"),
     )
     assert dataset.fields[0].nnz == expected.nnz
@@ -66,7 +66,7 @@ def test_real_svmlight_files(split):
 def test_real_npz_and_10x_files():
     path = DATA / "cora" / "features.npz"
     assert_array_equal(array(js.load(path)), sp.load_npz(path).toarray())
-    expected = scipy.io.mmread(DATA / "10x_v3_mtx" / "matrix.mtx.gz").T.toarray()
+    expected = scipy.io.mmread(DATA / "10x_v3_mtx" / "matrix.mtx.gz", spmatrix=False).T.toarray()
     assert (expected.shape, np.count_nonzero(expected)) == ((1107, 507), 23_866)
     for name in "10x_v3_mtx", "10x_v3.h5":
         assert_array_equal(array(js.load(DATA / name)), expected)

@@ -302,7 +302,9 @@ def test_a_gcn_learns_cora():
         nodes = list(csv.DictReader(file))
     y = torch.tensor(np.unique([node["label"] for node in nodes], return_inverse=True)[1])
     train, test = (torch.tensor([node["split"] == s for node in nodes]) for s in ("train", "test"))
-    links = sp.csr_array(scipy.io.mmread(DATA / "cora" / "adjacency.mtx")) + sp.eye_array(len(y))
+    links = sp.csr_array(
+        scipy.io.mmread(DATA / "cora" / "adjacency.mtx", spmatrix=False)
+    ) + sp.eye_array(len(y))
     scale = sp.diags_array(links.sum(1) ** -0.5)
     words = sp.csr_array(sp.load_npz(DATA / "cora" / "features.npz"))
     graph = js.as_csr(scale @ links @ scale, dtype=torch.float32)
