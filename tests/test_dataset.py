@@ -123,6 +123,11 @@ def test_concatenated_datasets_must_agree():
         js.SparseLoader(js.SparseDataset(A) + js.SparseDataset(X))
 
 
+def test_concatenated_types_are_promoted_in_every_batch():
+    both = js.SparseDataset(A, np.ones(3)) + js.SparseDataset(A.astype(float), [1, 2, 3])
+    assert {field.dtype for batch in js.SparseLoader(both, 2) for field in batch} == {torch.float64}
+
+
 def test_stack_dataset_and_lists_of_lists():
     named = js.SparseDataset({"x": A, "tokens": [[1], [2, 3], []]})
     batch, other = next(iter(DataLoader(StackDataset(named, range(3)), 3)))

@@ -66,7 +66,11 @@ class _ConcatView(_View):
     def __init__(self, dataset: ConcatDataset, members: list) -> None:
         super().__init__(dataset)
         self.members, self.starts = members, np.array([0, *dataset.cumulative_sizes])
-        first, *others = (_describe(empty_batch(member)) for member in members)
+        blanks = [empty_batch(member) for member in members]
+        # One member for each mix of types. Every batch includes them, so that all promote alike.
+        mixes = (tuple(getattr(b[key], "dtype", None) for key in keys_of(b)) for b in blanks)
+        self.witnesses = set({mix: m for m, mix in enumerate(mixes)}.values())
+        first, *others = map(_describe, blanks)
         for other in others:
             if other != first:
                 raise ValueError(f"concatenated datasets need the same fields: {first} != {other}")
@@ -79,7 +83,7 @@ class _ConcatView(_View):
             self.members[m]._gather(
                 ascending[cuts[m] : cuts[m + 1]] - self.starts[m], "matrix", dtype
             )
-            for m in np.flatnonzero(np.diff(cuts)).tolist() or [0]
+            for m in sorted(self.witnesses.union(np.flatnonzero(np.diff(cuts)).tolist()))
         ]
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
