@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from jitsparse._csr import checks
-from jitsparse._csr.matrix import CSRMatrix, index_dtype, join_values
+from jitsparse._csr.matrix import CSRMatrix, join_values
 from jitsparse._runtime.cuda import on_gpu
 from jitsparse._runtime.interop import (
     HALVES,
     as_tensor,
     check_dtype,
+    index_dtype,
     is_read_only,
     literal,
     movable,

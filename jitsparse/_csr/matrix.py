@@ -190,11 +190,6 @@ class CSRMatrix:
             raise ValueError(f"{cause}: {error}") from None
 
 
-def index_dtype(*sizes: int) -> torch.dtype:
-    """Return the narrower index type that holds all `sizes`."""
-    return torch.int32 if max(sizes) < 2**31 else torch.int64
-
-
 def common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
     """Return the type to which torch promotes all `dtypes`."""
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from jitsparse._csr import concatenate
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._io import npz
-from jitsparse._io.contents import Request
+from jitsparse._io.contents import Request, labelled
 from jitsparse._io.formats import opened
 from jitsparse._runtime.arguments import integer
 
@@ -57,9 +57,7 @@ def load(
             return contents
         blocks = list(contents.blocks)
         matrix = blocks[0] if len(blocks) == 1 else concatenate(blocks)
-        dataset = SparseDataset(matrix, *[] if contents.labels is None else [contents.labels])
-    dataset.classes = contents.classes
-    return dataset
+        return labelled(matrix, contents.labels, contents.classes)
 
 
 def save(dataset: SparseDataset, path: str | os.PathLike[str]) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jitsparse._csr import CSRMatrix
+from jitsparse._data.dataset import SparseDataset
 
 # How parsers and decompressors report damage.
 _DAMAGE = (
@@ -54,6 +55,13 @@ class Contents:
     @classmethod
     def of(cls, matrix: CSRMatrix, **rest: Any) -> "Contents":
         return cls([matrix], matrix.shape, **rest)
+
+
+def labelled(matrix: CSRMatrix, labels: Any, classes: list | None) -> SparseDataset:
+    """Return the dataset of a matrix and, unless they are None, its labels."""
+    dataset = SparseDataset(matrix) if labels is None else SparseDataset(matrix, labels)
+    dataset.classes = classes
+    return dataset
 
 
 @contextlib.contextmanager

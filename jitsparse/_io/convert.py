@@ -11,7 +11,7 @@ import numpy as np
 from jitsparse._csr import CSRMatrix, concatenate
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._io import npz
-from jitsparse._io.contents import Contents, Request, encode_labels
+from jitsparse._io.contents import Contents, Request, encode_labels, labelled
 from jitsparse._io.formats import opened
 from jitsparse._runtime.interop import from_numpy, index_type
 
@@ -48,10 +48,7 @@ def convert(
         indptr = indptr.astype(index_type(indptr[-1]))
         arrays = from_numpy(indptr), from_numpy(indices.map()), from_numpy(values.map())
         matrix = CSRMatrix._wrap(*arrays, (len(indptr) - 1, width), read_only=True)
-        labels, classes = _join_labels(parts)
-        dataset = SparseDataset(matrix, *[] if labels is None else [labels])
-        dataset.classes = classes
-        npz.write(dataset, output, overwrite=force)
+        npz.write(labelled(matrix, *_join_labels(parts)), output, overwrite=force)
 
 
 def _read(path: Path, request: Request, parts: list[Contents]) -> Iterator[CSRMatrix]:

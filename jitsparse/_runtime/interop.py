@@ -30,7 +30,6 @@ DTYPES: dict[torch.dtype, np.dtype] = HALVES | {
 #: By size in bytes, an integer type that all of torch's operations accept.
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _FROM_RECORD = {record: dtype for dtype, record in HALVES.items()}
 
 
@@ -43,9 +42,14 @@ def check_dtype(dtype: object, name: str = "dtype") -> None:
         )
 
 
-def index_type(*sizes: int) -> np.dtype:
+def index_dtype(*sizes: int) -> torch.dtype:
     """Return int32 if it holds all `sizes`, and otherwise int64."""
-    return _INT32 if max(sizes) < 2**31 else _INT64
+    return torch.int32 if max(sizes) < 2**31 else torch.int64
+
+
+def index_type(*sizes: int) -> np.dtype:
+    """Return `index_dtype` as kernels see it."""
+    return DTYPES[index_dtype(*sizes)]
 
 
 def movable(tensor: Tensor) -> Tensor:

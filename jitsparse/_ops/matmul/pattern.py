@@ -9,8 +9,8 @@ from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, as_csr, checks, is_sparse
 from jitsparse._csr.convert import as_index, as_values, check_layout, compressed_arrays
-from jitsparse._csr.matrix import index_dtype
 from jitsparse._runtime.arguments import ValueAndRuntimeError
+from jitsparse._runtime.interop import index_dtype
 
 
 @dataclass

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, as_csr
-from jitsparse._csr.matrix import index_dtype
 from jitsparse._ops.rows import cpu, cuda
 from jitsparse._runtime.arguments import positions
-from jitsparse._runtime.interop import check_dtype, to_torch, uncompiled
+from jitsparse._runtime.interop import check_dtype, index_dtype, to_torch, uncompiled
 
 #: What `gather` makes: a tensor of that layout, or a `CSRMatrix` in plain or in pinned memory.
 Form = torch.layout | Literal["matrix", "pinned"]

@@ -1,5 +1,6 @@
 """Choosing a method for `unique` on the CPU. All of them give the same result."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -41,22 +42,12 @@ def _unique(bits: np.ndarray, code: Code, wanted: Wanted, may_hash: bool = True)
     n = len(bits)
     if n < SMALL:
         return sorting.unique_small(bits, code, wanted)
-    parts, most_slots = parts_for(n), SLOTS_PER_ELEMENT * n
+    parts = parts_for(n)
     sample = bits[sample_positions(n)].astype(np.int64)
     _encode(code, sample)
     sample.sort()
-    lowest, shift, slots = _grid(1, sample, (0, 0, 0))
-    if slots <= most_slots:
-        # The sample's range with a margin usually holds all keys, which saves a pass to measure it.
-        margin = min(slots // 64 + 16, (lowest + 2**63) >> shift)
-        above = (2**63 - 1 - lowest >> shift) + 1
-        guess = lowest - (margin << shift), shift, margin + min(slots + slots // 64 + 16, above)
-        if found := counting.unique(bits, code, wanted, *guess):
-            return found
-        lowest, shift, slots = _grid(parts, bits, code)
-        if slots <= most_slots and (
-            found := counting.unique(bits, code, wanted, lowest, shift, slots)
-        ):
+    for grid in _small_grids(parts, bits, code, sample):
+        if found := counting.unique(bits, code, wanted, *grid):
             return found
 
     def sort(survivors: np.ndarray) -> Found:
@@ -65,6 +56,24 @@ def _unique(bits: np.ndarray, code: Code, wanted: Wanted, may_hash: bool = True)
     table_bits = hash_bits(sample, n // (REPEATS * parts)) if may_hash else None
     found = None if table_bits is None else hashing.unique(bits, wanted, table_bits, sort)
     return found or sorting.unique(bits, code, wanted, sample)
+
+
+def _small_grids(
+    parts: int, bits: np.ndarray, code: Code, sample: np.ndarray
+) -> Iterator[tuple[int, int, int]]:
+    """Yield the grids worth counting on: a guess, then the exact one, which costs a pass."""
+    most_slots = SLOTS_PER_ELEMENT * len(bits)
+    lowest, shift, slots = _grid(1, sample, (0, 0, 0))
+    if slots > most_slots:
+        return
+    # The sample's range with a margin usually holds all keys. It must stay within int64.
+    margin = slots // 64 + 16
+    below = min(margin, (lowest + 2**63) >> shift)
+    above = min(slots + margin, ((2**63 - 1 - lowest) >> shift) + 1)
+    yield lowest - (below << shift), shift, below + above
+    lowest, shift, slots = _grid(parts, bits, code)
+    if slots <= most_slots:
+        yield lowest, shift, slots
 
 
 def _grid(parts: int, bits: np.ndarray, code: Code) -> tuple[int, int, int]:

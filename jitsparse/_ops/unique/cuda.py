@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitsparse._csr.matrix import index_dtype
 from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._ops.unique.sample import hash_bits, sample_positions
 from jitsparse._runtime import cuda
-from jitsparse._runtime.interop import SIGNED, literal, to_torch
+from jitsparse._runtime.interop import SIGNED, index_dtype, literal, to_torch
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
