@@ -60,3 +60,18 @@ __device__ int64 locate(const Offset* offsets, int64 count, int64 position) {
 
 __device__ inline bool in_range(int64 index, int64 size) { return uint64(index) < uint64(size); }
 
+// Converts as torch does on the CPU. CUDA's own cast from a float to a narrow or unsigned integer
+// saturates, where going through int64 wraps.
+template <typename T> constexpr bool wraps = false;
+template <> constexpr bool wraps<int8> = true;
+template <> constexpr bool wraps<int16> = true;
+template <> constexpr bool wraps<int32> = true;
+template <> constexpr bool wraps<uint8> = true;
+template <> constexpr bool wraps<uint16> = true;
+template <> constexpr bool wraps<uint32> = true;
+
+template <typename To, typename From>
+__device__ To converted(From value) {
+  if constexpr (wraps<To>) return To(int64(value));
+  else return To(value);
+}

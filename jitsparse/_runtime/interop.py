@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
@@ -31,6 +32,7 @@ DTYPES: dict[torch.dtype, np.dtype] = HALVES | {
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _FROM_RECORD = {record: dtype for dtype, record in HALVES.items()}
+_lenders = weakref.WeakValueDictionary[tuple[int, int], np.ndarray]()  # by address and size
 
 
 def check_dtype(dtype: object, name: str = "dtype") -> None:
@@ -50,6 +52,14 @@ def index_dtype(*sizes: int) -> torch.dtype:
 def index_type(*sizes: int) -> np.dtype:
     """Return `index_dtype` as kernels see it."""
     return DTYPES[index_dtype(*sizes)]
+
+
+def common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    """Return the type to which torch promotes all `dtypes`."""
+    try:
+        return functools.reduce(torch.promote_types, dtypes)
+    except RuntimeError as error:
+        raise TypeError(f"no one type holds {', '.join(map(str, set(dtypes)))}") from error
 
 
 def movable(tensor: Tensor) -> Tensor:
@@ -85,7 +95,19 @@ def _share_numpy(array: np.ndarray, name: str) -> Tensor:
     describable = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     if not (describable and array.dtype.isnative and array.flags.aligned):
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    return from_numpy(array)
+    tensor = from_numpy(array)
+    if array.flags.c_contiguous:
+        _lenders.setdefault((tensor.data_ptr(), array.nbytes), array)
+    return tensor
+
+
+def lender_of(tensor: Tensor) -> np.ndarray | None:
+    """Return the array whose memory `as_tensor` gave to `tensor`, if it has not moved since.
+
+    Unlike a view of the tensor, that array outlives `Tensor.share_memory_`.
+    """
+    plain = tensor.is_cpu and tensor.is_contiguous()
+    return _lenders.get((tensor.data_ptr(), tensor.nbytes)) if plain else None
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
@@ -135,8 +157,8 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 def to_torch(array: np.ndarray) -> Tensor:
     """Hand a writable array with no negative strides, such as a kernel's output, to torch."""
     if array.dtype.names is None:
-        return from_dlpack(array.__dlpack__())
-    return from_dlpack(array.view(np.int16).__dlpack__()).view(_FROM_RECORD[array.dtype])
+        return torch.from_numpy(array)  # in two thirds of DLPack's time, which small batches notice
+    return torch.from_numpy(array.view(np.int16)).view(_FROM_RECORD[array.dtype])
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:

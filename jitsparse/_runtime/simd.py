@@ -1,6 +1,7 @@
 """Portable LLVM for what Numba lacks: explicit vectors, 16-bit floats and prefetching.
 
-The intrinsics index arrays as if flat, and neither check bounds nor wrap negative indices.
+The intrinsics take arrays, which they index as if flat, or pointers. They neither check bounds nor
+wrap negative indices.
 """
 
 from collections.abc import Callable
@@ -21,15 +22,16 @@ STREAM_LANES = 16  # a cache line of 32-bit elements
 
 
 class Buffer:
-    """A kernel's array, as the code being generated sees it."""
+    """A kernel's array or pointer, as the code being generated sees it."""
 
     def __init__(self, context: Any, builder: ir.IRBuilder, kind: Any, array: ir.Value) -> None:
         self.builder = builder
         self.dtype = kind.dtype
         self.element = storage(kind.dtype)
         self.itemsize = context.get_abi_sizeof(self.element)
-        data = context.make_array(kind)(context, builder, array).data
-        self.data = builder.bitcast(data, self.element.as_pointer())
+        if isinstance(kind, types.Array):
+            array = context.make_array(kind)(context, builder, array).data
+        self.data = builder.bitcast(array, self.element.as_pointer())
 
     def address(self, index: ir.Value, lanes: int = 1) -> ir.Value:
         pointer = self.builder.gep(self.data, [index])
@@ -57,7 +59,7 @@ def operands(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> 
     """Return an intrinsic's arguments: arrays as `Buffer`s, and integers widened to 64 bits."""
     return [
         Buffer(context, builder, kind, arg)
-        if isinstance(kind, types.Array)
+        if isinstance(kind, types.Array | types.CPointer)
         else context.cast(builder, arg, kind, types.int64)
         for kind, arg in zip(signature.args, args, strict=True)
     ]
@@ -162,6 +164,17 @@ def _encode(b: ir.IRBuilder, value: ir.Value, bfloat: bool) -> ir.Value:
     half = b.select(b.icmp_signed("<", half, ints(0x7C00)), half, ints(0x7C00))
     half = b.select(is_nan, ints(0x7E00), half)
     return b.or_(half, b.lshr(b.xor(bits, magnitude), ints(16)))
+
+
+@intrinsic
+def pointer(_: Any, address: Any, like: Any) -> Lowering:
+    """Return an integer address as a pointer to elements of the type of the array `like`."""
+    kind = types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        return builder.inttoptr(args[0], context.get_value_type(kind))
+
+    return kind(types.int64, like), generate
 
 
 @intrinsic

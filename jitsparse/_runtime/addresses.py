@@ -1,0 +1,44 @@
+"""Where tensors lie, for kernels that read more of them than a signature can hold."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from jitsparse._runtime.interop import lender_of
+
+
+class Addresses:
+    """The addresses of some tensors, which `share_memory_` may move between any two batches.
+
+    Asking a thousand tensors takes longer than cutting a batch. Memory that NumPy has lent is
+    therefore held on to, so that its address stays safe to read until the next `refresh`.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._layouts = tensors, list(map(_layout, tensors))
+        self._known: list[int] = []
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Ask every tensor, and tell whether any has moved."""
+        tensors = self._tensors
+        if (found := list(map(Tensor.data_ptr, tensors))) == self._known:
+            return False
+        if list(map(_layout, tensors)) != self._layouts:
+            raise ValueError("an array changed its type or shape while it was in use")
+        self._known, self._array = found, np.array(found, np.int64)
+        self._lenders = list(map(lender_of, tensors))
+        self._loose = [t for t, by in zip(tensors, self._lenders, strict=True) if by is None]
+        self._loose_known = list(map(Tensor.data_ptr, self._loose))
+        return True
+
+    def current(self) -> np.ndarray:
+        """Return addresses that are safe to read now."""
+        if self._loose and list(map(Tensor.data_ptr, self._loose)) != self._loose_known:
+            self.refresh()
+        return self._array
+
+
+def _layout(tensor: Tensor) -> tuple:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device

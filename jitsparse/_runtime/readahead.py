@@ -1,0 +1,72 @@
+"""Telling the system which bytes of mapped files are about to be read.
+
+Unannounced, each page fault reads hundreds of kilobytes around it and waits for them. Announced
+ranges are read exactly, many at a time. An announcement costs a system call even if its bytes are
+cached, which is more than copying a row, so `is_needed` first looks for signs of disk reads.
+"""
+
+import mmap
+import sys
+from collections.abc import Callable
+
+import numpy as np
+from numba import types
+
+from jitsparse._runtime.cpu import In, kernel
+
+#: Returns the address ranges that hold some rows, as pairs of a start and a stop.
+Extents = Callable[[np.ndarray], np.ndarray]
+
+AVAILABLE = hasattr(mmap, "MADV_WILLNEED")
+LONGEST = 512 << 10  # bytes in one call: Linux ignores what exceeds the disk's largest request
+SAMPLE = 8  # rows
+PATIENCE = 4  # checks that must find the disk idle before announcements stop
+
+_madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
+
+_reads, _idle = -1, PATIENCE
+
+
+def announce(extents: np.ndarray) -> None:
+    """Start reading the address ranges in the rows of `extents`. It releases the GIL."""
+    _announce(extents[np.argsort(extents[:, 0])], mmap.PAGESIZE, mmap.MADV_WILLNEED)
+
+
+def announce_if_needed(extents_of: Extents, rows: np.ndarray) -> None:
+    """Announce rows that are about to be read, so that the disk fetches them all at once."""
+    if is_needed(extents_of, rows):
+        announce(extents_of(rows))
+
+
+def is_needed(extents_of: Extents, rows: np.ndarray) -> bool:
+    """Announce a few of `rows`, and tell whether this process has lately read from a disk."""
+    global _reads, _idle
+    if not AVAILABLE:
+        return False
+    if _reads < 0:
+        _reads = _count_reads()
+    announce(extents_of(rows[:: max(len(rows) // SAMPLE, 1)].copy()))
+    before, _reads = _reads, _count_reads()
+    _idle = _idle + 1 if _reads == before else 0
+    return _idle < PATIENCE
+
+
+def _count_reads() -> int:
+    assert sys.platform != "win32"
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+@kernel
+def _announce(extents: In, page: int, advice: int) -> None:
+    """Advise on extents in ascending order, joining those whose pages touch."""
+    i = 0
+    while i < len(extents):
+        start, stop = extents[i, 0] & -page, extents[i, 0]
+        while i < len(extents) and extents[i, 0] & -page <= stop + page - 1:
+            stop = max(stop, extents[i, 1])
+            i += 1
+        for address in range(start, stop, LONGEST):
+            _madvise(address, min(LONGEST, stop - address), advice)
