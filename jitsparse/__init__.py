@@ -1,7 +1,7 @@
 """Fast sparse batches, products, unique and combinations for PyTorch."""
 
 from jitsparse._config import show_config
-from jitsparse._csr import CSRMatrix, as_csr
+from jitsparse._csr import CSRMatrix, as_csr, select_rows
 from jitsparse._data.collate import SparseCollate
 from jitsparse._data.combinations import CombinationsDataset
 from jitsparse._data.dataset import SparseDataset
@@ -15,7 +15,6 @@ from jitsparse._ops.combinations import (
     unrank_combinations,
 )
 from jitsparse._ops.matmul import matmul
-from jitsparse._ops.rows import select_rows
 from jitsparse._ops.unique import unique
 
 __all__ = [

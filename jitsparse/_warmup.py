@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from jitsparse._csr import as_csr
+from jitsparse._csr import as_csr, select_rows
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._data.loader import SparseLoader
 from jitsparse._ops.combinations import combinations, rank_combinations, unrank_combinations
 from jitsparse._ops.matmul import matmul
-from jitsparse._ops.rows import select_rows
 from jitsparse._ops.unique import unique
 
 

@@ -11,6 +11,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import jitsparse as js
+from jitsparse._data import transfer
 from jitsparse._runtime import cuda
 from tests import emulator
 from tests.support import DTYPES, FLOATS, LAYOUTS, SIGNED, A, dense, random_csr
@@ -82,7 +83,7 @@ def test_the_host_to_gpu_pipeline_with_stand_in_streams(layout, transform, monke
         def wait_stream(self, other):
             log.append(f"{self.name} waits")
 
-    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(transfer, "side_stream", Stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream("main"))
     monkeypatch.setattr(torch.cuda, "stream", lambda _: contextlib.nullcontext(log.append("send")))
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)

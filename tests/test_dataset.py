@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import operator
 import pickle
 
 import numpy as np
@@ -7,10 +8,17 @@ import pytest
 import scipy.sparse as sp
 import torch
 from numpy.testing import assert_array_equal
-from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    StackDataset,
+    Subset,
+    default_collate,
+    random_split,
+)
 
 import jitsparse as js
-from jitsparse._ops.rows import cpu
+from jitsparse._data.table import Table
 from tests.support import DTYPES, LAYOUTS, A, dense, random_csr
 
 X = random_csr(0)
@@ -136,8 +144,8 @@ def test_stack_dataset_and_lists_of_lists():
 
 
 def test_a_plain_loader_gathers_a_batch_at_once(monkeypatch):
-    sizes, spans = [], cpu.spans
-    monkeypatch.setattr(cpu, "spans", lambda m, rows: sizes.append(len(rows)) or spans(m, rows))
+    sizes, read = [], Table.read
+    monkeypatch.setattr(Table, "read", lambda *a: sizes.append(len(a[1])) or read(*a))
     assert len(list(DataLoader(Subset(numbered(), range(40)), 20))) == 2
     assert sizes == [20, 20]
 
@@ -202,3 +210,58 @@ def test_transform_runs_once_and_nested_results_move():
     batch = next(iter(DataLoader(numbered(), 5, collate_fn=collate)))
     assert calls == ["cpu"]
     assert (batch["pair"].x.is_meta, batch["pair"].name, batch["boxes"][0].y.is_meta) == (1, "n", 1)
+
+
+class Reversed(js.SparseDataset):
+    def __getitems__(self, rows):
+        return super().__getitems__(rows)[::-1]
+
+
+class ReversedSubset(Subset):
+    def __getitems__(self, rows):
+        return super().__getitems__(rows)[::-1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subclass_keeps_its_own_batches(workers):
+    own = Reversed(A, [0, 1, 2])
+    for dataset in own, Subset(own, range(3)), ReversedSubset(numbered(), range(3)):
+        assert next(iter(js.SparseLoader(dataset, 3, num_workers=workers)))[1].tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize("loader", [DataLoader, js.SparseLoader])
+def test_a_foreign_collate_function_gets_a_list(loader):
+    def collated(change):
+        def collate(samples):
+            assert isinstance(samples, list)
+            return default_collate(change(samples) or samples)
+
+        dataset = js.SparseDataset({"x": X, "y": np.arange(40)})
+        return next(iter(loader(dataset, 3, collate_fn=collate)))["y"].tolist()
+
+    assert collated(lambda samples: samples.sort(key=lambda s: -s["y"])) == [2, 1, 0]
+    assert collated(lambda samples: samples.append(samples.pop(0))) == [1, 2, 0]
+    assert collated(lambda samples: samples[0].update(y=torch.tensor(9))) == [9, 1, 2]
+    assert collated(lambda samples: operator.add([], samples)[2:] + samples) == [2, 0, 1, 2]
+    assert collated(lambda samples: samples + samples) == [0, 1, 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("numbers", "dtype"),
+    [
+        ([2**63 + 1, 5], torch.uint64),
+        ([np.uint64(2**53 + 1), -5], torch.int64),
+        ([2**63 + 1, -5], None),
+        ([2**70, 5], None),
+    ],
+)
+def test_integers_stay_exact(numbers, dtype):
+    (batch,) = js.SparseDataset(numbers)[:]
+    assert getattr(batch, "dtype", None) == dtype
+    assert (batch.tolist() if dtype else batch) == list(map(int, numbers))
+
+
+def test_a_named_field_may_be_replaced():
+    dataset = js.SparseDataset({"x": A, "y": [1, 2, 3]})
+    dataset.fields["y"] = torch.tensor([7, 8, 9])
+    assert next(iter(js.SparseLoader(dataset, 3)))["y"].tolist() == [7, 8, 9]

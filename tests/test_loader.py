@@ -8,7 +8,9 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 import jitsparse as js
+from jitsparse._data.order import Order
 from jitsparse._data.permutation import permutation
+from jitsparse._data.progress import Progress
 from jitsparse._data.sampler import RowSampler, Shard
 from tests.support import LAYOUTS, A, dense, random_csr
 
@@ -172,7 +174,9 @@ def test_weights_past_torchs_limit():
 def test_shards_are_padded_as_torch_pads(size, ranks):
     for rank in range(ranks):
         expected = DistributedSampler(range(size), ranks, rank, shuffle=False)
-        assert list(Shard(RowSampler(range(size)), (rank, ranks))) == list(expected)
+        assert list(Shard(RowSampler(range(size), Order(), Progress()), (rank, ranks))) == list(
+            expected
+        )
 
 
 @pytest.mark.parametrize("options", [{}, {"block_size": 4}, {"weights": WEIGHTS, "block_size": 3}])

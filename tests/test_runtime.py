@@ -63,7 +63,7 @@ def test_a_fork_while_another_thread_compiles():
 def test_importing_compiles_nothing_and_threads_change_nothing():
     code = """
         import multiprocessing, numba, sys
-        from jitsparse._csr.checks import _all_canonical, is_canonical_row
+        from jitsparse._ops.structure import _all_canonical, is_canonical_row
         from jitsparse._ops.rows.cpu import _copy_rows
         assert not (_copy_rows.builds or _all_canonical.builds or is_canonical_row.signatures)
         assert not {"cupy", "torch._dynamo", "h5py", "sklearn"} & set(sys.modules)

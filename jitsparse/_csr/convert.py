@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import checks
 from jitsparse._csr.matrix import CSRMatrix, join_values
+from jitsparse._ops import structure
 from jitsparse._runtime.cuda import on_gpu
 from jitsparse._runtime.interop import (
     HALVES,
@@ -97,7 +97,7 @@ def _canonical(source: Any) -> CSRMatrix:
         height, width = source.blocksize
         indptr, indices = as_index(source.indptr, "indptr"), as_index(source.indices, "indices")
         blocks = indices[: len(source.data)]
-        checks.check_compressed(indptr, blocks, (shape[0] // height, shape[1] // width))
+        structure.check_compressed(indptr, blocks, (shape[0] // height, shape[1] // width))
     return _canonical(source.tocsr())
 
 
@@ -164,7 +164,7 @@ def from_compressed(
     values = as_values(values, indices)
     major, minor = shape if format == "csr" else shape[::-1]
     axis = "column" if format == "csr" else "row"
-    if checks.check_compressed(indptr, indices, (major, minor), axis) and format == "csr":
+    if structure.check_compressed(indptr, indices, (major, minor), axis) and format == "csr":
         return CSRMatrix._wrap(indptr, indices, values, shape, read_only)
     if values.is_cpu:
         return _sort_on_cpu(format, values, (to_numpy(indices), to_numpy(indptr)), shape)
@@ -176,8 +176,8 @@ def from_compressed(
 def _from_coordinates(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) -> CSRMatrix:
     rows, columns = as_index(rows, "row indices"), as_index(columns, "column indices")
     values = as_values(values, rows, columns)
-    checks.check_range(rows, shape[0], "row")
-    checks.check_range(columns, shape[1])
+    structure.check_range(rows, shape[0], "row")
+    structure.check_range(columns, shape[1])
     if values.is_cpu:
         return _sort_on_cpu("coo", values, ((to_numpy(rows), to_numpy(columns)),), shape)
     return sort_on_gpu(rows, columns, values, shape)

@@ -1,6 +1,5 @@
 """`CSRMatrix`."""
 
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -8,9 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import checks
-from jitsparse._runtime.cuda import on_gpu, require, upload
-from jitsparse._runtime.interop import HALVES, movable, to_numpy, to_torch
+from jitsparse._ops import structure
+from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime import mapping
+from jitsparse._runtime.cuda import on_gpu, upload
+from jitsparse._runtime.interop import HALVES, common_dtype, movable, to_numpy, to_torch
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -66,15 +68,6 @@ class CSRMatrix:
         self._read_only, self._file, self._derived = read_only, file, {}
         return self
 
-    @classmethod
-    def _from_host_indptr(
-        cls, indptr: Tensor, indices: Tensor, values: Tensor, shape: tuple[int, int]
-    ) -> "CSRMatrix":
-        """Do `_wrap` with an `indptr` on the host and the entries on any device."""
-        self = cls._wrap(upload(indptr, values.device), indices, values, shape)
-        self._derived["host_indptr"] = indptr
-        return self
-
     @property
     def shape(self) -> tuple[int, int]:
         return self._shape
@@ -98,8 +91,9 @@ class CSRMatrix:
         )
 
     def __reduce__(self) -> tuple:
-        # As tensors, the arrays reach spawned workers through one copy in shared memory.
-        return self._wrap, (*self._arrays, self._shape, self._read_only, self._file)
+        # Mapped arrays travel as their path. Others reach spawned workers in shared memory.
+        arrays = list(map(mapping.pack, self._arrays))
+        return _unpickle, (arrays, self._shape, self._read_only, self._file)
 
     def to(self, device: torch.device | str | int) -> "CSRMatrix":
         """Return the matrix on `device`: itself if it is already there.
@@ -162,20 +156,11 @@ class CSRMatrix:
     def _arrays(self) -> tuple[Tensor, Tensor, Tensor]:
         return self._indptr, self._indices, self._values
 
-    def _host_indptr(self) -> np.ndarray:
-        """Return `indptr` on the host, so that sizing a batch never waits for a GPU."""
-        if self._indptr.is_cpu:
-            return to_numpy(self._indptr)
-        if "host_indptr" not in self._derived:
-            require()
-            self._derived["host_indptr"] = self._indptr.cpu()
-        return to_numpy(self._derived["host_indptr"])
-
     def _verify(self) -> None:
         """Check a mapped matrix in full, before its arrays go to code that trusts them."""
         if self._file is not None:
             try:
-                canonical = checks.check_compressed(self._indptr, self._indices, self._shape)
+                canonical = structure.check_compressed(self._indptr, self._indices, self._shape)
             except ValueError:
                 canonical = False
             if not canonical:
@@ -183,19 +168,32 @@ class CSRMatrix:
 
     def _explain(self) -> NoReturn:
         """Raise the error for a fault that a kernel met."""
-        try:
-            checks.explain(self._indptr, self._indices, self._shape)
-        except ValueError as error:
-            cause = f"{self._file} is damaged" if self._file else "the matrix changed after as_csr"
-            raise ValueError(f"{cause}: {error}") from None
+        structure.explain(self._indptr, self._indices, self._shape, trusted=True)
 
 
-def common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    """Return the type to which torch promotes all `dtypes`."""
-    try:
-        return functools.reduce(torch.promote_types, dtypes)
-    except RuntimeError as error:
-        raise TypeError(f"no one type holds {', '.join(map(str, set(dtypes)))}") from error
+def _unpickle(arrays: list, shape: tuple[int, int], read_only: bool, file: str | None) -> CSRMatrix:
+    indptr, indices, values = map(mapping.unpack, arrays)
+    return CSRMatrix._wrap(indptr, indices, values, shape, read_only, file)
+
+
+def trusted(arrays: Csr) -> CSRMatrix:
+    """Return the matrix of arrays that are known to be canonical, without looking at them."""
+    return CSRMatrix._wrap(arrays.indptr, arrays.indices, arrays.values, arrays.shape)
+
+
+def arrays_of(matrix: CSRMatrix) -> Csr:
+    """Return a matrix's own arrays, for code that only reads them and checks what it reads."""
+    return Csr(matrix._indptr, matrix._indices, matrix._values, matrix._shape[1])
+
+
+def stack_of(*matrices: CSRMatrix) -> Stack:
+    """Return the stack through which kernels read the rows of `matrices`."""
+    if len(matrices) > 1:
+        return Stack(list(map(arrays_of, matrices)))
+    (matrix,) = matrices
+    if "stack" not in matrix._derived:
+        matrix._derived["stack"] = Stack([arrays_of(matrix)])
+    return matrix._derived["stack"]
 
 
 def join_values(arrays: Sequence[Tensor]) -> Tensor:
@@ -209,11 +207,10 @@ def concatenate(matrices: Sequence[CSRMatrix]) -> CSRMatrix:
     widths = sorted({matrix.shape[1] for matrix in matrices})
     if len(widths) > 1:
         raise ValueError(f"cannot stack sparse rows with different numbers of columns: {widths}")
-    lengths = np.concatenate([np.diff(matrix._host_indptr()) for matrix in matrices])
+    indptrs = (to_numpy(structure.on_host(matrix._indptr)) for matrix in matrices)
+    lengths = np.concatenate(list(map(np.diff, indptrs)))
     indptr = to_torch(np.concatenate([[0], lengths.cumsum(dtype=np.int64)]))
-    return CSRMatrix._from_host_indptr(
-        indptr,
-        torch.cat([matrix._indices for matrix in matrices]),
-        join_values([matrix._values for matrix in matrices]),
-        (len(lengths), widths[0]),
-    )
+    indices = torch.cat([matrix._indices for matrix in matrices])
+    values = join_values([matrix._values for matrix in matrices])
+    indptr = structure.mirrored(upload(indptr, values.device), indptr)
+    return trusted(Csr(indptr, indices, values, widths[0]))

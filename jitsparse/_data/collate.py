@@ -1,20 +1,21 @@
 """`SparseCollate`, and the hook that lets `default_collate` batch a `SparseDataset`."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
+from torch.utils.data import default_convert
 
-from jitsparse._csr import is_sparse
+from jitsparse._csr import is_sparse, select_rows
 from jitsparse._csr.convert import from_rows
+from jitsparse._data.frameworks import COLLATE_RULES, collate_by
 from jitsparse._data.samples import DictSample, Selection, TupleSample, keys_of, shaped_like
-from jitsparse._data.transfer import move
-from jitsparse._ops.rows import Form, as_layout, gather
-from jitsparse._runtime.interop import check_dtype, uncompiled
+from jitsparse._data.transfer import map_leaves, move
+from jitsparse._ops.rows import Request
+from jitsparse._runtime.interop import uncompiled
 
 
 class SparseCollate:
@@ -26,7 +27,7 @@ class SparseCollate:
 
     Parameters
     ----------
-    layout : {"coo", "csr", "dense"} or torch.layout
+    layout : {"coo", "csr", "dense", "matrix"} or torch.layout
         The layout of the sparse fields.
     dtype : torch.dtype, optional
         Convert the values of the sparse fields. Other fields keep their types.
@@ -51,12 +52,9 @@ class SparseCollate:
         device: torch.device | str | None = None,
         transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        if dtype is not None:
-            check_dtype(dtype)
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable; got {type(transform).__name__}")
-        self._form: Form = as_layout(layout)
-        self._dtype, self._transform = dtype, transform
+        self._request, self._transform = Request.of(layout, dtype), transform
         self._device = None if device is None else torch.device(device)
 
     @uncompiled
@@ -66,21 +64,34 @@ class SparseCollate:
             batch = self._transform(batch)
         return batch if self._device is None else move(batch, self._device)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_form" in state:  # pickled by release 0.1
+            self._request = Request.of(state["_form"], state["_dtype"])
+
+    def _staying(self) -> Self:
+        """Return a collate function like this one that leaves its batches where they are made."""
+        clone = copy.copy(self)
+        clone._device = None
+        return clone
+
     def _stack(self, samples: Sequence) -> Any:
-        if isinstance(samples, Selection):
-            return samples.source._gather(samples.rows, self._form, self._dtype)
+        if isinstance(samples, Selection) and samples.rows is not None:
+            return samples.table.read(samples.rows, self._request)
         if not len(samples):
             raise ValueError("cannot collate a batch of no samples")
-        rules: dict[Any, Callable] = dict(default_collate_fn_map)
-        rules[Tensor] = self._stack_rows
-        rules[TupleSample] = rules[DictSample] = self._stack_fields
-        rules[str] = lambda strings, **_: list(strings)
+        rules: dict[Any, Any] = {
+            Tensor: self._stack_rows,
+            TupleSample: self._stack_fields,
+            DictSample: self._stack_fields,
+            str: lambda strings, **_: list(strings),
+        }
         if scipy_sparse := sys.modules.get("scipy.sparse"):
             rules[scipy_sparse.sparray, scipy_sparse.spmatrix] = self._stack_rows
-        return collate(samples, collate_fn_map=rules)
+        return collate_by(rules, samples)
 
     def _stack_fields(self, samples: Sequence, **_: object) -> Any:
-        if isinstance(samples, Selection):
+        if isinstance(samples, Selection) and samples.rows is not None:
             return self._stack(samples)
         first = samples[0]
         if any(len(sample) != len(first) for sample in samples):
@@ -92,9 +103,29 @@ class SparseCollate:
 
     def _stack_rows(self, rows: Sequence, **options: Any) -> Any:
         if not is_sparse(rows[0]):
-            return default_collate_fn_map[Tensor](rows, **options)
-        return gather(from_rows(rows), np.arange(len(rows)), self._form, self._dtype)
+            return COLLATE_RULES[Tensor](rows, **options)
+        return self._convert(from_rows(rows))
+
+    def _convert(self, matrix: Any) -> Any:
+        layout, dtype = self._request
+        return select_rows(matrix, slice(None), layout=layout, dtype=dtype)
 
 
-default_collate_fn_map[TupleSample] = SparseCollate()._stack_fields
-default_collate_fn_map[DictSample] = SparseCollate()._stack_fields
+class Unbatched(SparseCollate):
+    """For `batch_size=None`: converts one sample as `default_convert` does, and its sparse parts.
+
+    A sparse vector stays a vector in the layouts that have one, and otherwise becomes a single row.
+    """
+
+    def _stack(self, samples: Any) -> Any:
+        return map_leaves(self._convert_part, default_convert(samples), is_sparse)
+
+    def _convert_part(self, part: Any) -> Any:
+        if len(part.shape) != 1:
+            return self._convert(part)
+        row = self._convert(from_rows([part]))
+        layout = self._request.layout
+        return row[0].coalesce() if layout == "coo" else row[0] if layout == "dense" else row
+
+
+COLLATE_RULES[TupleSample] = COLLATE_RULES[DictSample] = SparseCollate()._stack_fields

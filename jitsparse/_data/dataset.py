@@ -1,16 +1,19 @@
 """`SparseDataset`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset
 
 from jitsparse._csr import CSRMatrix
-from jitsparse._data.fields import Field, as_field, count_rows, take, take_one
-from jitsparse._data.samples import DictSample, Selection, TupleSample, keys_of, shaped_like
-from jitsparse._ops.rows import Form
+from jitsparse._data.fields import field_of
+from jitsparse._data.samples import Selection, keys_of, shaped_like, values_of
+from jitsparse._data.sources import Stored, as_stored
+from jitsparse._data.table import Table
+from jitsparse._ops.rows import Request
+from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import is_scalar, position, positions
 from jitsparse._runtime.interop import as_tensor, uncompiled
 
@@ -45,63 +48,70 @@ class SparseDataset(Dataset):
 
     classes: list | None = None
 
-    #: Set by `load` for a mapped file: reopens the fields, so that pickles need not hold them.
-    _reopen: Callable[[], "SparseDataset"] | None = None
-
     def __init__(self, *fields: Any) -> None:
         named = len(fields) == 1 and isinstance(fields[0], Mapping)
-        given = dict(fields[0]) if named and not hasattr(fields[0], "tocsr") else fields
+        self._adopt(dict(fields[0]) if named and not hasattr(fields[0], "tocsr") else fields)
+
+    def _adopt(self, given: tuple | dict) -> None:
         if not given:
             raise ValueError("SparseDataset needs at least one field")
-        made = {key: as_field(given[key], f"field {key!r}") for key in keys_of(given)}
-        lengths = {key: count_rows(field) for key, field in made.items()}
-        if len(set(lengths.values())) > 1:
-            found = ", ".join(f"field {key!r} has {n}" for key, n in lengths.items())
+        stored = _on_one_device([as_stored(given[k], f"field {k!r}") for k in keys_of(given)])
+        fields = tuple(map(field_of, stored))
+        if len(set(map(len, fields))) > 1:
+            pairs = zip(keys_of(given), fields, strict=True)
+            found = ", ".join(f"field {key!r} has {len(field)}" for key, field in pairs)
             raise ValueError(f"all fields must have the same length (number of rows), but {found}")
-        self._fields = shaped_like(given, _on_one_device(list(made.values())))
-        self._length = max(lengths.values())
+        self._fields, self._stored = shaped_like(given, stored), stored
+        self._built = Table(fields, tuple(given) if isinstance(given, dict) else None)
 
     @property
     def fields(self) -> Any:
         return self._fields
 
+    @property
+    def _table(self) -> Table:
+        """The reader of `fields`, built again if the user has changed that dict."""
+        fields = self._fields
+        if isinstance(fields, dict) and (
+            tuple(fields) != self._built.keys
+            or not all(map(operator.is_, fields.values(), self._stored))
+        ):
+            self._adopt(fields)
+        return self._built
+
     def __len__(self) -> int:
-        return self._length
+        return len(self._built)
 
     @uncompiled
     def __getitem__(self, index: Any) -> Any:
-        if not is_scalar(index):
-            return self._gather(positions(index, self._length), torch.sparse_coo, None)
-        row, fields = position(index, self._length), self._fields
-        values = shaped_like(fields, [take_one(fields[key], row) for key in keys_of(fields)])
-        sample = TupleSample(values) if isinstance(values, tuple) else DictSample(values)
-        sample.listed = frozenset(key for key in keys_of(fields) if isinstance(fields[key], list))
-        return sample
+        table = self._table
+        if is_scalar(index):
+            return table.samples(np.array([position(index, len(table))]))[0]
+        return table.read(positions(index, len(table)), Request())
 
-    def __getitems__(self, rows: Any) -> Sequence:
+    def __getitems__(self, rows: Any) -> list:
         """Return the samples of a batch, which the collate function then gathers in one go."""
-        selection = Selection(self, positions(rows, self._length))
-        return selection if gathers_in_bulk(self) else list(selection)
-
-    def _gather(self, rows: np.ndarray, form: Form, dtype: torch.dtype | None) -> tuple | dict:
-        fields = self._fields
-        return shaped_like(fields, [take(fields[k], rows, form, dtype) for k in keys_of(fields)])
+        table = self._table
+        rows = positions(rows, len(table))
+        if type(self).__getitem__ is not SparseDataset.__getitem__:
+            return [self[row] for row in rows.tolist()]
+        return Selection(table, rows)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) if self._reopen is None else {**vars(self), "_fields": None}
+        state = {k: v for k, v in vars(self).items() if k not in ("_stored", "_built")}
+        return state | {"_fields": _converted(mapping.pack, self._fields)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if self._reopen is not None:
-            self._fields = self._reopen().fields
+        reopen = vars(self).pop("_reopen", None)  # how release 0.1 pickled a mapped dataset
+        self._adopt(reopen().fields if reopen else _converted(mapping.unpack, self._fields))
 
 
-def gathers_in_bulk(dataset: object) -> bool:
-    """Tell whether `dataset` is a `SparseDataset` whose samples no subclass has redefined."""
-    return getattr(type(dataset), "__getitem__", None) is SparseDataset.__getitem__
+def _converted(function: Callable[[Any], Any], fields: tuple | dict) -> tuple | dict:
+    return shaped_like(fields, map(function, values_of(fields)))
 
 
-def _on_one_device(fields: list[Field]) -> list[Field]:
+def _on_one_device(fields: list[Stored]) -> list[Stored]:
     devices = {field.device for field in fields if isinstance(field, CSRMatrix)}
     if len(devices) > 1:
         raise ValueError(f"the sparse fields must share a device; got {sorted(map(str, devices))}")

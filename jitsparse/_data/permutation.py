@@ -4,6 +4,7 @@ import numpy as np
 from numba import int64
 
 from jitsparse._runtime.cpu import Out, helper, kernel
+from jitsparse._runtime.interop import index_type
 from jitsparse._runtime.simd import load, prefetch, store
 
 AHEAD = 32
@@ -11,7 +12,7 @@ AHEAD = 32
 
 def permutation(size: int, seed: int) -> np.ndarray:
     """Return `range(size)` in the uniformly random order that a 64-bit `seed` stands for."""
-    out = np.empty(size, np.int64)
+    out = np.empty(size, index_type(size))
     _fisher_yates(np.uint64(seed), out)
     return out
 

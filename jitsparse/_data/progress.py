@@ -1,23 +1,27 @@
-"""A loader's position within an epoch, and its saved form."""
+"""Which pass a loader runs next, how far the last one has come, and the saved form of that."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from jitsparse._runtime.arguments import integer
 
 VERSION = 1
 _KEYS = ("version", "seed", "epoch", "done", "first_batch", "settings")
 
 
 @dataclass
-class Progress:
-    epoch: int
-    done: int = 0  # batches handed out
-    first_batch: int | None = None  # a checksum of its rows, if the user's sampler chose them
-    started: bool = False
+class Position:
+    """A place within an epoch. Each pass owns one."""
 
-    def resumes(self, epoch: int) -> bool:
-        """Tell whether this is a loaded position that a pass over `epoch` should take up."""
-        return self.epoch == epoch and not self.started
+    epoch: int
+    done: int = 0  # batches delivered
+    # If the user's sampler chooses the rows: a checksum of its first batch, and its own epoch.
+    first_batch: int | None = None
+    sampler_epoch: int | None = None
 
     def check_order(self, first_batch: int) -> None:
         """Note how the epoch begins, and raise if it began otherwise before it was saved."""
@@ -28,13 +32,70 @@ class Progress:
             )
         self.first_batch = first_batch
 
-    def save(self, seed: int | None, settings: dict[str, Any]) -> dict[str, Any]:
-        values = VERSION, seed, self.epoch, self.done, self.first_batch, settings
-        return dict(zip(_KEYS, values, strict=True))
 
-    @classmethod
-    def load(cls, state: Mapping[str, Any], settings: dict[str, Any]) -> "Progress":
-        """Return the saved position, or raise if it means other batches under `settings`."""
+class Progress:
+    """All that changes as a loader is used. A loader that a framework rebuilds shares it."""
+
+    def __init__(self, seed: int | None = None, generator: torch.Generator | None = None) -> None:
+        self.seed = None if seed is None else integer(seed, "seed") % 2**64
+        self.seed_is_fixed, self.generator = seed is not None, generator
+        self.upcoming = Position(0)
+        self.latest: Position | None = None  # of the unfinished pass that delivered last
+        self.sampler_passes = 0  # since `upcoming` last changed
+        self._is_loaded = False  # whether `upcoming` comes from a saved state
+        self._head_start = 0  # the epochs that a restarted framework has not counted
+
+    def draw_seed(self) -> int:
+        """Return the seed, which is taken from torch at first use unless it was given."""
+        if self.seed is None:
+            device = "cpu" if self.generator is None else self.generator.device
+            self.seed = int(torch.randint(2**63 - 1, (), generator=self.generator, device=device))
+        return self.seed
+
+    def agree_on_seed(self) -> None:
+        """Take rank 0's seed: ranks that shuffled differently would overlap. All must call this."""
+        if dist.is_available() and dist.is_initialized():
+            seed = [self.draw_seed()]
+            dist.broadcast_object_list(seed)
+            self.seed = seed[0]
+
+    def begin(self) -> Position:
+        """Hand the upcoming position to a pass, and count on."""
+        position = self.upcoming
+        self._go_to(Position(position.epoch + 1))
+        self.latest = position
+        return position
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass run `epoch`. A loaded position within that epoch stays."""
+        epoch, self._head_start = integer(epoch, "epoch", 0), 0
+        self.follow(epoch, may_lag=False)
+
+    def follow(self, count: int, may_lag: bool = True) -> None:
+        """Follow a framework's count of the epochs.
+
+        Fabric counts from 0 in each process. So a count that lags behind a loaded position means
+        that position, and later counts go on from there.
+        """
+        count = integer(count, "epoch", 0)
+        if may_lag and self._is_loaded:
+            self._head_start = max(self.upcoming.epoch - count, 0)
+        epoch = count + self._head_start
+        if self._is_loaded and epoch == self.upcoming.epoch:
+            self.sampler_passes = 0
+        else:
+            self._go_to(Position(epoch))
+
+    def _go_to(self, position: Position, is_loaded: bool = False) -> None:
+        self.upcoming, self._is_loaded = position, is_loaded
+        self.latest, self.sampler_passes = None, 0
+
+    def save(self, settings: dict[str, Any]) -> dict[str, Any]:
+        position = asdict(self.latest or self.upcoming)
+        return {"version": VERSION, "seed": self.seed, **position, "settings": settings}
+
+    def load(self, state: Mapping[str, Any], settings: dict[str, Any]) -> None:
+        """Go to a saved position, or raise if it means other batches under `settings`."""
         if not isinstance(state, Mapping) or not all(key in state for key in _KEYS):
             raise ValueError("state must be a result of SparseLoader.state_dict()")
         if state["version"] != VERSION:
@@ -43,12 +104,15 @@ class Progress:
         if done not in (0, saved["batches"]):
             if not saved["in_order"]:
                 raise ValueError("cannot resume within an epoch that ran with in_order=False")
-            for name, value in saved.items():
-                if settings[name] != value:
+            for name, value in settings.items():
+                if saved.get(name) != value:
                     raise ValueError(
-                        f"cannot resume within an epoch: the state was saved with {name}={value}, "
-                        f"but this loader has {name}={settings[name]}"
+                        "cannot resume within an epoch: the state was saved with "
+                        f"{name}={saved.get(name)}, but this loader has {name}={value}"
                     )
         elif done:  # the epoch is over, however many batches it would have now
             done = settings["batches"] or done
-        return cls(state["epoch"], done, state["first_batch"])
+        position = Position(state["epoch"], done, state["first_batch"], state.get("sampler_epoch"))
+        self._go_to(position, is_loaded=True)
+        if state["seed"] is not None:
+            self.seed, self.seed_is_fixed = state["seed"], True

@@ -1,22 +1,12 @@
 """What a dataset hands to a collate function."""
 
-import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch.utils.data._utils.collate import collate
 
-from jitsparse._ops.rows import Form
-
-
-class Source(Protocol):
-    """A dataset that can gather a whole batch at once."""
-
-    def __getitem__(self, index: Any) -> Any: ...
-
-    def _gather(self, rows: np.ndarray, form: Form, dtype: torch.dtype | None) -> tuple | dict: ...
+if TYPE_CHECKING:
+    from jitsparse._data.table import Table
 
 
 class Sample:
@@ -34,34 +24,61 @@ class DictSample(Sample, dict):
     pass
 
 
-class Selection(Sequence):
-    """The samples of one batch. None is built unless a foreign collate function asks for it."""
+class Selection(list):
+    """The samples of one batch: a list that fills itself when it is first used.
 
-    def __init__(self, source: Source, rows: np.ndarray) -> None:
-        self.source, self.rows = source, rows
+    Until then `rows` is not None, and jitsparse's collation reads them from `table` in one go.
+    `default_collate` asks for the first sample to learn its type, so that alone fills nothing.
+    """
+
+    def __init__(self, table: "Table", rows: np.ndarray) -> None:
+        self.table, self._first = table, list[Sample]()
+        self.rows: np.ndarray | None = rows
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return super().__len__() if self.rows is None else len(self.rows)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self.source[row] for row in self.rows[index].tolist()]
-        # `default_collate` takes the first sample only to look up its type, which leads back here.
-        # Building a real one would add a quarter to the time of the whole batch.
-        caller = sys._getframe(1)
-        if caller.f_code is collate.__code__ and TupleSample in (
-            caller.f_locals.get("collate_fn_map") or ()
-        ):
-            return TupleSample()
-        return self.source[int(self.rows[index])]
+        if self.rows is not None and len(self.rows) > 1 and not self._first and index == 0:
+            self._first = self.table.samples(self.rows[:1])
+            return self._first[0]
+        return list.__getitem__(self._filled(), index)
+
+    def __radd__(self, other: list) -> list:
+        return other + self[:]
 
     def __reduce__(self) -> tuple:
         return list, (self[:],)  # a worker sends the samples, not the dataset
+
+    def _filled(self) -> list:
+        if self.rows is not None:
+            list.extend(self, self._first + self.table.samples(self.rows[len(self._first) :]))
+            self.rows = None
+        return self
+
+
+def _filling(method: Callable) -> Callable:
+    def call(*arguments: Any, **options: Any) -> Any:
+        filled = (a._filled() if isinstance(a, Selection) else a for a in arguments)
+        return method(*filled, **options)
+
+    return call
+
+
+_INHERITED = {"__new__", "__getattribute__", "__class_getitem__", "__sizeof__"}
+for _name, _method in vars(list).items():
+    if callable(_method) and _name not in {*vars(Selection), *_INHERITED}:
+        setattr(Selection, _name, _filling(_method))
 
 
 def keys_of(record: tuple | Mapping) -> Iterable[Any]:
     """Return the positions of a tuple or the keys of a mapping."""
     return range(len(record)) if isinstance(record, tuple) else record.keys()
+
+
+def values_of(record: tuple | Mapping) -> Iterable[Any]:
+    """Return the elements of a tuple or the values of a mapping."""
+    return record if isinstance(record, tuple) else record.values()
 
 
 def shaped_like(record: tuple | Mapping, values: Iterable[Any]) -> Any:

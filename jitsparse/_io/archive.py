@@ -1,6 +1,7 @@
 """`.npz` archives whose arrays are aligned, so that they can be mapped."""
 
 import contextlib
+import functools
 import math
 import os
 import secrets
@@ -9,10 +10,12 @@ import struct
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, BinaryIO, Literal
+from typing import IO, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
+
+from jitsparse._runtime.mapping import MappedFile
 
 ALIGNMENT = 64  # NumPy pads its own header to a multiple of this
 CHUNK = 1 << 24  # bytes written at a time
@@ -90,8 +93,12 @@ class Reader:
         with self.archive.open(f"{name}.npy") as member:
             return npy.read_array(member, allow_pickle=False)
 
-    def map(self, name: str, mode: Literal["r", "c"]) -> np.ndarray:
-        """Map a member, read-only or copy-on-write. One that a zip tool has repacked is read."""
+    @functools.cached_property
+    def _mapped(self) -> np.ndarray:
+        return np.asarray(MappedFile(self.file))
+
+    def map(self, name: str) -> np.ndarray:
+        """Map a member. One that a zip tool has repacked is read."""
         info, (shape, fortran, dtype, start) = (
             self.archive.getinfo(f"{name}.npy"),
             self.headers[name],
@@ -103,4 +110,4 @@ class Reader:
             return self.read(name)
         if info.file_size <= VERIFIED:
             self.archive.read(info)
-        return np.asarray(np.memmap(self.file, dtype, mode, offset, shape))
+        return np.ndarray(shape, dtype, self._mapped, offset)

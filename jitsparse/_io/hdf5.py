@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitsparse._csr import CSRMatrix, as_csr, checks
+from jitsparse._csr import CSRMatrix, as_csr
 from jitsparse._csr.convert import from_compressed
+from jitsparse._ops import structure
 from jitsparse._runtime.interop import index_type
 
 MOST_COMPRESSION = 10_000
@@ -32,7 +33,7 @@ def sparse_blocks(
     if indices.shape != data.shape:
         raise ValueError(f"{group.name} has {len(indices)} indices but {len(data)} values")
     indptr = indptr[()].astype(np.int64, casting="same_kind")
-    checks.check_indptr(torch.from_numpy(indptr), shape[format == "csc"], len(data))
+    structure.check_indptr(torch.from_numpy(indptr), shape[format == "csc"], len(data))
     indptr = indptr.astype(index_type(len(data)))
     if format == "csc" or block_entries is None or not len(data):
         yield from_compressed(indptr, indices[()], data[()], shape, format)

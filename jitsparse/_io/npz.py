@@ -1,8 +1,6 @@
 """SciPy's `.npz` files, and the members that `save` adds. docs/files.md gives the format."""
 
-import functools
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, as_csr, checks
+from jitsparse._csr import CSRMatrix, as_csr
 from jitsparse._csr.convert import as_index, as_values
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._data.samples import keys_of
 from jitsparse._io import archive
-from jitsparse._io.contents import naming
+from jitsparse._ops import structure
+from jitsparse._runtime import mapping
 from jitsparse._runtime.interop import HALVES, as_tensor, literal
 
 VERSION = 1
@@ -90,7 +89,7 @@ def _same(loaded: Any, value: Any) -> bool:
 
 
 def read(path: Path) -> SparseDataset:
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, torch.inference_mode(False):  # so that writes are counted
         reader = archive.Reader(file)
         if MANIFEST not in reader.headers:
             from scipy.sparse import load_npz
@@ -104,10 +103,8 @@ def read(path: Path) -> SparseDataset:
                 f"{VERSION}; upgrade jitsparse"
             )
         fields = {field["name"]: _decode(reader, field, path) for field in manifest["fields"]}
-        stamp = _stamp(os.fstat(file.fileno()))
-    dataset = SparseDataset(fields) if manifest["named"] else SparseDataset(*fields.values())
+        dataset = SparseDataset(fields) if manifest["named"] else SparseDataset(*fields.values())
     dataset.classes = manifest["classes"]
-    dataset._reopen = functools.partial(_reopen, path.resolve(), stamp)
     return dataset
 
 
@@ -116,22 +113,17 @@ def _decode(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
     if field["kind"] == "list":
         return json.loads(reader.read(f"{prefix}json").tobytes())
     if field["kind"] == "dense":
-        dense = torch.from_numpy(reader.map(f"{prefix}array", "c"))
-        return dense.to(half or dense.dtype)
+        dense = reader.map(f"{prefix}array")
+        return as_tensor(dense, "a dense field").to(half) if half else dense
     n_rows, n_columns = map(int, reader.read(f"{prefix}shape"))
-    indptr, indices = (as_index(reader.map(prefix + n, "r"), n) for n in ("indptr", "indices"))
-    values = as_values(reader.map(f"{prefix}data", "r"), indices)
-    checks.check_ends(indptr, n_rows, len(indices))
+    indptr, indices = (as_index(reader.map(prefix + n), n) for n in ("indptr", "indices"))
+    values = as_values(reader.map(f"{prefix}data"), indices)
+    structure.check_ends(indptr, n_rows, len(indices))
     matrix = CSRMatrix._wrap(indptr, indices, values, (n_rows, n_columns), True, str(path))
     return as_csr(matrix, dtype=half)
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
-
-
 def _reopen(path: Path, stamp: tuple[int, int]) -> SparseDataset:
-    with naming(path):
-        if _stamp(path.stat()) != stamp:
-            raise ValueError("the file has changed since this dataset was loaded from it")
-        return read(path)
+    """Release 0.1 pickled a mapped dataset as a call of this function."""
+    mapping.check_unchanged(path, stamp)
+    return read(path)

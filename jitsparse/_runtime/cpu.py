@@ -18,6 +18,8 @@ from numba import int64
 from numba.core.compiler_lock import global_compiler_lock
 from torch.utils.data import get_worker_info
 
+from jitsparse._runtime.simd import choose
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: A C-contiguous array that a kernel only reads. Writable arrays share its compiled code.
@@ -27,6 +29,9 @@ Out = Annotated[np.ndarray, "write"]
 
 #: The work, in simple operations on one element, that pays for waking one more thread.
 GRAIN = 1 << 15
+
+#: The packages from which a kernel may use the helpers and constants of another file.
+SHARED_CODE = ("_ops", "_runtime")
 
 # Only explicit `prange` loops run in parallel.
 _IMPLICIT = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion")
@@ -44,7 +49,7 @@ if hasattr(os, "register_at_fork"):  # a child forked during a compile would inh
 
 def parts_for(work: int) -> int:
     """Return the number of threads that `work` is worth, at most `torch.get_num_threads()`."""
-    return max(1, min(work // GRAIN, torch.get_num_threads()))
+    return 1 if work < 2 * GRAIN else min(work // GRAIN, torch.get_num_threads())
 
 
 def kernel(function: F) -> F:
@@ -74,21 +79,19 @@ def share(total: int, part: int, parts: int) -> tuple[int, int]:
 @helper
 def locate(offsets: np.ndarray, position: int) -> int:
     """Return the last `i` with `offsets[i] <= position`, or 0 if there is none."""
-    low, high = 0, len(offsets)
-    while high - low > 1:
-        middle = (low + high) >> 1
-        if offsets[middle] <= position:
-            low = middle
-        else:
-            high = middle
+    low, size = 0, len(offsets)
+    while size > 1:
+        half = size >> 1
+        low = choose(offsets[low + half] <= position, low + half, low)
+        size -= half
     return low
 
 
 @helper
 def share_rows(indptr: np.ndarray, part: int, parts: int) -> tuple[int, int]:
     """Return one of `parts` runs of rows with nearly equal entries. Empty rows may be left out."""
-    start, stop = share(indptr[len(indptr) - 1], part, parts)
-    return locate(indptr, start), locate(indptr, stop)
+    start, stop = share(indptr[len(indptr) - 1] - indptr[0], part, parts)
+    return locate(indptr, indptr[0] + start), locate(indptr, indptr[0] + stop)
 
 
 class _Kernel:
@@ -186,7 +189,7 @@ def cache_folder() -> str | None:
 
 @functools.cache
 def _source_digest() -> str:
-    """Hash all kernel code. Numba itself notices changes to a kernel's own file only."""
+    """Hash the code that kernels share. Numba notices changes to a kernel's own file only."""
     package = Path(__file__).parents[1]
-    files = sorted([*package.glob("_runtime/*.py"), *package.glob("_ops/*/*.py")])
+    files = sorted(file for name in SHARED_CODE for file in (package / name).rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

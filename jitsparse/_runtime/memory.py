@@ -9,14 +9,18 @@ import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from jitsparse._runtime.interop import DTYPES, SIGNED
+from jitsparse._runtime.cuda import CPU
+from jitsparse._runtime.interop import DTYPES, SIGNED, to_torch
 
 T = TypeVar("T")
+
+#: Memory for a kernel to fill.
+Block = np.ndarray | torch.Tensor
 
 LINE, HUGE_PAGE = 64, 2 << 20  # bytes
 #: From this size on, `malloc` takes new pages from the system, so zeros come at no extra cost.
@@ -101,10 +105,38 @@ class _Lease:
         self.spares.append(self.block)
 
 
-def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, np.ndarray]:
-    """Allocate page-locked memory from torch's pool, with a view for kernels to fill."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
-    return tensor, tensor.view(SIGNED[dtype.itemsize]).numpy().view(DTYPES[dtype])
+class Allocator(NamedTuple):
+    """Where the memory of batches comes from: NumPy, torch's page-locked pool, or a GPU."""
+
+    device: torch.device
+    pinned: bool = False
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> Block:
+        if self.device != CPU:
+            return empty_on(self.device, shape, dtype, advice)
+        if self.pinned:
+            return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=True)
+        return empty(shape, dtype, advice)
+
+    def recycled(
+        self, shape: tuple[int, ...], dtype: torch.dtype, advice: str = ""
+    ) -> tuple[Block, bool]:
+        """Allocate one of a series of results, and tell whether it holds zeros."""
+        if self == (CPU, False):
+            return recycled(shape, dtype, advice)
+        return self.empty(shape, dtype, advice), False
+
+
+def writable(block: Block) -> np.ndarray:
+    """Return a block on the host as an array for a kernel to fill."""
+    if isinstance(block, np.ndarray):
+        return block
+    return block.view(SIGNED[block.itemsize]).numpy().view(DTYPES[block.dtype])
+
+
+def as_result(block: Block) -> torch.Tensor:
+    """Return a block, or a slice of one, as a tensor."""
+    return to_torch(block) if isinstance(block, np.ndarray) else block
 
 
 def empty_on(

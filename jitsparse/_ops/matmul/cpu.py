@@ -9,7 +9,7 @@ import torch
 from numba import int64, prange
 from torch import Tensor
 
-from jitsparse._csr import checks
+from jitsparse._ops import structure
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.matmul.tiles import AHEAD, TILE_BYTES, gather_tile, scatter_tile
 from jitsparse._runtime import memory
@@ -65,7 +65,7 @@ def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 def _check(pattern: Pattern) -> None:
     """Raise if `indptr` is broken. The kernels themselves check the columns."""
     indptr, nnz = to_numpy(pattern.indptr), len(pattern.indices)
-    if len(indptr) != pattern.shape[0] + 1 or not checks.is_sound(indptr, nnz):
+    if len(indptr) != pattern.shape[0] + 1 or not structure.is_sound(indptr, nnz):
         pattern.explain()
 
 

@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, as_csr, checks, is_sparse
+from jitsparse._csr import CSRMatrix, as_csr, is_sparse
 from jitsparse._csr.convert import as_index, as_values, check_layout, compressed_arrays
+from jitsparse._ops import structure
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.interop import index_dtype
 
@@ -27,7 +28,7 @@ class Pattern:
         """Raise the error for a fault that a kernel met."""
         if self.matrix is not None:
             self.matrix._explain()
-        checks.explain(self.indptr, self.indices, self.shape)
+        structure.explain(self.indptr, self.indices, self.shape, trusted=False)
 
     def transposed(self) -> tuple["Pattern", Tensor]:
         """Return the transposed structure, and for each of its entries the entry here.
@@ -35,8 +36,8 @@ class Pattern:
         Values are not kept, so a product never uses stale ones.
         """
         if "transposed" not in self.cache:
-            checks.check_indptr(self.indptr, self.shape[0], len(self.indices))
-            checks.check_range(self.indices, self.shape[1])
+            structure.check_indptr(self.indptr, self.shape[0], len(self.indices))
+            structure.check_range(self.indices, self.shape[1])
             nnz, narrow = len(self.indices), index_dtype(len(self.indices), *self.shape)
             with torch.inference_mode(False):
                 columns, order = self.indices.sort(stable=True)
@@ -97,12 +98,12 @@ def _as_given(sparse: Tensor, values: Tensor) -> Tensor:
 def _split_coo(sparse: Tensor, shape: tuple[int, int]) -> tuple[Pattern, Tensor]:
     if sparse.requires_grad and not sparse.is_coalesced():  # torch differentiates no others
         for index, size, axis in zip(sparse._indices(), shape, ("row", "column"), strict=True):
-            checks.check_range(index, size, axis)
+            structure.check_range(index, size, axis)
         sparse = sparse.coalesce()
     rows, columns = sparse._indices().contiguous()
     values = sparse.values() if sparse.is_coalesced() else sparse._values()
     if (rows[1:] < rows[:-1]).any():
         rows, order = rows.sort(stable=True)
         columns, values = columns[order], values[order]
-    checks.check_range(rows[:: max(len(rows) - 1, 1)], shape[0], "row")
+    structure.check_range(rows[:: max(len(rows) - 1, 1)], shape[0], "row")
     return Pattern(compress(rows, shape[0]), columns, shape), values

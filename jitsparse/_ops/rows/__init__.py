@@ -1,91 +1,157 @@
-"""`select_rows`: a batch of rows from a CSR matrix, in any layout."""
+"""Cutting batches of rows out of CSR matrices, in any layout."""
 
-from typing import Any, Literal
+import bisect
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
-from jitsparse._csr import CSRMatrix, as_csr
+from jitsparse._ops import structure
 from jitsparse._ops.rows import cpu, cuda
-from jitsparse._runtime.arguments import positions
-from jitsparse._runtime.interop import check_dtype, index_dtype, to_torch, uncompiled
+from jitsparse._ops.rows.stack import OFFSET, Stack
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime.cuda import CPU, on_gpu, upload
+from jitsparse._runtime.interop import check_dtype, index_dtype, to_torch
+from jitsparse._runtime.memory import Allocator, Block, as_result
 
-#: What `gather` makes: a tensor of that layout, or a `CSRMatrix` in plain or in pinned memory.
-Form = torch.layout | Literal["matrix", "pinned"]
+#: Small batches share a launch and its memory up to this many bytes, which stay in the cache.
+GROUP_BYTES = 4 << 20
+ADVICE = "Use fewer rows, or a sparse layout."
 
-_LAYOUTS = {"coo": torch.sparse_coo, "csr": torch.sparse_csr, "dense": torch.strided}
+_LAYOUTS = {torch.sparse_coo: "coo", torch.sparse_csr: "csr", torch.strided: "dense"}
 
 
-@uncompiled
-def select_rows(
-    matrix: Any, rows: Any, *, layout: str | torch.layout = "coo", dtype: torch.dtype | None = None
-) -> Tensor:
-    """Copy some rows of a sparse matrix into a new tensor.
+class Request(NamedTuple):
+    """What a batch should be. Without a `dtype`, its values keep the source's.
 
-    Parameters
-    ----------
-    matrix : CSRMatrix or matrix
-        Anything that `as_csr` takes. Convert it once yourself to avoid a validation per call.
-    rows : list, range, slice, array, tensor or boolean mask
-        Row numbers in any order. They may repeat, be negative or be none at all.
-    layout : {"coo", "csr", "dense"} or torch.layout
-        The layout of the result. COO results are coalesced.
-    dtype : torch.dtype, optional
-        Convert the values to this type, as `Tensor.to` does.
-
-    Returns
-    -------
-    Tensor
-        Of shape ``(len(rows), matrix.shape[1])``, on the matrix's device.
-
-    Examples
-    --------
-    >>> A = js.as_csr([[1, 0, 2], [0, 0, 0], [0, 3, 0]])
-    >>> js.select_rows(A, [2, 0], layout="dense")
-    tensor([[0, 3, 0],
-            [1, 0, 2]])
+    Besides the layouts that users can ask for, "vectors" gives samples.
     """
-    layout = as_layout(layout)
-    if dtype is not None:
-        check_dtype(dtype)
-    matrix = as_csr(matrix)
-    return gather(matrix, positions(rows, matrix.shape[0]), layout, dtype)
+
+    layout: str = "coo"
+    dtype: torch.dtype | None = None
+
+    @classmethod
+    def of(cls, layout: object, dtype: torch.dtype | None) -> "Request":
+        """Check a user's `layout` and `dtype` arguments."""
+        if dtype is not None:
+            check_dtype(dtype)
+        name = _LAYOUTS.get(layout) if isinstance(layout, torch.layout) else layout
+        if isinstance(name, str) and name in (*_LAYOUTS.values(), "matrix"):
+            return cls(name, dtype)
+        raise ValueError(
+            "layout must be 'coo', 'csr', 'dense', 'matrix' or the matching torch.layout; "
+            f"got {layout!r}"
+        )
 
 
-def as_layout(layout: object) -> torch.layout:
-    """Return the `torch.layout` that a `layout` argument names."""
-    for name, known in _LAYOUTS.items():
-        if layout is known or (isinstance(layout, str) and layout == name):
-            return known
-    raise ValueError(
-        f"layout must be 'coo', 'csr', 'dense' or the matching torch.layout; got {layout!r}"
-    )
+def cut(
+    stack: Stack, rows: np.ndarray, size: int, request: Request, pinned: bool = False
+) -> Iterator[Tensor | Csr]:
+    """Yield `rows` in batches of `size`, cut a group at a time. No rows make one empty batch."""
+    spans, count = stack.measure(rows), len(rows)
+    size, dtype = max(min(size, count), 1), stack.dtype(request.dtype)
+    bounds = [*range(0, max(count, 1), size), count]
+    entries = [*spans[: max(count, 1) : size, OFFSET].tolist(), spans.item(count, OFFSET)]
+    if request.layout == "dense":
+        ends, most = bounds, GROUP_BYTES // max(stack.n_columns * dtype.itemsize, 1)
+    else:
+        index_bytes = 16 if request.layout == "coo" else stack.index_dtype.itemsize
+        ends, most = entries, GROUP_BYTES // (index_bytes + dtype.itemsize)
+    allocator, first = Allocator(stack.device, pinned), 0
+    while first < len(bounds) - 1:
+        last = max(bisect.bisect_right(ends, ends[first] + most) - 1, first + 1)
+        group = _Group(
+            stack,
+            spans[bounds[first] : bounds[last] + 1],
+            size,
+            [entry - entries[first] for entry in entries[first : last + 1]],
+            dtype,
+            allocator,
+        )
+        yield from getattr(group, request.layout)()
+        first = last
 
 
-def gather(matrix: CSRMatrix, rows: np.ndarray, form: Form, dtype: torch.dtype | None) -> Any:
-    """Do `select_rows` on checked arguments."""
-    device = matrix.device
-    backend = cuda if matrix._values.is_cuda else cpu
-    dtype = dtype or matrix.dtype
-    shape = len(rows), matrix._shape[1]
-    spans = cpu.spans(matrix, rows)
-    if form is torch.strided:
-        return backend.to_dense(matrix, spans, dtype)
-    if form is torch.sparse_coo:
-        indices, values = backend.to_coo(matrix, spans, dtype)
+class _Group(NamedTuple):
+    """Batches that one launch copies. Each method yields them in the layout of its name."""
+
+    stack: Stack
+    spans: np.ndarray
+    size: int
+    entries: list[int]  # before each batch, and in all
+    dtype: torch.dtype
+    allocator: Allocator
+
+    def dense(self) -> Iterator[Tensor]:
+        shape = len(self.spans) - 1, self.stack.n_columns
+        out, zeroed = self.allocator.recycled(shape, self.dtype, ADVICE)
+        self._backend().spread(self.stack, self.spans, out, zeroed)
+        for first in range(0, max(len(out), 1), self.size):
+            yield as_result(out[first : first + self.size])
+
+    def coo(self) -> Iterator[Tensor]:
+        indices, values = self._copy(torch.int64, coordinates=True)
+        for height, start, stop in self._batches():
+            coordinates = indices[2 * start : 2 * stop].reshape(2, stop - start)
+            yield self._coo(coordinates, values[start:stop], (height, self.stack.n_columns))
+
+    def vectors(self) -> Iterator[Tensor]:
+        """Yield batches of one row as COO vectors."""
+        indices, values = self._copy(torch.int64, coordinates=False)
+        for start, stop in itertools.pairwise(self.entries):
+            yield self._coo(indices[None, start:stop], values[start:stop], (self.stack.n_columns,))
+
+    def csr(self) -> Iterator[Tensor]:
+        for batch in self.matrix():
+            yield torch.sparse_csr_tensor(
+                *batch[:3], batch.shape, device=self._device(), check_invariants=False
+            )
+
+    def matrix(self) -> Iterator[Csr]:
+        stack = self.stack
+        fits = index_dtype(self.entries[-1], self.size, stack.n_columns) is torch.int32
+        index = stack.index_dtype if fits else torch.int64
+        indices, values = self._copy(index, coordinates=False)
+        indptrs = cpu.indptrs(self.spans, self.size, index)
+        uploaded = upload(to_torch(indptrs), stack.device) if on_gpu(stack.device) else None
+        for number, (height, start, stop) in enumerate(self._batches()):
+            indptr = to_torch(indptrs[number, : height + 1])
+            if uploaded is not None:
+                indptr = structure.mirrored(uploaded[number, : height + 1], indptr)
+            entries = as_result(indices[start:stop]), as_result(values[start:stop])
+            yield Csr(indptr, *entries, stack.n_columns)
+
+    def _batches(self) -> Iterator[tuple[int, int, int]]:
+        """Return each batch's number of rows, and the bounds of its entries."""
+        full = len(self.entries) - 2
+        heights = [self.size] * full + [len(self.spans) - 1 - full * self.size]
+        return zip(heights, self.entries, self.entries[1:], strict=False)
+
+    def _copy(self, index: torch.dtype, coordinates: bool) -> tuple[Block, Block]:
+        nnz = self.entries[-1]
+        indices = self.allocator.empty((2 * nnz if coordinates else nnz,), index)
+        values = self.allocator.empty((nnz,), self.dtype)
+        self._backend().copy(self.stack, self.spans, self.size, indices, values)
+        return indices, values
+
+    def _coo(self, indices: Block, values: Block, shape: tuple[int, ...]) -> Tensor:
         return torch.sparse_coo_tensor(
-            indices, values, shape, device=device, is_coalesced=True, check_invariants=False
+            as_result(indices),
+            as_result(values),
+            shape,
+            device=self._device(),
+            is_coalesced=True,
+            check_invariants=False,
         )
-    fits = index_dtype(spans.item(-1), *shape) is torch.int32
-    to_csr = cpu.to_pinned_csr if form == "pinned" else backend.to_csr
-    index = matrix._indices.dtype if fits else torch.int64
-    indptr, indices, values = to_csr(matrix, spans, dtype, index)
-    if form is torch.sparse_csr:
-        return torch.sparse_csr_tensor(
-            indptr, indices, values, shape, device=device, check_invariants=False
-        )
-    batch = CSRMatrix._wrap(indptr, indices, values, shape)
-    if backend is cuda:
-        batch._derived["host_indptr"] = to_torch(spans[1])
-    return batch
+
+    def _device(self) -> torch.device | None:
+        """Name the device only where torch could choose another, since naming it takes time."""
+        device = self.stack.device
+        return device if device != CPU or has_torch_function((None,)) else None
+
+    def _backend(self) -> Any:
+        return cuda if on_gpu(self.stack.device) else cpu

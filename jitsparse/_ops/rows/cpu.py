@@ -2,23 +2,35 @@
 
 They check each row as they copy it, which costs little next to the memory traffic. That lets a
 mapped file open unread, and keeps a source that was changed after `as_csr` from crashing anything.
+
+A launch copies the rows of one kind of member. `index_type` and `value_type` are empty arrays of
+that kind's types, and `fault` receives the number of a member whose row is not canonical.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from numba import int64, prange
-from torch import Tensor
 
-from jitsparse._csr import CSRMatrix
-from jitsparse._csr.checks import is_canonical_row
+from jitsparse._ops.rows.stack import INDICES, KIND, MEMBER, OFFSET, START, VALUES, WIDTH, Stack
+from jitsparse._ops.structure import is_canonical_row
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share, share_rows
-from jitsparse._runtime.interop import to_numpy, to_torch
-from jitsparse._runtime.simd import STREAM_LANES, fence, fill, load, move, prefetch, store, stream
-
-ADVICE = "Use fewer rows, or a sparse layout."
+from jitsparse._runtime.interop import DTYPES
+from jitsparse._runtime.memory import Block, writable
+from jitsparse._runtime.simd import (
+    STREAM_LANES,
+    fence,
+    fill,
+    load,
+    move,
+    pointer,
+    prefetch,
+    store,
+    stream,
+)
 
 LANES = 8
 # Rows lie at random addresses, which the hardware cannot foresee. The first entry of a row is
@@ -28,211 +40,226 @@ FAR, NEAR = 16, 4
 STREAM_ENTRIES, STREAM_LENGTH = 1 << 20, 256
 CACHED_ROW = 1 << 20  # bytes; a dense row up to this size can be put together in the cache
 
+_TYPES = {dtype: np.empty(0, seen) for dtype, seen in DTYPES.items()}
 
-def spans(matrix: CSRMatrix, rows: np.ndarray) -> np.ndarray:
-    """Return where each row starts in the matrix (`[0]`) and in the batch (`[1]`), and the end."""
-    out = np.empty((2, len(rows) + 1), np.int64)
-    if not _measure(matrix._host_indptr(), matrix.nnz, rows, out):
-        matrix._explain()
+
+def copy(stack: Stack, spans: np.ndarray, size: int, indices: Block, values: Block) -> None:
+    """Write the entries of batches of `size` rows end to end.
+
+    If `indices` is twice as long as `values`, each batch's row numbers precede its columns.
+    """
+    nnz = len(values)
+    large = nnz >= STREAM_ENTRIES and nnz >= STREAM_LENGTH * len(spans)
+    outputs = size, writable(indices), writable(values)
+    _run(_stream_rows if large else _copy_rows, 4 * nnz, stack, spans, *outputs)
+
+
+def spread(stack: Stack, spans: np.ndarray, block: Block, zeroed: bool) -> None:
+    """Write dense rows into `block`, which already holds zeros if `zeroed`."""
+    out = writable(block)
+    work = 4 * int(spans[-1, OFFSET] - spans[0, OFFSET]) + out.size // 4
+    if out.nbytes >= memory.FRESH and not zeroed and out[0].nbytes <= CACHED_ROW:
+        _run(_stream_dense_rows, work, stack, spans, out)
+    else:
+        _run(_spread_rows, work, stack, spans, out, not zeroed)
+
+
+def indptrs(spans: np.ndarray, size: int, dtype: torch.dtype) -> np.ndarray:
+    """Return the `indptr` of each batch of `size` rows. The last may end early."""
+    out = np.empty((max(-(-(len(spans) - 1) // size), 1), size + 1), DTYPES[dtype])
+    _indptrs(spans, out)
     return out
 
 
-def to_coo(matrix: CSRMatrix, spans: np.ndarray, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    nnz = spans.item(-1)
-    indices, values = memory.empty((2, nnz), torch.int64), memory.empty((nnz,), dtype)
-    _copy(matrix, spans, indices, values)
-    return to_torch(indices), to_torch(values)
-
-
-def to_csr(
-    matrix: CSRMatrix, spans: np.ndarray, dtype: torch.dtype, index: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    nnz = spans.item(-1)
-    indices, values = memory.empty((nnz,), index), memory.empty((nnz,), dtype)
-    _copy(matrix, spans, indices[None], values)
-    return to_torch(spans[1].astype(indices.dtype)), to_torch(indices), to_torch(values)
-
-
-def to_pinned_csr(
-    matrix: CSRMatrix, spans: np.ndarray, dtype: torch.dtype, index: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    indices, index_view = memory.pinned((spans.item(-1),), index)
-    values, value_view = memory.pinned((spans.item(-1),), dtype)
-    _copy(matrix, spans, index_view[None], value_view)
-    return to_torch(spans[1].astype(index_view.dtype)), indices, values
-
-
-def to_dense(matrix: CSRMatrix, spans: np.ndarray, dtype: torch.dtype) -> Tensor:
-    out, zeroed = memory.recycled((spans.shape[1] - 1, matrix.shape[1]), dtype, ADVICE)
-    work = 4 * spans.item(-1) + out.size // 4
-    if out.nbytes >= memory.FRESH and not zeroed and out[0].nbytes <= CACHED_ROW:
-        _run(_stream_dense_rows, work, matrix, spans, out)
-    else:
-        _run(_spread_rows, work, matrix, spans, out, not zeroed)
-    return to_torch(out)
-
-
-def _copy(matrix: CSRMatrix, spans: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
-    nnz = len(values)
-    large = nnz >= STREAM_ENTRIES and nnz >= STREAM_LENGTH * spans.shape[1]
-    _run(_stream_rows if large else _copy_rows, 4 * nnz, matrix, spans, indices, values)
-
-
-def _run(copy: Callable, work: int, matrix: CSRMatrix, spans: np.ndarray, *out: object) -> None:
-    indices, values, fault = to_numpy(matrix._indices), to_numpy(matrix._values), np.zeros(1, bool)
-    copy(parts_for(work), indices, values, matrix._shape[1], spans, fault, *out)
-    if fault[0]:
-        matrix._explain()
+def _run(function: Callable, work: int, stack: Stack, spans: np.ndarray, *out: object) -> None:
+    parts, members, fault = parts_for(work), stack.members(), np.array([-1])
+    for kind, (index, value) in enumerate(stack.kinds):
+        function(parts, members, spans, kind, _TYPES[index], _TYPES[value], fault, *out)
+    if fault[0] >= 0:
+        stack.explain(fault[0])
 
 
 @kernel
-def _measure(indptr: In, nnz: int, rows: In, spans: Out) -> bool:
-    """Fill `spans`, and tell whether all rows and their bounds were in range."""
-    count, offset = len(rows), 0
-    for i in range(count):
-        prefetch(indptr, load(rows, min(i + 2 * FAR, count - 1)))
-        row = load(rows, i)
-        if not 0 <= row < len(indptr) - 1:
-            return False
-        start, stop = load(indptr, row), load(indptr, row + 1)
-        if not 0 <= start <= stop <= nnz:
-            return False
-        spans[0, i], spans[1, i] = start, offset
-        offset += stop - start
-    spans[0, count], spans[1, count] = 0, offset
-    return True
+def _indptrs(spans: In, out: Out) -> None:
+    size = out.shape[1] - 1
+    for batch in range(len(out)):
+        first = batch * size
+        for i in range(first, min(first + size + 1, len(spans))):
+            store(out, batch + i, _offset(spans, i) - _offset(spans, first))
 
 
 @helper
-def _look_ahead(indices: np.ndarray, values: np.ndarray, spans: np.ndarray, i: int) -> int:
-    """Fetch the head of a far row, and return where a near row starts."""
-    count = spans.shape[1] - 1
-    far = load(spans, min(i + FAR, count))
-    prefetch(indices, far)
-    prefetch(values, far)
-    return load(spans, min(i + NEAR, count))
+def _offset(spans: np.ndarray, i: int) -> int:
+    """Return the number of entries before row `i`."""
+    return load(spans, 3 * i + OFFSET) - load(spans, OFFSET)
+
+
+@helper
+def _member(members: np.ndarray, spans: np.ndarray, i: int, column: int) -> int:
+    """Return one fact about the member that holds row `i`."""
+    return load(members, load(spans, 3 * i + MEMBER) * members.shape[1] + column)
+
+
+@helper
+def _entries(members: np.ndarray, spans: np.ndarray, i: int, types: tuple) -> tuple[Any, Any]:
+    """Return pointers to the columns and the values of row `i`."""
+    start, (index, value) = load(spans, 3 * i + START), types
+    return (
+        pointer(_member(members, spans, i, INDICES) + start * index.itemsize, index),
+        pointer(_member(members, spans, i, VALUES) + start * value.itemsize, value),
+    )
+
+
+@helper
+def _look_ahead(members: np.ndarray, spans: np.ndarray, i: int, types: tuple) -> tuple[Any, Any]:
+    """Fetch the head of a far row, and return the entries of a near one."""
+    indices, values = _entries(members, spans, min(i + FAR, len(spans) - 1), types)
+    prefetch(indices, 0)
+    prefetch(values, 0)
+    return _entries(members, spans, min(i + NEAR, len(spans) - 1), types)
+
+
+@helper
+def _places(spans: np.ndarray, i: int, size: int, coordinates: bool) -> tuple[int, int, int]:
+    """Return row `i`'s number in its batch, and where its row numbers and its columns go."""
+    offset = _offset(spans, i)
+    if not coordinates:
+        return 0, offset, offset
+    number = int64(np.uint64(i) % np.uint64(size))
+    first = i - number
+    last = min(first + size, len(spans) - 1)
+    return number, _offset(spans, first) + offset, _offset(spans, last) + offset
 
 
 @kernel
 def _copy_rows(
-    parts: int, indices: In, values: In, n_columns: int, spans: In, fault: Out,
-    out_indices: Out, out_values: Out,
+    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
+    size: int, out_indices: Out, out_values: Out,
 ) -> None:  # fmt: skip
-    """Copy rows end to end, and set `fault` if any is not canonical.
-
-    The columns go to the last row of `out_indices`. A row above it receives the row numbers.
-    """
-    nnz = len(out_values)
-    columns = (len(out_indices) - 1) * nnz
+    coordinates = len(out_indices) > len(out_values)
     for part in prange(parts):
-        first, last = share_rows(spans[1], part, parts)
+        types = index_type, value_type
+        first, last = share_rows(spans[:, OFFSET], part, parts)
         for i in range(first, last):
-            near = _look_ahead(indices, values, spans, i)
-            start, offset = spans[0, i], spans[1, i]
-            length = spans[1, i + 1] - offset
+            near_indices, near_values = _look_ahead(members, spans, i, types)
+            if _member(members, spans, i, KIND) != kind:
+                continue
+            indices, values = _entries(members, spans, i, types)
+            number, rows, columns = _places(spans, i, size, coordinates)
+            offset = _offset(spans, i)
+            length = _offset(spans, i + 1) - offset
             if length < LANES:
                 for k in range(length):
-                    fill(out_indices, offset + k, i, 1)
-                    move(indices, start + k, out_indices, columns + offset + k, 1)
-                    move(values, start + k, out_values, offset + k, 1)
+                    fill(out_indices, rows + k, number, 1)
+                    move(indices, k, out_indices, columns + k, 1)
+                    move(values, k, out_values, offset + k, 1)
             else:
                 for step in range(0, length, LANES):
-                    prefetch(indices, near + step + LANES)
-                    prefetch(values, near + step + LANES)
+                    prefetch(near_indices, step + LANES)
+                    prefetch(near_values, step + LANES)
                     k = min(step, length - LANES)  # the last vector overlaps the one before it
-                    if columns:
-                        fill(out_indices, offset + k, i, LANES)
-                    move(indices, start + k, out_indices, columns + offset + k, LANES)
-                    move(values, start + k, out_values, offset + k, LANES)
-            if not is_canonical_row(indices, start, start + length, n_columns):
-                fault[0] = True
+                    if coordinates:
+                        fill(out_indices, rows + k, number, LANES)
+                    move(indices, k, out_indices, columns + k, LANES)
+                    move(values, k, out_values, offset + k, LANES)
+            if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
+                fault[0] = spans[i, MEMBER]
 
 
 @helper
-def _stream_run(
-    source: np.ndarray, start: int, step: int, target: np.ndarray, offset: int, length: int
-) -> None:
-    """Copy a run past the cache. With a `step` of 0, repeat the vector at `start` instead."""
+def _stream_run(source: Any, step: int, target: np.ndarray, offset: int, length: int) -> None:
+    """Copy a run past the cache. With a `step` of 0, repeat the first vector instead."""
     head = -(int64(target.ctypes.data) // target.itemsize + offset) & (STREAM_LANES - 1)
     k = 0
     while k < length:
         if k < head or k + STREAM_LANES > length:
-            move(source, start + step * k, target, offset + k, 1)
+            move(source, step * k, target, offset + k, 1)
             k += 1
         else:
-            stream(source, start + step * k, target, offset + k)
+            stream(source, step * k, target, offset + k)
             k += STREAM_LANES
 
 
 @kernel
 def _stream_rows(
-    parts: int, indices: In, values: In, n_columns: int, spans: In, fault: Out,
-    out_indices: Out, out_values: Out,
+    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
+    size: int, out_indices: Out, out_values: Out,
 ) -> None:  # fmt: skip
-    """Do what `_copy_rows` does, with stores that do not first read the memory they replace."""
-    nnz = len(out_values)
-    columns = (len(out_indices) - 1) * nnz
+    """Copy rows with stores that do not first read the memory they replace."""
+    coordinates = len(out_indices) > len(out_values)
     for part in prange(parts):
-        first, last = share_rows(spans[1], part, parts)
-        row_number = np.empty(STREAM_LANES, np.int64)
+        types, numbers = (index_type, value_type), np.empty(STREAM_LANES, np.int64)
+        first, last = share_rows(spans[:, OFFSET], part, parts)
         for i in range(first, last):
-            _look_ahead(indices, values, spans, i)
-            start, offset = spans[0, i], spans[1, i]
-            length = spans[1, i + 1] - offset
-            _stream_run(indices, start, 1, out_indices, columns + offset, length)
-            if columns:
-                fill(row_number, 0, i, STREAM_LANES)
-                _stream_run(row_number, 0, 0, out_indices, offset, length)
-            if not is_canonical_row(indices, start, start + length, n_columns):
-                fault[0] = True
-            _stream_run(values, start, 1, out_values, offset, length)
+            _look_ahead(members, spans, i, types)
+            if _member(members, spans, i, KIND) != kind:
+                continue
+            indices, values = _entries(members, spans, i, types)
+            number, rows, columns = _places(spans, i, size, coordinates)
+            offset = _offset(spans, i)
+            length = _offset(spans, i + 1) - offset
+            _stream_run(indices, 1, out_indices, columns, length)
+            if coordinates:
+                fill(numbers, 0, number, STREAM_LANES)
+                _stream_run(numbers, 0, out_indices, rows, length)
+            if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
+                fault[0] = spans[i, MEMBER]
+            _stream_run(values, 1, out_values, offset, length)
         fence()
 
 
 @helper
 def _spread_row(
-    indices: np.ndarray, values: np.ndarray, n_columns: int, spans: np.ndarray, i: int,
-    out: np.ndarray, offset: int, clear: bool,
+    members: np.ndarray, spans: np.ndarray, i: int, types: tuple, out: np.ndarray, offset: int,
+    clear: int,
 ) -> bool:  # fmt: skip
-    """Write the batch's row `i` from `offset` on, unless it is not canonical. Tell if it is."""
-    near = _look_ahead(indices, values, spans, i)
-    start, length = spans[0, i], spans[1, i + 1] - spans[1, i]
-    if clear:
-        for column in range(n_columns):
-            store(out, offset + column, 0)
-    if not is_canonical_row(indices, start, start + length, n_columns):
+    """Write `clear` zeros from `offset` on, then row `i` if it is canonical. Tell whether it is."""
+    near_indices, near_values = _look_ahead(members, spans, i, types)
+    indices, values = _entries(members, spans, i, types)
+    length = _offset(spans, i + 1) - _offset(spans, i)
+    for column in range(clear):
+        store(out, offset + column, 0)
+    if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
         return False
     for k in range(length):
         if not k % LANES:
-            prefetch(indices, near + k + LANES)
-            prefetch(values, near + k + LANES)
-        move(values, start + k, out, offset + load(indices, start + k), 1)
+            prefetch(near_indices, k + LANES)
+            prefetch(near_values, k + LANES)
+        move(values, k, out, offset + load(indices, k), 1)
     return True
 
 
 @kernel
 def _spread_rows(
-    parts: int, indices: In, values: In, n_columns: int, spans: In, fault: Out,
+    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
     out: Out, clear: bool,
 ) -> None:  # fmt: skip
-    """Write rows into `out`, which holds zeros unless `clear`. Set `fault` as `_copy_rows` does."""
+    """Write dense rows into `out`, which holds zeros unless `clear`."""
+    count, width = out.shape
     for part in prange(parts):
-        first, last = share(len(out), part, parts)
+        types = index_type, value_type
+        first, last = share(count, part, parts)
         for i in range(first, last):
-            if not _spread_row(indices, values, n_columns, spans, i, out, i * n_columns, clear):
-                fault[0] = True
+            if _member(members, spans, i, KIND) != kind:
+                continue
+            if not _spread_row(members, spans, i, types, out, i * width, clear * width):
+                fault[0] = spans[i, MEMBER]
 
 
 @kernel
 def _stream_dense_rows(
-    parts: int, indices: In, values: In, n_columns: int, spans: In, fault: Out, out: Out
-) -> None:
-    """Do what `_spread_rows` does, but build each row in the cache and stream it out."""
+    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
+    out: Out,
+) -> None:  # fmt: skip
+    """Build each dense row in the cache, and stream it into `out`."""
+    count, width = out.shape
     for part in prange(parts):
-        first, last = share(len(out), part, parts)
-        row = np.empty(n_columns, out.dtype)
+        types, row = (index_type, value_type), np.empty(width, out.dtype)
+        first, last = share(count, part, parts)
         for i in range(first, last):
-            if not _spread_row(indices, values, n_columns, spans, i, row, 0, True):
-                fault[0] = True
-            _stream_run(row, 0, 1, out, i * n_columns, n_columns)
+            if _member(members, spans, i, KIND) != kind:
+                continue
+            if not _spread_row(members, spans, i, types, row, 0, width):
+                fault[0] = spans[i, MEMBER]
+            _stream_run(row, 1, out, i * width, width)
         fence()

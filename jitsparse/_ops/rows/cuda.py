@@ -1,4 +1,4 @@
-"""Launches of the kernels that copy rows. The host sizes the batch, so none of them waits."""
+"""Launches of the kernels that copy rows. The host sizes the batches, so none of them waits."""
 
 from pathlib import Path
 
@@ -6,40 +6,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix
-from jitsparse._ops.rows.cpu import ADVICE
-from jitsparse._runtime import cuda, memory
+from jitsparse._ops.rows.stack import INDICES, KIND, MEMBER, OFFSET, START, VALUES, Stack
+from jitsparse._runtime import cuda
 from jitsparse._runtime.interop import to_torch
+from jitsparse._runtime.memory import Block, as_result
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
 
-def to_coo(matrix: CSRMatrix, spans: np.ndarray, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return _to_sparse(matrix, spans, dtype, torch.int64, index_rows=2)[1:]
+def copy(stack: Stack, spans: np.ndarray, size: int, indices: Block, values: Block) -> None:
+    coordinates = len(indices) > len(values)
+    _launch("copy_rows", stack, spans, size, coordinates, as_result(indices), as_result(values))
 
 
-def to_csr(
-    matrix: CSRMatrix, spans: np.ndarray, dtype: torch.dtype, index: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    uploaded, indices, values = _to_sparse(matrix, spans, dtype, index, index_rows=1)
-    return uploaded[1].to(index), indices[0], values
+def spread(stack: Stack, spans: np.ndarray, block: Block, zeroed: bool) -> None:
+    out = as_result(block)
+    _launch("spread_rows", stack, spans, stack.n_columns, out if zeroed else out.zero_())
 
 
-def _to_sparse(
-    matrix: CSRMatrix, spans: np.ndarray, dtype: torch.dtype, index: torch.dtype, index_rows: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    device, count, nnz = matrix.device, spans.shape[1] - 1, int(spans[1, -1])
-    uploaded = cuda.upload(to_torch(spans), device)
-    indices = memory.empty_on(device, (index_rows, nnz), index)
-    values = memory.empty_on(device, (nnz,), dtype)
-    source = matrix._indices, matrix._values, uploaded, count, nnz
-    kernels.launch("copy_rows", nnz, *source, index_rows, indices, values)
-    return uploaded, indices, values
-
-
-def to_dense(matrix: CSRMatrix, spans: np.ndarray, dtype: torch.dtype) -> Tensor:
-    device, count, nnz = matrix.device, spans.shape[1] - 1, int(spans[1, -1])
-    source = matrix._indices, matrix._values, cuda.upload(to_torch(spans), device), count, nnz
-    out = memory.empty_on(device, (count, matrix.shape[1]), dtype, ADVICE).zero_()
-    kernels.launch("spread_rows", nnz, *source, matrix.shape[1], out)
-    return out
+def _launch(name: str, stack: Stack, spans: np.ndarray, *out: Tensor | int) -> None:
+    """Upload the plan that kernels.cu describes, and launch once for each kind of member."""
+    facts = stack.members()[spans[:, MEMBER]].T
+    offsets = spans[:, OFFSET] - spans[0, OFFSET]
+    plan = np.stack([offsets, spans[:, START], facts[INDICES], facts[VALUES], facts[KIND]])
+    uploaded, nnz = cuda.upload(to_torch(plan), stack.device), int(offsets[-1])
+    for kind, dtypes in enumerate(stack.kinds):
+        types = (torch.empty(0, dtype=dtype, device=stack.device) for dtype in dtypes)
+        kernels.launch(name, nnz, uploaded, len(spans) - 1, nnz, kind, *types, *out)

@@ -1,16 +1,55 @@
-"""Validating sparse index arrays."""
+"""The arrays of a CSR matrix, and the checks of its structure."""
 
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from jitsparse._runtime.cpu import In, helper, kernel
+from jitsparse._runtime.cuda import require
 from jitsparse._runtime.interop import to_numpy
+from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.simd import ascends, load
 
 LANES = 8
+
+_mirrors = WeakTensorKeyDictionary()
+
+
+class Csr(NamedTuple):
+    """Three contiguous vectors on one device, and the width of the matrix that they describe."""
+
+    indptr: Tensor
+    indices: Tensor
+    values: Tensor
+    n_columns: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.indptr.shape[0] - 1, self.n_columns
+
+    @property
+    def nnz(self) -> int:
+        return self.indices.shape[0]
+
+
+def on_host(indptr: Tensor) -> Tensor:
+    """Return `indptr` on the host. A copy is kept, so sizing a batch never waits for a GPU."""
+    if indptr.is_cpu:
+        return indptr
+    if indptr not in _mirrors:
+        require()
+        _mirrors[indptr] = indptr.cpu()
+    return _mirrors[indptr]
+
+
+def mirrored(indptr: Tensor, host: Tensor) -> Tensor:
+    """Return `indptr`, having noted that `host` is a copy of it for `on_host`."""
+    if indptr is not host:
+        _mirrors[indptr] = host
+    return indptr
 
 
 @helper
@@ -100,8 +139,18 @@ def check_compressed(
     return bool(fine.index_fill_(0, indptr.long(), True).all())
 
 
-def explain(indptr: Tensor, indices: Tensor, shape: tuple[int, int]) -> NoReturn:
-    """Raise the error for arrays in which a kernel met a fault."""
-    check_indptr(indptr, shape[0], len(indices))
-    check_range(indices, shape[1])
-    raise ValueError("the column indices of a row are not sorted and distinct")
+def explain(indptr: Tensor, indices: Tensor, shape: tuple[int, int], trusted: bool) -> NoReturn:
+    """Raise the error for arrays in which a kernel met a fault.
+
+    `trusted` arrays were valid once, or come from a file that should be, so the error says which.
+    """
+    try:
+        check_indptr(indptr, shape[0], len(indices))
+        check_range(indices, shape[1])
+        raise ValueError("the column indices of a row are not sorted and distinct")
+    except ValueError as error:
+        if not trusted:
+            raise
+        file = file_of(indices) or file_of(indptr)
+        cause = f"{file.path} is damaged" if file else "the matrix changed after as_csr"
+        raise ValueError(f"{cause}: {error}") from None

@@ -1,0 +1,59 @@
+"""The public operations that take a sparse matrix of any library."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitsparse._csr.convert import as_csr
+from jitsparse._csr.matrix import stack_of, trusted
+from jitsparse._ops.rows import Request, cut
+from jitsparse._ops.rows.stack import Stack
+from jitsparse._runtime import readahead
+from jitsparse._runtime.arguments import positions
+from jitsparse._runtime.interop import uncompiled
+
+
+@uncompiled
+def select_rows(
+    matrix: Any, rows: Any, *, layout: str | torch.layout = "coo", dtype: torch.dtype | None = None
+) -> Any:
+    """Copy some rows of a sparse matrix into a new batch.
+
+    Parameters
+    ----------
+    matrix : CSRMatrix or matrix
+        Anything that `as_csr` takes. Convert it once yourself to avoid a validation per call.
+    rows : list, range, slice, array, tensor or boolean mask
+        Row numbers in any order. They may repeat, be negative or be none at all.
+    layout : {"coo", "csr", "dense", "matrix"} or torch.layout
+        The layout of the result. COO results are coalesced, and ``"matrix"`` is a `CSRMatrix`.
+    dtype : torch.dtype, optional
+        Convert the values to this type, as `Tensor.to` does.
+
+    Returns
+    -------
+    Tensor or CSRMatrix
+        Of shape ``(len(rows), matrix.shape[1])``, on the matrix's device.
+
+    Examples
+    --------
+    >>> A = js.as_csr([[1, 0, 2], [0, 0, 0], [0, 3, 0]])
+    >>> js.select_rows(A, [2, 0], layout="dense")
+    tensor([[0, 3, 0],
+            [1, 0, 2]])
+    """
+    request, stack = Request.of(layout, dtype), stack_of(as_csr(matrix))
+    rows = positions(rows, stack.n_rows)
+    if stack.mapped.any():
+        readahead.announce_if_needed(stack.extents, rows)
+    return next(batches(stack, rows, len(rows), request))
+
+
+def batches(
+    stack: Stack, rows: np.ndarray, size: int, request: Request, pinned: bool = False
+) -> Iterator[Any]:
+    """Return checked `rows` in batches of `size`, each a tensor or a `CSRMatrix`."""
+    cuts: Iterator[Any] = cut(stack, rows, size, request, pinned)
+    return map(trusted, cuts) if request.layout == "matrix" else cuts

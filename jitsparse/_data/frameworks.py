@@ -1,0 +1,100 @@
+"""What Lightning, Accelerate and torch's private names require of the loader."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from jitsparse._data.sampler import RowSampler, Shard
+
+# torch
+
+#: Its documentation offers these two for extending `default_collate`, from a private module.
+COLLATE_RULES: dict[Any, Callable] = default_collate_fn_map
+
+
+def collate_by(rules: dict[Any, Callable], samples: Sequence) -> Any:
+    """Batch nested samples as `default_collate` does, with further `rules` by type."""
+    return collate(samples, collate_fn_map=COLLATE_RULES | rules)
+
+
+def index_source(loader: DataLoader) -> Iterable:
+    """Return what gives the indices of each batch: without batching, that is the sampler."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+# Lightning shards a loader, or turns its shuffling off, by building it again with another sampler.
+
+_ORDER_OPTIONS = ("weights", "block_size", "buffer_size", "distributed")
+
+
+def allow_rebuilding(loader: DataLoader) -> None:
+    """Mend the arguments that Lightning records for a loader that is built in one of its hooks.
+
+    It passes them again beside `sampler` and `shuffle=False`. So none may be given by position, and
+    the order's options must go: the new sampler holds them or is meant to replace them.
+    """
+    record = vars(loader)
+    if "__pl_saved_args" in record:
+        given = dict(zip(record["__pl_saved_arg_names"], record["__pl_saved_args"], strict=True))
+        given |= record["__pl_saved_kwargs"]
+        record["__pl_saved_kwargs"] = {k: v for k, v in given.items() if k not in _ORDER_OPTIONS}
+        record["__pl_saved_args"] = record["__pl_saved_arg_names"] = ()
+
+
+def sampler_behind(sampler: object) -> RowSampler | None:
+    """Return the `RowSampler` that `sampler` is, or holds as Lightning's distributed wrapper."""
+    if sampler is None or isinstance(sampler, RowSampler):
+        return sampler
+    return sampler_behind(getattr(getattr(sampler, "dataset", None), "_sampler", None))
+
+
+def unwrapped(sampler: Any, inner: RowSampler) -> RowSampler:
+    """Replace Lightning's wrapper, which lists every row and assumes equal seeds on all ranks."""
+    return inner if sampler is inner else Shard(inner, (sampler.rank, sampler.num_replicas))
+
+
+# Accelerate builds a plain DataLoader around a loader's `batch_sampler`, and shards its batches.
+
+
+def offer_whole_job(loader: DataLoader, sampler: RowSampler) -> None:
+    """Make `batch_sampler` give the batches of all ranks, so that they are not sharded twice."""
+    if loader.batch_size is not None:
+        whole = _WholeJob(sampler.dataset, sampler.order, sampler.progress)
+        vars(loader)["batch_sampler"] = BatchSampler(whole, loader.batch_size, loader.drop_last)
+
+
+class _WholeJob(RowSampler):
+    """Under Accelerate, an order without a seed gets one that all ranks and a resumed run share."""
+
+    _is_settled = False
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        """Accelerate sets this, unless it is told `use_seedable_sampler`."""
+        return self.progress.generator
+
+    @generator.setter
+    def generator(self, generator: torch.Generator | None) -> None:
+        self.progress.generator, self._is_settled = generator, False
+
+    def set_epoch(self, epoch: int) -> None:
+        self._settle_seed()  # all ranks get here, even if only one of them then reads
+        super().set_epoch(epoch)
+
+    def order_seed(self) -> int:
+        self._settle_seed()  # `skip_first_batches` hides `set_epoch`
+        return super().order_seed()
+
+    def _settle_seed(self) -> None:
+        progress, state = self.progress, sys.modules.get("accelerate.state")
+        if self._is_settled or progress.seed_is_fixed or not self.order.is_random:
+            return
+        if state is not None and state.is_initialized():
+            # A draw from the global generator would differ after `load_state`. Its seed does not.
+            progress.seed = torch.initial_seed() if progress.generator is None else None
+            progress.agree_on_seed()
+            self._is_settled = True

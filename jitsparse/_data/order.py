@@ -1,0 +1,164 @@
+"""The order of the rows: a pure function of the seed, the epoch and the rank.
+
+Saved loader states depend on that function, so it must never change. Any stretch of an epoch can be
+asked for, and only what needs randomness is stored: 4 bytes a block, or 8 with weights.
+"""
+
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitsparse._data.permutation import permutation
+from jitsparse._runtime.arguments import integer
+from jitsparse._runtime.interop import index_type
+
+#: Returns the rows from one position of an order up to another, as int64.
+Rows = Callable[[int, int], np.ndarray]
+
+CHUNK = 1 << 16  # rows that are worked on at a time
+
+
+class Order:
+    """The options that choose the rows, for a dataset that has `size` of them."""
+
+    def __init__(
+        self,
+        size: int = 0,
+        shuffle: bool = False,
+        weights: Any = None,
+        block_size: int = 1,
+        buffer_size: int | None = None,
+    ) -> None:
+        self.is_random = bool(shuffle) or weights is not None
+        self.cumulative = None if weights is None else _accumulate(weights, size)
+        self.block_size = integer(block_size, "block_size", 1)
+        self.buffer_size = None if buffer_size is None else integer(buffer_size, "buffer_size", 1)
+        self._checksum = None if self.cumulative is None else zlib.crc32(self.cumulative.data)
+
+    @property
+    def window(self) -> int | None:
+        """How many rows are shuffled among themselves: `buffer_size`, in whole blocks."""
+        if self.buffer_size is None or self.block_size == 1 or not self.is_random:
+            return None
+        return -(-self.buffer_size // self.block_size) * self.block_size
+
+    def describe(self, size: int) -> dict[str, Any]:
+        """Return the settings, besides the seed, the epoch and the ranks, that fix the order."""
+        settings = {"rows": size, "shuffle": self.is_random, "weights": self._checksum}
+        return settings | {"block_size": self.block_size, "buffer_size": self.buffer_size}
+
+    def epoch(self, size: int, seed: int | None, epoch: int, rank: int = 0, ranks: int = 1) -> Rows:
+        """Return one rank's `ceil(size / ranks)` rows, padded as `DistributedSampler` pads."""
+        rows: Rows = np.arange
+        if self.is_random and size:
+            seeds = np.random.SeedSequence(seed, spawn_key=(epoch,))
+            block_size = min(self.block_size, size)
+            if self.cumulative is None:
+                rows = _shuffled(size, block_size, seeds)
+            elif len(self.cumulative) == size:
+                rows = _drawn(self.cumulative, block_size, seeds)
+            else:
+                raise ValueError(f"there are {len(self.cumulative)} weights, but now {size} rows")
+        count = -(-size // ranks)
+        if ranks > 1:
+            rows = _share(rows, size, rank, ranks, in_turn=self.block_size == 1)
+        if self.window is not None:
+            rows = _mixed(rows, count, self.window, seed, (epoch, rank))
+        return rows
+
+
+def _accumulate(weights: Any, size: int) -> np.ndarray:
+    if isinstance(weights, torch.Tensor):
+        weights = weights.detach().cpu().double().numpy()
+    array = np.array(weights, np.float64)
+    if array.shape != (size,):
+        raise ValueError(f"weights must hold one number for each of {size} rows; got {array.shape}")
+    if not (np.isfinite(array).all() and array.min(initial=0) >= 0 and array.any()):
+        raise ValueError("weights must be finite, not negative, and not all zero")
+    array /= array.max()  # the sum cannot overflow
+    return np.cumsum(array, out=array)
+
+
+def _permutation(size: int, seeds: np.random.SeedSequence) -> np.ndarray:
+    return permutation(size, int(seeds.generate_state(1, np.uint64)[0]))
+
+
+def _shuffled(size: int, block_size: int, seeds: np.random.SeedSequence) -> Rows:
+    """Visit all blocks in a random order."""
+    blocks = _permutation(-(-size // block_size), seeds)
+    if block_size == 1:
+        return lambda start, stop: blocks[start:stop].astype(np.int64)
+    # The last block may be short. Positions after it skip the rows that it lacks.
+    missing = -size % block_size
+    after_short = (int(blocks.argmax()) + 1) * block_size - missing
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        positions = np.arange(start, stop)
+        positions[max(after_short - start, 0) :] += missing
+        places, within = np.divmod(positions, block_size)
+        return blocks[places].astype(np.int64) * block_size + within
+
+    return rows
+
+
+def _drawn(cumulative: np.ndarray, block_size: int, seeds: np.random.SeedSequence) -> Rows:
+    """Draw blocks by their weights, then as many rows as a block holds within each, by theirs."""
+    size, stream = len(cumulative), seeds.spawn(1)[0]
+    count = -(-size // block_size)
+    points = np.random.Generator(np.random.PCG64(stream)).random(count)
+    points.sort()  # searching in order stays in the cache
+    points *= np.nextafter(cumulative[-1], 0)
+    ascending = np.empty(count, index_type(size))
+    for first in range(0, count, CHUNK):
+        chunk = slice(first, first + CHUNK)
+        ascending[chunk] = np.searchsorted(cumulative, points[chunk], side="right")
+    del points
+    order = _permutation(count, seeds)
+    if block_size == 1:
+        return lambda start, stop: ascending[order[start:stop]].astype(np.int64)
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        drawn = ascending[order[np.arange(start, stop) // block_size]].astype(np.int64)
+        first = drawn // block_size * block_size
+        low = np.where(first > 0, cumulative[first - 1], 0)
+        high = cumulative[np.minimum(first + block_size, size) - 1]
+        bits = np.random.PCG64(stream).advance(count + start)  # one step for each number drawn
+        points = np.random.Generator(bits).random(stop - start) * (high - low) + low
+        np.minimum(points, np.nextafter(high, 0), out=points)  # rounding must stay in the block
+        return np.searchsorted(cumulative, points, side="right")
+
+    return rows
+
+
+def _share(whole: Rows, size: int, rank: int, ranks: int, in_turn: bool) -> Rows:
+    """Deal rows out in turn, or in one run for each rank, so that no two read the same blocks."""
+    first, step = (rank, ranks) if in_turn else (rank * -(-size // ranks), 1)
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        low, high = first + start * step, first + stop * step
+        inside = whole(min(low, size), min(high, size))[::step]
+        padding = np.arange(low + len(inside) * step, high, step) % size
+        return np.concatenate([inside, whole(0, min(ranks, size))[padding]])
+
+    return rows
+
+
+def _mixed(source: Rows, count: int, window: int, seed: int | None, key: tuple[int, int]) -> Rows:
+    """Shuffle each window of rows within itself."""
+
+    @functools.lru_cache(maxsize=4)  # the window being read, and those announced ahead
+    def shuffled(number: int) -> np.ndarray:
+        rows = source(number * window, min((number + 1) * window, count))
+        return rows[_permutation(len(rows), np.random.SeedSequence(seed, spawn_key=(*key, number)))]
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        numbers = range(start // window, -(-stop // window))
+        return np.concatenate(
+            [shuffled(n)[max(start - n * window, 0) : stop - n * window] for n in numbers]
+        )
+
+    return rows

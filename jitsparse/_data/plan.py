@@ -1,0 +1,67 @@
+"""The rows that a pass has yet to read, from the loader's own order or from the user's sampler."""
+
+import collections
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from jitsparse._data.order import CHUNK, Order, Rows
+from jitsparse._data.progress import Position
+from jitsparse._data.table import Table
+from jitsparse._runtime import readahead
+
+STRETCH_BYTES = 12 << 20  # of the dataset, in the batches that are planned at a time
+AHEAD = 2  # stretches, or windows, that are announced before they are needed
+
+
+def stretches(
+    rows: Rows, start: int, stop: int, size: int, table: Table | None, order: Order
+) -> Iterator[np.ndarray]:
+    """Yield the rows between two positions, several whole batches of `size` at a time."""
+    row_bytes = 0 if table is None else sum(field.row_bytes for field in table.fields)
+    step = size * max(min(STRETCH_BYTES // max(row_bytes, 1), CHUNK) // size, 1)
+    # A file that is read from start to end is best left to the system's own read-ahead.
+    if table is None or not table.is_mapped or not (order.is_random or table.rows is not None):
+        yield from (rows(first, min(first + step, stop)) for first in range(start, stop, step))
+        return
+    # A window's blocks are announced together, so that the disk reads each in one piece.
+    window = order.window
+    unit = step if window is None else window * -(-step // window)
+    origin = start if window is None else start - start % window
+    units = iter(range(origin, stop, unit))
+    pending = collections.deque[tuple[int, Future]]()
+    # Announcing blocks while the disk's queue is full, so it has a thread of its own.
+    with ThreadPoolExecutor(1, "jitsparse-readahead") as thread:
+        try:
+            announced = origin
+            for first in range(start, stop, step):
+                last = min(first + step, stop)
+                while announced < min(last + AHEAD * unit, stop):
+                    begin = next(units)
+                    announced = min(begin + unit, stop)
+                    upcoming = rows(max(begin, start), announced)
+                    if readahead.is_needed(table.extents, upcoming):
+                        future = thread.submit(readahead.announce, table.extents(upcoming))
+                        pending.append((begin, future))
+                while pending and pending[0][0] < last:  # an early fault would read far too much
+                    pending.popleft()[1].result()
+                yield rows(first, last)
+        finally:
+            thread.shutdown(cancel_futures=True)
+
+
+def sampled(indices: Iterable, sampler: Any, position: Position) -> Iterator[Any]:
+    """Start the user's sampler, and return the indices of the batches from `position` on.
+
+    Each is asked for only when it is due, since a sampler may depend on the steps before.
+    """
+    batches = (batch for batch in indices)  # some restart on a second `iter`
+    first = list(itertools.islice(batches, 1))
+    if first and not isinstance(sampler, DistributedSampler):  # one state serves all ranks
+        position.check_order(zlib.crc32(repr(np.asarray(first[0]).tolist()).encode()))
+    return itertools.islice(itertools.chain(first, batches), position.done, None)

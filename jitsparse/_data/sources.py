@@ -1,0 +1,65 @@
+"""Turning what the user gives for a field into one of the few things that a dataset stores."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from jitsparse._csr import CSRMatrix, as_csr, is_sparse
+from jitsparse._runtime.interop import as_tensor
+
+#: A dense field stays a NumPy array where a tensor could not share its memory safely.
+Stored = CSRMatrix | Tensor | np.ndarray | list
+
+_INTEGERS = (int, np.integer, np.bool_)
+_NUMBERS = (*_INTEGERS, float, np.number)
+
+
+def as_stored(source: Any, name: str) -> Stored:
+    """Return one field in the form that `SparseDataset.fields` shows."""
+    if hasattr(source, "iloc"):
+        source = _from_pandas(source)
+    if is_sparse(source):
+        return as_csr(source)
+    if isinstance(source, Sequence) and not isinstance(source, str | bytes):
+        if not (len(source) and all(isinstance(item, _NUMBERS) for item in source)):
+            return list(source)
+        source = _from_numbers(source)
+    if isinstance(source, str | bytes | Mapping) or not hasattr(source, "shape"):
+        raise TypeError(
+            f"{name} must be a sparse matrix, an array, a tensor, a pandas column or a list; "
+            f"got {type(source).__name__}"
+        )
+    if not len(source.shape):
+        raise ValueError(f"{name} must have one element for each row; got a scalar")
+    if not hasattr(source, "__dlpack__"):
+        source = np.asarray(source)
+    if isinstance(source, np.ndarray):
+        if source.dtype.kind not in "biufc":  # `tolist` would turn some dates into integers
+            return list(source) if source.dtype.kind in "mM" else source.tolist()
+        tensor = as_tensor(source, name)
+        shared = tensor.data_ptr() == source.ctypes.data
+        return np.asarray(source) if shared and not source.flags.writeable else tensor
+    return as_tensor(source, name)
+
+
+def _from_numbers(numbers: Sequence) -> np.ndarray:
+    """Return numbers as an array. Integers stay exact where NumPy would choose floats for them."""
+    array = np.asarray(numbers)
+    if array.dtype.kind != "f" or not all(isinstance(item, _INTEGERS) for item in numbers):
+        return array
+    whole = list(map(int, numbers))
+    if max(whole) < 2**63:
+        return np.array(whole, np.int64)
+    return np.array(whole, np.uint64 if min(whole) >= 0 else object)
+
+
+def _from_pandas(column: Any) -> Any:
+    if column.ndim == 2 and hasattr(column, "sparse"):
+        return column.sparse.to_coo()
+    array = column.to_numpy()
+    if column.ndim == 2 and all(dtype.kind in "biuf" for dtype in column.dtypes):
+        # pandas falls back on objects when bools stand beside numbers
+        return column.to_numpy(np.float64, na_value=np.nan) if array.dtype == object else array
+    return array

@@ -1,0 +1,139 @@
+"""Matrices that stand one above another, and where given rows lie in them.
+
+Kernels reach the members through a table of addresses, so one launch serves any number of them.
+"""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import numpy as np
+import torch
+from numba import prange
+
+from jitsparse._ops import structure
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime.addresses import Addresses
+from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parts_for, share
+from jitsparse._runtime.interop import common_dtype
+from jitsparse._runtime.mapping import file_of
+from jitsparse._runtime.simd import load, pointer, prefetch, store
+
+#: The columns of `Stack.members`. A member's kind numbers its pair of index and value types.
+INDICES, VALUES, KIND, WIDTH, NNZ, INDPTR_SIZE, INDEX_SIZE, VALUE_SIZE = range(8)
+#: The columns of spans: a row's member, its first entry there, and the entries of the rows before.
+MEMBER, START, OFFSET = range(3)
+
+AHEAD = 32  # rows
+
+_INT32, _INT64 = np.empty(0, np.int32), np.empty(0, np.int64)
+
+
+class Stack:
+    """CSR matrices on one device, whose rows are numbered from the first matrix to the last."""
+
+    def __init__(self, matrices: Sequence[Csr]) -> None:
+        self.matrices = matrices
+        indptrs, indices, values, widths = zip(*matrices, strict=True)
+        self._indptrs = Addresses(list(map(structure.on_host, indptrs)))
+        self._indices, self._values = Addresses(indices), Addresses(values)
+        self.device, self.n_columns = values[0].device, widths[0]
+        pairs = [(m.indices.dtype, m.values.dtype) for m in matrices]
+        self.kinds = list(dict.fromkeys(pairs))
+        self.index_dtype = common_dtype([index for index, _ in self.kinds])
+        self._members = np.array([
+            (0, 0, self.kinds.index(pair), m.n_columns, m.nnz, *(a.itemsize for a in m[:3]))
+            for m, pair in zip(matrices, pairs, strict=True)
+        ])  # fmt: skip
+        self._starts = np.cumsum([0, *(m.shape[0] for m in matrices)])
+        self.n_rows, self.nnz = int(self._starts[-1]), int(self._members[:, NNZ].sum())
+        self.mapped = np.array([file_of(array) is not None for array in indices])
+
+    def dtype(self, wanted: torch.dtype | None = None) -> torch.dtype:
+        """Return `wanted`, or else the type that holds the values of all members."""
+        return wanted or common_dtype([value for _, value in self.kinds])
+
+    def members(self) -> np.ndarray:
+        """Return the table of members. Its addresses hold until the caller next yields."""
+        self._members[:, INDICES] = self._indices.current()
+        self._members[:, VALUES] = self._values.current()
+        return self._members
+
+    def measure(self, rows: np.ndarray) -> np.ndarray:
+        """Return a span for each row, within its member's bounds, and one more for the end."""
+        spans = np.empty((len(rows) + 1, 3), np.int64)
+        if self._values.refresh():  # the structure may have moved too, though it cannot change
+            self._indptrs.refresh(), self._indices.refresh()
+        indptrs, parts = self._indptrs.current(), parts_for(16 * len(rows))
+        if (faulty := _measure(parts, self._members, self._starts, indptrs, rows, spans)) >= 0:
+            self.explain(faulty)
+        return spans
+
+    def extents(self, rows: np.ndarray) -> np.ndarray:
+        """Return the address ranges in mapped files that hold the entries of `rows`."""
+        spans = self.measure(rows)
+        wanted = self.mapped[spans[:-1, MEMBER]]
+        lengths, spans = np.diff(spans[:, OFFSET])[wanted, None], spans[:-1][wanted]
+        members = self.members()[spans[:, MEMBER]]
+        sizes = members[:, [INDEX_SIZE, VALUE_SIZE]]
+        first = members[:, [INDICES, VALUES]] + spans[:, START, None] * sizes
+        return np.stack([first, first + lengths * sizes], 2).reshape(-1, 2)
+
+    def explain(self, member: int) -> NoReturn:
+        """Raise the error for a fault that a kernel met in a member."""
+        matrix = self.matrices[member]
+        structure.explain(matrix.indptr, matrix.indices, matrix.shape, trusted=True)
+
+
+@kernel
+def _measure(parts: int, members: In, starts: In, indptrs: In, rows: In, spans: Out) -> int:
+    """Fill `spans`. Return a member in which a row or its bounds are out of range, or -1."""
+    for part in prange(parts):
+        first, last = share(len(rows), part, parts)
+        for i in range(first, last + AHEAD):
+            if i < last:
+                _find_bounds(members, starts, indptrs, load(rows, i), spans, 3 * i)
+            if i >= first + AHEAD:
+                _read_bounds(members, spans, 3 * (i - AHEAD))
+    return _accumulate(spans)
+
+
+@helper
+def _accumulate(spans: np.ndarray) -> int:
+    """Turn lengths into offsets. Return the member of the first faulty row, or -1."""
+    offset = 0
+    for span in range(0, spans.size - 3, 3):
+        length = load(spans, span + OFFSET)
+        if length < 0:
+            return load(spans, span + MEMBER)
+        store(spans, span + OFFSET, offset)
+        offset += length
+    spans[-1, MEMBER], spans[-1, START], spans[-1, OFFSET] = 0, 0, offset
+    return -1
+
+
+@helper
+def _find_bounds(
+    members: np.ndarray, starts: np.ndarray, indptrs: np.ndarray, row: int, spans: np.ndarray,
+    span: int,
+) -> None:  # fmt: skip
+    """Note a row's member, and as its start the address of its bounds, or 0. Start loading them."""
+    member = locate(starts[:-1], row)
+    size = load(members, member * members.shape[1] + INDPTR_SIZE)
+    address = load(indptrs, member) + (row - load(starts, member)) * size
+    prefetch(pointer(address, _INT32), 0)
+    store(spans, span + MEMBER, member)
+    store(spans, span + START, address * (load(starts, member) <= row < load(starts, member + 1)))
+
+
+@helper
+def _read_bounds(members: np.ndarray, spans: np.ndarray, span: int) -> None:
+    """Replace that address by the row's start. Note as its offset its length, or -1 if faulty."""
+    facts, address = load(spans, span + MEMBER) * members.shape[1], load(spans, span + START)
+    start, stop = -1, -1
+    if address and load(members, facts + INDPTR_SIZE) == 4:
+        start, stop = load(pointer(address, _INT32), 0), load(pointer(address, _INT32), 1)
+    elif address:
+        start, stop = load(pointer(address, _INT64), 0), load(pointer(address, _INT64), 1)
+    good = 0 <= start <= stop <= load(members, facts + NNZ)
+    store(spans, span + START, start)
+    store(spans, span + OFFSET, stop - start if good else -1)
