@@ -45,6 +45,35 @@ def with_accelerate():
         assert next(iter(prepared))[0].layout is torch.sparse_csr
 
 
+def with_seedable_sampler():
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    configuration = DataLoaderConfiguration(use_seedable_sampler=True)
+    accelerator, seen = Accelerator(cpu=True, dataloader_config=configuration), [[], []]
+
+    def make():
+        return accelerator.prepare(js.SparseLoader(numbered(96), 8, shuffle=True))
+
+    loader = make()
+    for epoch in range(2):
+        for _, y in loader:
+            seen[epoch].append(y.tolist())
+            torch.rand(1)
+            if len(seen[epoch]) == 2:
+                accelerator.save_state(Path(sys.argv[2], str(epoch)))
+    yield "unbroken", seen
+
+    resumed = []
+    for epoch in range(2):
+        torch.manual_seed(99)
+        loader = make()
+        accelerator.load_state(Path(sys.argv[2], str(epoch)))
+        if epoch:
+            loader.set_epoch(epoch)
+        resumed.append([y.tolist() for _, y in accelerator.skip_first_batches(loader, 2)])
+    yield "resumed", resumed
+
+
 def with_lightning():
     import lightning
 

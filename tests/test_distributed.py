@@ -1,3 +1,4 @@
+import itertools
 import json
 import socket
 import sys
@@ -54,6 +55,14 @@ def test_frameworks_shard_once(framework, count, tmp_path):
             assert (np.diff(np.reshape(ranks, (-1, 2))) == 1).all(), case
 
 
+def test_accelerates_seedable_sampler_shards_once_and_resumes(tmp_path):
+    pytest.importorskip("accelerate")
+    cases = job("with_seedable_sampler", tmp_path)
+    check_sharded_once("seedable", cases["unbroken"])
+    for epochs, resumed in zip(cases["unbroken"], cases["resumed"], strict=True):
+        assert resumed == [epochs[0][2:], epochs[1][2:]]
+
+
 def test_ddp_resumed_mid_epoch_ends_with_the_unbroken_weights(tmp_path):
     X = random_csr(0, 2000)
     js.save(
@@ -96,3 +105,46 @@ def test_lightning_resumes_the_loader(stop, tmp_path):
 
     unbroken = fit()
     assert fit(ckpt_path=tmp_path / f"step={stop}.ckpt") == unbroken[stop:]
+
+
+@pytest.mark.parametrize("stop", [5, 8])
+def test_fabric_resumes_though_it_counts_epochs_from_zero(stop):
+    fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu")
+
+    def make():
+        loader = js.SparseLoader(js.SparseDataset(range(16)), 4, shuffle=True)
+        wrapped = fabric.setup_dataloaders(loader)
+        return loader, (y.tolist() for _ in itertools.count() for (y,) in wrapped)
+
+    (loader, unbroken), (other, resumed) = make(), make()
+    list(itertools.islice(unbroken, stop))
+    other.load_state_dict(loader.state_dict())
+    assert list(itertools.islice(resumed, 9)) == list(itertools.islice(unbroken, 9))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("in_hook", [False, True])
+@pytest.mark.parametrize("options", [{}, {"weights": range(40), "block_size": 2, "buffer_size": 8}])
+def test_lightning_overfits_one_batch(options, in_hook):
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = js.SparseLinear(60, 1), []
+
+        def train_dataloader(self):
+            dataset = js.SparseDataset(random_csr(0), range(40))
+            return js.SparseLoader(dataset, 4, True, layout="csr", **options)
+
+        def training_step(self, batch, _):
+            self.seen.append((batch[0].layout, batch[1].tolist()))
+            return self.layer(batch[0]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    model, quiet = Model(), {"logger": False, "enable_checkpointing": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, overfit_batches=1, **quiet)
+    trainer.fit(model, None if in_hook else model.train_dataloader())
+    assert model.seen == [(torch.sparse_csr, [0, 1, 2, 3])] * 2

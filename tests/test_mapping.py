@@ -1,0 +1,153 @@
+"""Mapped files: what they hold on to, how they travel, and how their reads are announced."""
+
+import mmap
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+import jitsparse as js
+from jitsparse._data import plan
+from jitsparse._io import archive
+from jitsparse._runtime import mapping, memory, readahead
+from tests.support import ROOT, A, dense, random_csr, run_code
+
+X = random_csr(0, 500)
+
+
+@pytest.fixture
+def mapped(tmp_path):
+    js.save(js.SparseDataset(X, np.arange(500)), tmp_path / "data.npz")
+    return js.load(tmp_path / "data.npz")
+
+
+def test_a_mapped_field_travels_as_its_path_wherever_it_is_put(mapped):
+    relabelled = js.SparseDataset({"x": mapped.fields[0], "y": list(range(500))})
+    assert len(pickle.dumps(relabelled)) < 6000 < 8 * X.nnz
+    assert len(pickle.dumps(js.SparseDataset(mapped.fields[1][100:]))) < 1000
+    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    (batch,) = js.SparseLoader(Subset(relabelled, range(9)), 500, **options)
+    assert_array_equal(dense(batch["x"]), X[:9].toarray())
+    assert not relabelled.fields["x"]._indices.is_shared()
+
+
+def test_labels_that_were_written_travel_by_value_and_leave_the_file_alone(mapped, tmp_path):
+    mapped.fields[1][0] = 7
+    assert pickle.loads(pickle.dumps(mapped)).fields[1][0] == 7
+    assert js.load(tmp_path / "data.npz").fields[1][0] == 0
+
+
+def test_mapped_files_hold_no_descriptors(tmp_path):
+    js.save(js.SparseDataset(A, [1, 2, 3]), tmp_path / "a.npz")
+    code = f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        parts = [js.load({str(tmp_path / "a.npz")!r}) for _ in range(1000)]
+        loader = js.SparseLoader(torch.utils.data.ConcatDataset(parts), 1024, shuffle=True)
+        print(sum(int(y.sum()) for _, y in loader))
+    """
+    assert run_code(code).split() == ["6000"]
+
+
+def test_a_dense_field_larger_than_memory_opens(tmp_path, monkeypatch):
+    path, width = tmp_path / "huge.npz", 2 * memory.host_capacity() // 3000
+
+    def write_holes(member, array):
+        if array.shape != (3000, 1):
+            return write(member, array)
+        header = {"descr": "|u1", "fortran_order": False, "shape": (3000, width)}
+        np.lib.format.write_array_header_1_0(member, header)
+        member._fileobj.seek(3000 * width, 1)
+        member._file_size += 3000 * width
+
+    write = archive._write_array
+    monkeypatch.setattr(archive, "_write_array", write_holes)
+    js.save(js.SparseDataset(random_csr(0, 3000, 2), np.zeros((3000, 1), np.uint8)), path)
+    monkeypatch.setattr("zipfile.ZipExtFile._update_crc", lambda *_: None)
+    try:
+        assert js.load(path)[2999][1].shape == (width,)
+    finally:
+        path.unlink()
+
+
+def test_a_system_that_refuses_copy_on_write_gets_a_read_only_map(mapped, tmp_path, monkeypatch):
+    def refusing(self, file, writable):
+        if writable:
+            raise OSError("Cannot allocate memory")
+        return original(self, file, writable)
+
+    original = mapping.MappedFile._map
+    monkeypatch.setattr(mapping.MappedFile, "_map", refusing)
+    dataset = js.load(tmp_path / "data.npz")
+    assert not dataset.fields[1].flags.writeable
+    assert_array_equal(dense(dataset[:][0]), X.toarray())
+
+
+@pytest.fixture
+def announced(monkeypatch):
+    """Pretend that the disk is busy, and collect the addresses that are announced."""
+    addresses, reads = set(), iter(range(10**9))
+    announce = readahead.announce
+
+    def note(extents):
+        addresses.update(a for start, stop in extents.tolist() for a in range(start, stop))
+        announce(extents)
+
+    monkeypatch.setattr(readahead, "_count_reads", lambda: next(reads))
+    monkeypatch.setattr(readahead, "announce", note)
+    return addresses
+
+
+def bytes_of(dataset, rows):
+    matrix, labels = dataset.fields
+    entries = np.concatenate([np.arange(X.indptr[r], X.indptr[r + 1]) for r in rows])
+    places = (matrix._indices, entries), (matrix._values, entries), (labels, np.asarray(rows))
+    return {
+        array.data_ptr() + at * array.itemsize + byte
+        for array, positions in places
+        for at in positions.tolist()
+        for byte in range(array.itemsize)
+    }
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_WILLNEED"), reason="needs madvise")
+class TestAnnouncing:
+    @pytest.mark.parametrize("options", [{}, {"block_size": 4, "buffer_size": 30}])
+    def test_each_row_is_announced_before_it_is_read(self, options, mapped, announced, monkeypatch):
+        monkeypatch.setattr(plan, "STRETCH_BYTES", 1)
+        joined = ConcatDataset([mapped, js.SparseDataset(X, -np.ones(500, int))])
+        for step, (_, y) in enumerate(js.SparseLoader(joined, 20, True, seed=0, **options)):
+            assert bytes_of(mapped, y[y >= 0].tolist() or [0]) <= announced or (y < 0).all()
+            assert step or len(announced) < len(bytes_of(mapped, range(500))) / 4
+        assert announced == bytes_of(mapped, range(500))
+
+    def test_rows_that_are_not_known_ahead(self, mapped, announced):
+        next(iter(DataLoader(mapped, 30)))
+        assert announced == bytes_of(mapped, range(30))
+
+    def test_only_a_sample_is_announced_while_the_disk_is_idle(
+        self, mapped, announced, monkeypatch
+    ):
+        monkeypatch.setattr(readahead, "_count_reads", lambda: 0)
+        monkeypatch.setattr(readahead, "_reads", 0)
+        monkeypatch.setattr(readahead, "_idle", readahead.PATIENCE)
+        list(js.SparseLoader(mapped, 100, shuffle=True))
+        assert 0 < len(announced) < len(bytes_of(mapped, range(500))) / 10
+
+
+def test_a_system_without_announcements(mapped, announced, monkeypatch):
+    monkeypatch.setattr(readahead, "AVAILABLE", False)
+    batches = [dense(x) for x, _ in DataLoader(mapped, 64)]
+    assert_array_equal(np.vstack(batches), X.toarray())
+    assert not announced
+
+
+def test_what_release_0_1_pickled_still_opens():
+    stored = torch.load(ROOT / "tests" / "stored" / "objects1.pt", weights_only=False)
+    assert_array_equal(stored["matrix"].to_scipy().toarray(), A.toarray())
+    x, y, names = next(iter(DataLoader(stored["dataset"], 3, collate_fn=stored["collate"])))
+    assert (x.tolist(), x.dtype) == (A.toarray().tolist(), torch.float64)
+    assert (y.tolist(), names) == ([4, 5, 6], ["a", "b", "c"])
