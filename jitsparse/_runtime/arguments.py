@@ -53,18 +53,18 @@ def is_scalar(index: object) -> bool:
     return isinstance(index, int | float | np.generic) or getattr(index, "ndim", None) == 0
 
 
-def position(index: Any, size: int) -> int:
-    """Return one index into `size` rows as a non-negative int."""
+def position(index: Any, size: int, axis: str = "row") -> int:
+    """Return one index into `size` rows or columns as a non-negative int."""
     if getattr(index, "dtype", None) is torch.bool:
         index = bool(index)
-    row = integer(index, "a row number")
+    row = integer(index, f"a {axis} number")
     if not -size <= row < size:
-        raise IndexError(f"row {row} is out of range for {size} rows")
+        raise IndexError(f"{axis} {row} is out of range for {size} {axis}s")
     return row % size
 
 
-def positions(rows: Any, size: int) -> np.ndarray:
-    """Return a selection from `size` rows as a contiguous int64 array within `range(size)`."""
+def positions(rows: Any, size: int, axis: str = "row") -> np.ndarray:
+    """Return a selection of rows or columns as a contiguous int64 array within `range(size)`."""
     if type(rows) is list and rows and type(rows[0]) is int:
         with contextlib.suppress(struct.error):  # three times faster than NumPy's conversion
             rows = np.frombuffer(struct.pack(f"{len(rows)}q", *rows), np.int64)
@@ -75,31 +75,31 @@ def positions(rows: Any, size: int) -> np.ndarray:
         return np.arange(*rows.indices(size), dtype=np.int64)
     if isinstance(rows, range):
         for end in (*rows[:1], *rows[-1:]):
-            position(end, size)
+            position(end, size, axis)
         rows = np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)
     elif isinstance(rows, Tensor) or hasattr(rows, "__cuda_array_interface__"):
-        rows = as_tensor(rows, "rows")
+        rows = as_tensor(rows, f"{axis}s")
         if rows.is_floating_point():
-            raise TypeError(f"rows must be integers or a boolean mask; got {rows.dtype}")
+            raise TypeError(f"{axis}s must be integers or a boolean mask; got {rows.dtype}")
         rows = to_numpy(rows.cpu())
     array = np.asarray(rows)
     if array.ndim != 1:
         raise (ValueError if array.ndim else TypeError)(
-            "rows must be a list, range, slice, vector or boolean mask; "
+            f"{axis}s must be a list, range, slice, vector or boolean mask; "
             f"got {type(rows).__name__} of shape {array.shape}"
         )
     if array.dtype.kind == "b":
         if len(array) != size:
-            raise IndexError(f"a mask of length {len(array)} does not match {size} rows")
+            raise IndexError(f"a mask of length {len(array)} does not match {size} {axis}s")
         return np.flatnonzero(array)
     if not len(array):
         return np.empty(0, np.int64)
     if array.dtype.kind not in "iu":
         if array.dtype.kind == "O" or isinstance(rows, list | tuple):  # huge or mixed integers
-            return np.array([position(row, size) for row in rows], np.int64)
-        raise TypeError(f"rows must be integers or a boolean mask; got {array.dtype}")
+            return np.array([position(row, size, axis) for row in rows], np.int64)
+        raise TypeError(f"{axis}s must be integers or a boolean mask; got {array.dtype}")
     lowest = int(array.min())
-    position(lowest, size)
-    position(int(array.max()), size)
+    position(lowest, size, axis)
+    position(int(array.max()), size, axis)
     array = np.require(array, np.int64, ["C", "A"])
     return array % size if lowest < 0 else array

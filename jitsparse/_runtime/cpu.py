@@ -1,11 +1,13 @@
 """Compiling, caching and threading Numba kernels."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
 import multiprocessing
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -39,11 +41,20 @@ _IMPLICIT = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", 
 _importing_pid = os.getpid()
 _pool_lock = threading.Lock()  # Numba's workqueue layer aborts if two threads enter it
 
+
+def _after_fork() -> None:
+    global_compiler_lock.release()
+    if (
+        _start_pool.cache_info().currsize
+    ):  # torch shares OpenMP, and would wait for its lost threads
+        torch.set_num_threads(1)
+
+
 if hasattr(os, "register_at_fork"):  # a child forked during a compile would inherit a held lock
     os.register_at_fork(
         before=global_compiler_lock.acquire,
         after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
+        after_in_child=_after_fork,
     )
 
 
@@ -90,7 +101,7 @@ def locate(offsets: np.ndarray, position: int) -> int:
 @helper
 def share_rows(indptr: np.ndarray, part: int, parts: int) -> tuple[int, int]:
     """Return one of `parts` runs of rows with nearly equal entries. Empty rows may be left out."""
-    start, stop = share(indptr[len(indptr) - 1] - indptr[0], part, parts)
+    start, stop = share(indptr[len(indptr) - 1] - indptr[0], int64(part), parts)
     return locate(indptr, indptr[0] + start), locate(indptr, indptr[0] + stop)
 
 
@@ -105,9 +116,9 @@ class _Kernel:
         self.builds: dict[tuple, Callable] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if not (self.splits and args[0] > 1 and _claim_pool()):
+        if not (self.splits and args[0] > 1 and _pool_is_free()):
             return self.build(args, parallel=False)(*args)
-        try:
+        with _pool_lock:  # unlike `acquire` and `try`, it leaves no gap for Ctrl-C
             _start_pool()
             run = self.build(args, parallel=True)
             if torch.get_num_threads() >= numba.config.NUMBA_NUM_THREADS:
@@ -118,8 +129,6 @@ class _Kernel:
                 return run(*args)
             finally:
                 numba.set_num_threads(theirs)
-        finally:
-            _pool_lock.release()
 
     def build(self, args: tuple, parallel: bool) -> Callable:
         key = (parallel, *[args[i].dtype for i in self.arrays])
@@ -129,6 +138,7 @@ class _Kernel:
         return build
 
     def compile(self, args: tuple, parallel: bool) -> Callable:
+        _check_jit()
         signature = tuple(
             numba.types.Array(numba.from_dtype(arg.dtype), arg.ndim, "C", readonly=kind == In)
             if kind in (In, Out)
@@ -141,30 +151,46 @@ class _Kernel:
         clone = FunctionType(source.__code__, source.__globals__, source.__name__)
         identity = repr((signature, parallel, _source_digest())).encode()
         clone.__qualname__ = f"{source.__name__}_{hashlib.sha256(identity).hexdigest()[:16]}"
-        dispatcher = numba.njit(
-            nogil=True,
-            error_model="numpy",
-            no_cfunc_wrapper=True,
-            cache=cache_folder() is not None,
-            parallel=parallel and dict.fromkeys(_IMPLICIT, False),
-        )(clone)
-        dispatcher.compile(signature)
+        options = {
+            "nogil": True,
+            "error_model": "numpy",
+            "no_cfunc_wrapper": True,
+            "parallel": parallel and dict.fromkeys(_IMPLICIT, False),
+        }
+        dispatcher = numba.njit(cache=cache_folder() is not None, **options)(clone)
+        try:
+            dispatcher.compile(signature)
+        except Exception as error:  # a damaged entry can raise anything; a real fault will recur
+            folder = dispatcher.stats.cache_path
+            if folder is None:
+                raise
+            for file in Path(folder).glob(f"*{clone.__qualname__}*"):
+                with contextlib.suppress(OSError):
+                    file.unlink()
+            if isinstance(error, OSError):
+                warnings.warn(
+                    f"cannot cache compiled code in {folder}: {error.strerror}", stacklevel=1
+                )
+            dispatcher = numba.njit(**options)(clone)
+            dispatcher.compile(signature)
         dispatcher.disable_compile()
         return dispatcher
 
 
-def _claim_pool() -> bool:
-    """Take the thread pool if it is free and safe here: OpenMP does not survive a fork."""
-    return (
-        os.getpid() == _importing_pid
-        and get_worker_info() is None
-        and _pool_lock.acquire(blocking=False)
-    )
+def _check_jit() -> None:
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("jitsparse's kernels run only when compiled: unset NUMBA_DISABLE_JIT")
+
+
+def _pool_is_free() -> bool:
+    """Tell whether the thread pool is idle and safe here: OpenMP does not survive a fork."""
+    return os.getpid() == _importing_pid and get_worker_info() is None and not _pool_lock.locked()
 
 
 @functools.cache
 def _start_pool() -> None:
     """Start Numba's threads, and undo what that does to torch and to multiprocessing."""
+    _check_jit()
     threads, method = torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True)
     numba.get_num_threads()
     if torch.get_num_threads() != threads:
@@ -181,6 +207,7 @@ def threading_layer() -> str:
 @functools.cache
 def cache_folder() -> str | None:
     """Return where Numba keeps this module's compiled code, or None if nowhere is writable."""
+    _check_jit()
     try:
         return numba.njit(cache=True)(parts_for).stats.cache_path
     except RuntimeError:

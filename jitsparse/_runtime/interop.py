@@ -31,6 +31,7 @@ DTYPES: dict[torch.dtype, np.dtype] = HALVES | {
 #: By size in bytes, an integer type that all of torch's operations accept.
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _FROM_RECORD = {record: dtype for dtype, record in HALVES.items()}
 _lenders = weakref.WeakValueDictionary[tuple[int, int], np.ndarray]()  # by address and size
 
@@ -64,27 +65,61 @@ def common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
 
 def movable(tensor: Tensor) -> Tensor:
     """View wide unsigned integers, which torch can hardly index or add, as signed ones."""
-    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
+    if tensor.dtype in _WIDE_UNSIGNED:
         return tensor.view(SIGNED[tensor.itemsize])
     return tensor
 
 
-def as_tensor(source: Any, name: str) -> Tensor:
-    """Return any DLPack array as a dense tensor, sharing memory where torch can describe it.
+def gathered(vector: Tensor, positions: Tensor) -> Tensor:
+    """Return the elements of a vector of any type at `positions`."""
+    if vector.dtype in _WIDE_UNSIGNED:
+        return movable(vector).index_select(0, positions).view(vector.dtype)
+    return vector.index_select(0, positions)
 
-    The result may alias read-only memory: never write to it or hand it to the user.
+
+def as_words(array: np.ndarray) -> np.ndarray:
+    """View elements as integers of their size, so kernels that only move them compile less."""
+    return array.view(DTYPES[SIGNED[array.itemsize]])
+
+
+def as_operand(source: Any, name: str) -> Tensor:
+    """Return any array as a dense tensor, sharing memory where torch can describe it.
+
+    The result may alias read-only memory: never write to it or hand it to the user. It may also
+    wrap another tensor, so only an operator, which torch's dispatcher unwraps for, may read it.
     """
-    if isinstance(source, np.ndarray):
-        return _share_numpy(source, name)
     if not isinstance(source, Tensor):
-        if not hasattr(source, "__dlpack__"):
-            raise TypeError(f"{name} must be a tensor or an array; got {type(source).__name__}")
-        if any(stride < 0 for stride in getattr(source, "strides", None) or ()):
-            source = source.copy()  # torch aborts the process on negative strides
-        return from_dlpack(source)
+        return torch.as_tensor(source) if torch.compiler.is_compiling() else _share(source, name)
     if source.layout is not torch.strided or source.is_nested:
         raise TypeError(f"{name} must be a dense tensor; got a nested or {source.layout} one")
     return source
+
+
+def as_tensor(source: Any, name: str) -> Tensor:
+    """Return any array as a dense tensor that has memory of its own, for a kernel to read."""
+    tensor = as_operand(source, name)
+    if is_wrapper(tensor):
+        raise TypeError(
+            f"{name} must be a plain tensor; got {type(tensor).__name__}, which wraps its data"
+        )
+    return tensor
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Tell whether a tensor is of a class that keeps its data elsewhere, as distributed ones do."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _share(source: Any, name: str) -> Tensor:
+    if isinstance(source, np.ndarray):
+        return _share_numpy(source, name)
+    if hasattr(source, "__dlpack__"):
+        if any(stride < 0 for stride in getattr(source, "strides", None) or ()):
+            source = source.copy()  # torch aborts the process on negative strides
+        return from_dlpack(source)
+    if hasattr(source, "__array__"):  # pandas and its like
+        return _share_numpy(np.asarray(source), name)
+    raise TypeError(f"{name} must be a tensor or an array; got {type(source).__name__}")
 
 
 def _share_numpy(array: np.ndarray, name: str) -> Tensor:
@@ -108,6 +143,14 @@ def lender_of(tensor: Tensor) -> np.ndarray | None:
     """
     plain = tensor.is_cpu and tensor.is_contiguous()
     return _lenders.get((tensor.data_ptr(), tensor.nbytes)) if plain else None
+
+
+def lasting_view(tensor: Tensor) -> np.ndarray:
+    """Return a vector as an array that is safe to keep: the one that lent its memory, or a copy."""
+    lender = lender_of(as_tensor(tensor, "each array"))
+    if lender is None:
+        return np.array(to_numpy(tensor.cpu()))
+    return lender.reshape(-1).view(DTYPES[tensor.dtype])
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
@@ -157,8 +200,8 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 def to_torch(array: np.ndarray) -> Tensor:
     """Hand a writable array with no negative strides, such as a kernel's output, to torch."""
     if array.dtype.names is None:
-        return torch.from_numpy(array)  # in two thirds of DLPack's time, which small batches notice
-    return torch.from_numpy(array.view(np.int16)).view(_FROM_RECORD[array.dtype])
+        return from_dlpack(array.__dlpack__())
+    return from_dlpack(array.view(np.int16).__dlpack__()).view(_FROM_RECORD[array.dtype])
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:

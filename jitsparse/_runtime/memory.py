@@ -25,7 +25,11 @@ Block = np.ndarray | torch.Tensor
 LINE, HUGE_PAGE = 64, 2 << 20  # bytes
 #: From this size on, `malloc` takes new pages from the system, so zeros come at no extra cost.
 FRESH = 32 << 20
+#: Between this size and `FRESH`, `malloc` often returns pages to the system only to ask for them
+#: again in the next step. So such blocks are pooled, up to `POOL_BYTES` of idle ones.
+POOLED, POOL_BYTES = 1 << 20, 64 << 20
 
+_pool: dict[int, np.ndarray] = {}  # by id, oldest first; each use of it is one atomic step
 _spares: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
 
 
@@ -52,7 +56,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.nd
     """
     size = math.prod(shape) * dtype.itemsize
     if size < FRESH:
-        return np.empty(shape, DTYPES[dtype])
+        return np.empty(shape, DTYPES[dtype]) if size < POOLED else _pooled(size, shape, dtype)
 
     def allocate() -> np.ndarray:
         padded = np.zeros(size + 2 * HUGE_PAGE, np.uint8)  # so that both ends lie in huge pages
@@ -83,26 +87,46 @@ def recycled(
     """
     size = math.prod(shape) * dtype.itemsize
     if size < FRESH:
-        return np.empty(shape, DTYPES[dtype]), False
+        return empty(shape, dtype), False
     spares = _spares.setdefault(dtype, collections.deque(maxlen=1))
     block: Any = b""
     with contextlib.suppress(IndexError):
         block = spares.pop()
     if fresh := not size <= len(block) <= 2 * size:
         block = empty((size,), torch.uint8, advice)
-    lease = np.asarray(_Lease(block, spares))
-    return lease[:size].view(DTYPES[dtype]).reshape(shape), fresh
+    return _Lease(block, spares.append).view(shape, dtype), fresh
+
+
+def _pooled(size: int, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+    for key, block in reversed(_pool.copy().items()):  # the newest may still be in the cache
+        if size <= len(block) <= size + size // 4 and _pool.pop(key, None) is not None:
+            break
+    else:
+        room = size + size // 16  # the next batch may be a little larger
+        block = _aligned(np.empty(room + LINE, np.uint8), LINE, (room,), torch.uint8)
+    return _Lease(block, _keep).view(shape, dtype)
+
+
+def _keep(block: np.ndarray, pool: dict[int, np.ndarray] = _pool, most: int = POOL_BYTES) -> None:
+    """Pool a block. The defaults outlast this module's names when the interpreter exits."""
+    pool[id(block)] = block
+    for key, idle in reversed(pool.copy().items()):
+        if (most := most - len(idle)) < 0:
+            pool.pop(key, None)
 
 
 class _Lease:
     """The owner of every view of a block. It hands the block back when the last one has gone."""
 
-    def __init__(self, block: Any, spares: collections.deque) -> None:
-        self.block, self.spares = block, spares
+    def __init__(self, block: np.ndarray, give_back: Callable[[np.ndarray], None]) -> None:
+        self.block, self.give_back = block, give_back
         self.__array_interface__ = block.__array_interface__
 
+    def view(self, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+        return np.ndarray(shape, DTYPES[dtype], np.asarray(self))
+
     def __del__(self) -> None:
-        self.spares.append(self.block)
+        self.give_back(self.block)
 
 
 class Allocator(NamedTuple):

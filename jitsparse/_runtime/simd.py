@@ -293,3 +293,23 @@ def ascends(_: Any, array: Any, index: Any, lanes: Any) -> Lowering:
         return b.icmp_unsigned("==", mask, mask.type(0))
 
     return types.boolean(array, index, lanes), generate
+
+
+@intrinsic
+def trailing_zeros(_: Any, bits: Any) -> Lowering:
+    """The position of the lowest set bit of an int64, or 64."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        return builder.cttz(args[0], cgutils.false_bit)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def bit_length(_: Any, bits: Any) -> Lowering:
+    """The number of bits that an int64 needs when it is read as unsigned."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        return builder.sub(I64(64), builder.ctlz(args[0], cgutils.false_bit))
+
+    return types.int64(types.int64), generate
