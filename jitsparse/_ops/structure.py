@@ -1,5 +1,6 @@
 """The arrays of a CSR matrix, and the checks of its structure."""
 
+import contextlib
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -33,6 +34,27 @@ class Csr(NamedTuple):
     @property
     def nnz(self) -> int:
         return self.indices.shape[0]
+
+    def explain(self) -> NoReturn:
+        """Raise the error for a fault that a kernel met in a matrix that should have none."""
+        explain(self.indptr, self.indices, self.shape, trusted=True)
+
+    def verify(self) -> None:
+        """Check all of a matrix that should be canonical."""
+        with contextlib.suppress(ValueError):
+            if check_compressed(self.indptr, self.indices, self.shape):
+                return
+        self.explain()
+
+
+def expand(indptr: Tensor, nnz: int) -> Tensor:
+    """Return the row of each entry, as int64."""
+    return torch.repeat_interleave(indptr.diff().long(), output_size=nnz)
+
+
+def compress(rows: Tensor, n_rows: int) -> Tensor:
+    """Return the `indptr` of ascending row numbers."""
+    return torch.searchsorted(rows, torch.arange(n_rows + 1, dtype=rows.dtype, device=rows.device))
 
 
 def on_host(indptr: Tensor) -> Tensor:
@@ -78,12 +100,20 @@ def _all_canonical(indptr: In, indices: In, n_columns: int) -> bool:
 
 
 @kernel
-def is_sound(indptr: In, nnz: int) -> bool:
+def _is_sound(indptr: In, nnz: int) -> bool:
     """Tell whether a non-empty `indptr` rises from 0 to `nnz`."""
     good = indptr[0] == 0 and indptr[len(indptr) - 1] == nnz
     for row in range(len(indptr) - 1):
         good &= load(indptr, row) <= load(indptr, row + 1)
     return good
+
+
+def sound_indptr(indptr: Tensor, indices: Tensor, trusted: bool = True) -> np.ndarray:
+    """Return `indptr` for a kernel that relies on it. Kernels check the columns themselves."""
+    array = to_numpy(indptr)
+    if not (len(array) and _is_sound(array, len(indices))):
+        explain(indptr, indices, (max(len(array) - 1, 0), 0), trusted)
+    return array
 
 
 def check_ends(indptr: Tensor, n_rows: int, nnz: int) -> None:

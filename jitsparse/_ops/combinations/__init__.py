@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.combinations import cpu, cuda
+from jitsparse._ops.combinations.operators import combine
 from jitsparse._ops.combinations.space import Space, space_of
 from jitsparse._runtime.arguments import ValueAndRuntimeError, axis, integer
 from jitsparse._runtime.cuda import on_gpu
-from jitsparse._runtime.interop import as_tensor, literal, uncompiled
-
-BACKWARD_CHUNK = 1 << 17  # elements of the gradient whose indices exist at one time
+from jitsparse._runtime.interop import as_operand, as_tensor, uncompiled
 
 
-@uncompiled
 def combinations(
     input: Any,
     r: int = 2,
@@ -64,7 +62,7 @@ def combinations(
             f"start={start} and stop={stop} are out of range: there are {space.size} {space}, "
             f"so they need 0 <= start <= stop <= {space.size}"
         )
-    return _window(x, dim, space, start, stop)
+    return combine(x, dim, space.n, space.r, not space.step, start, stop)
 
 
 def iter_combinations(
@@ -169,7 +167,7 @@ def rank_combinations(indices: Any, n: int, with_replacement: bool = False) -> T
 
 def items_of(input: Any, r: int, with_replacement: bool, dim: int) -> tuple[Tensor, int, Space]:
     """Check the arguments that describe a set of combinations."""
-    x = as_tensor(input, "input")
+    x = as_operand(input, "input")
     if not x.ndim:
         raise ValueAndRuntimeError("input must have at least one dimension; got a 0-d tensor")
     on_gpu(x.device)
@@ -199,39 +197,3 @@ def _integers(source: Any, name: str, too_large: type[Exception]) -> Tensor:
     if numbers.dtype is torch.uint64 and (wide < 0).any():
         raise too_large(f"{name} past int64 are out of range")
     return wide
-
-
-def _window(x: Tensor, dim: int, space: Space, start: int, stop: int) -> Tensor:
-    if x.requires_grad and torch.is_grad_enabled():
-        return _Combinations.apply(x, dim, space, start, stop)
-    sizes = tuple(x.shape)
-    shape = (*sizes[:dim], *((stop - start, space.r) if space.r else (0,)), *sizes[dim + 1 :])
-    if 0 in shape:
-        return x.new_empty(shape)
-    items = literal(x)
-    if items.stride(-1) != 1 or not items.is_contiguous():
-        items = items.clone(memory_format=torch.contiguous_format)
-    return (cuda if x.is_cuda else cpu).write(items, space, start, shape, math.prod(sizes[:dim]))
-
-
-class _Combinations(torch.autograd.Function):
-    """Saves nothing: backward writes the indices again, a chunk at a time."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, space: Space, start: int, stop: int) -> Tensor:
-        ctx.window = x.shape, dim, space, start, stop
-        return _window(x, dim, space, start, stop)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), (shape, dim, space, start, stop) = grads, ctx.window
-        # An item may occur more often than float32 can count.
-        total = grad.new_zeros(shape, dtype=torch.promote_types(grad.dtype, torch.float64))
-        if grad.numel():
-            positions = torch.arange(space.n, device=grad.device)
-            rows = max(1, BACKWARD_CHUNK * (stop - start) // grad.numel())
-            for first in range(start, stop, rows):
-                index = _window(positions, 0, space, first, min(first + rows, stop))
-                chunk = grad.narrow(dim, first - start, len(index)).to(total.dtype)
-                total.index_add_(dim, index.view(-1), chunk.flatten(dim, dim + 1))
-        return total.to(grad.dtype), None, None, None, None

@@ -41,7 +41,7 @@ def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tenso
     parts = _parts(pattern, width)
     team = math.gcd(parts, max(width * summed_in.itemsize // TILE_BYTES, 1))
     teams = min(parts // team, max(1, len(values) // (ENTRIES_PER_SUM * max(n_columns, 1))))
-    if teams * team < parts and pattern.matrix is not None:
+    if teams * team < parts and pattern.trusted:
         transposed, order = pattern.transposed()
         return product(transposed, values.index_select(0, order), dense)
     out = memory.on_a_line((n_columns, width), summed_in)
@@ -62,13 +62,6 @@ def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     return to_torch(out)
 
 
-def _check(pattern: Pattern) -> None:
-    """Raise if `indptr` is broken. The kernels themselves check the columns."""
-    indptr, nnz = to_numpy(pattern.indptr), len(pattern.indices)
-    if len(indptr) != pattern.shape[0] + 1 or not structure.is_sound(indptr, nnz):
-        pattern.explain()
-
-
 def _summed_in(dense: Tensor) -> torch.dtype:
     return torch.float64 if dense.dtype is torch.float64 else torch.float32
 
@@ -86,9 +79,10 @@ def _contiguous(dense: Tensor) -> np.ndarray:
 
 
 def _run(function: Callable, parts: int, pattern: Pattern, *arrays: np.ndarray) -> None:
-    _check(pattern)  # every time: the arrays are the caller's, and may change before backward
+    # Checked every time: the arrays are the caller's, and may change before backward.
+    indptr = structure.sound_indptr(pattern.indptr, pattern.indices, pattern.trusted)
     fault = np.zeros(1, bool)
-    function(parts, to_numpy(pattern.indptr), to_numpy(pattern.indices), fault, *arrays)
+    function(parts, indptr, to_numpy(pattern.indices), fault, *arrays)
     if fault[0]:
         pattern.explain()
 

@@ -26,6 +26,7 @@ def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tenso
 
 
 def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    _check(pattern)
     out = left.new_empty(len(pattern.indices))
     operands = _plain(left), _plain(right), left.shape[1]
     kernels.launch("sample", len(out), *_describe(pattern), *operands, out)
@@ -42,9 +43,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 def _check(pattern: Pattern) -> None:
     """Raise if the structure is broken. A `CSRMatrix` is known to be sound, and costs no wait."""
-    if len(pattern.indptr) != pattern.shape[0] + 1:
-        pattern.explain()
-    if pattern.matrix is None:
+    if not pattern.trusted:
         fault = pattern.indptr.new_zeros(1, dtype=torch.int64)
         threads = max(len(pattern.indptr), len(pattern.indices))
         kernels.launch("find_fault", threads, *_describe(pattern), fault)

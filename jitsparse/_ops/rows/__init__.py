@@ -14,6 +14,7 @@ from jitsparse._ops import structure
 from jitsparse._ops.rows import cpu, cuda
 from jitsparse._ops.rows.stack import OFFSET, Stack
 from jitsparse._ops.structure import Csr
+from jitsparse._runtime import readahead
 from jitsparse._runtime.cuda import CPU, on_gpu, upload
 from jitsparse._runtime.interop import check_dtype, index_dtype, to_torch
 from jitsparse._runtime.memory import Allocator, Block, as_result
@@ -74,6 +75,13 @@ def cut(
         )
         yield from getattr(group, request.layout)()
         first = last
+
+
+def cut_one(stack: Stack, rows: np.ndarray, request: Request) -> Any:
+    """Return `rows` as one batch, for a caller that did not know them ahead."""
+    if stack.mapped.any():
+        readahead.announce_if_needed(stack.extents, rows)
+    return next(cut(stack, rows, len(rows), request))
 
 
 class _Group(NamedTuple):

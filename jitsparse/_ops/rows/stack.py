@@ -33,6 +33,10 @@ class Stack:
 
     def __init__(self, matrices: Sequence[Csr]) -> None:
         self.matrices = matrices
+        if any(m.values.shape != m.indices.shape for m in matrices):
+            raise ValueError(
+                "the matrix changed after as_csr: its indices and values differ in number"
+            )
         indptrs, indices, values, widths = zip(*matrices, strict=True)
         self._indptrs = Addresses(list(map(structure.on_host, indptrs)))
         self._indices, self._values = Addresses(indices), Addresses(values)
@@ -61,6 +65,7 @@ class Stack:
     def measure(self, rows: np.ndarray) -> np.ndarray:
         """Return a span for each row, within its member's bounds, and one more for the end."""
         spans = np.empty((len(rows) + 1, 3), np.int64)
+        spans[-1] = 0
         if self._values.refresh():  # the structure may have moved too, though it cannot change
             self._indptrs.refresh(), self._indices.refresh()
         indptrs, parts = self._indptrs.current(), parts_for(16 * len(rows))
@@ -80,8 +85,7 @@ class Stack:
 
     def explain(self, member: int) -> NoReturn:
         """Raise the error for a fault that a kernel met in a member."""
-        matrix = self.matrices[member]
-        structure.explain(matrix.indptr, matrix.indices, matrix.shape, trusted=True)
+        self.matrices[member].explain()
 
 
 @kernel
@@ -107,7 +111,7 @@ def _accumulate(spans: np.ndarray) -> int:
             return load(spans, span + MEMBER)
         store(spans, span + OFFSET, offset)
         offset += length
-    spans[-1, MEMBER], spans[-1, START], spans[-1, OFFSET] = 0, 0, offset
+    store(spans, spans.size - 3 + OFFSET, offset)
     return -1
 
 

@@ -1,7 +1,8 @@
 """`unique`."""
 
+import itertools
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,12 +11,12 @@ from jitsparse._ops.unique import cpu, cuda
 from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._runtime.arguments import axis
 from jitsparse._runtime.cuda import on_gpu
-from jitsparse._runtime.interop import as_tensor, movable, uncompiled
+from jitsparse._runtime.interop import as_operand, movable
+from jitsparse._runtime.operators import Call, dynamic_size, is_tracked, operator
 
 LEADING = 8  # columns that are compared first, since they often tell long rows apart
 
 
-@uncompiled
 def unique(
     input: Any,
     sorted: bool = True,
@@ -55,22 +56,47 @@ def unique(
     >>> js.unique(torch.tensor([8, 3, 8, 3, 5]), return_inverse=True, return_index=True)
     (tensor([3, 5, 8]), tensor([2, 0, 2, 0, 1]), tensor([1, 4, 0]))
     """
-    x = as_tensor(input, "input")
+    x = as_operand(input, "input")
     if x.dtype not in CODES:
         raise NotImplementedError(f"unique takes integers, bools and real floats; got {x.dtype}")
-    backend = cuda if on_gpu(x.device) else cpu
-    if x.requires_grad:
-        x = x.detach()
+    on_gpu(x.device)
+    wanted = bool(return_inverse), bool(return_counts), bool(return_index)
+    dim = None if dim is None else axis(dim, x.ndim)
+    results = distinct(x.detach() if is_tracked(x) else x, dim, bool(equal_nan), *wanted)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _fake(call: Call) -> list[Tensor]:
+    x, dim, size = call.x, call.dim, dynamic_size()
+    values = x.new_empty(size if dim is None else (*x.shape[:dim], size, *x.shape[dim + 1 :]))
+    shapes = x.shape if dim is None else x.shape[dim], size, size
+    wanted = call.return_inverse, call.return_counts, call.return_index
+    return [
+        values,
+        *(x.new_empty(s, dtype=torch.int64) for s in itertools.compress(shapes, wanted)),
+    ]
+
+
+def _refuse_batches(*_: object) -> NoReturn:
+    raise RuntimeError("vmap cannot batch unique, whose size depends on the data")
+
+
+@operator(_fake, batching=_refuse_batches)
+def distinct(
+    x: Tensor, dim: int | None, equal_nan: bool,
+    return_inverse: bool, return_counts: bool, return_index: bool,
+) -> list[Tensor]:  # fmt: skip
+    """Return the distinct elements or slices, and then what else is asked for."""
+    backend = cuda if x.is_cuda else cpu
     if dim is None:
-        wanted = Wanted(bool(return_inverse or return_index), bool(return_counts))
+        wanted = Wanted(return_inverse or return_index, return_counts)
         values, inverse, counts = _elements(x, wanted, equal_nan)
         if return_index:
             index = backend.first_positions(inverse, len(values))
         if return_inverse and x.ndim != 1:
             inverse = inverse.view(x.shape)
     else:
-        dim = axis(dim, x.ndim)
-        labels, inverse, counts = _slices(x, dim, Wanted(True, bool(return_counts)), equal_nan)
+        labels, inverse, counts = _slices(x, dim, Wanted(True, return_counts), equal_nan)
         index = backend.first_positions(inverse, len(labels))
         values = movable(x).index_select(dim, index).view(x.dtype)
     results = [values]
@@ -80,7 +106,7 @@ def unique(
         results.append(counts)
     if return_index:
         results.append(index)
-    return tuple(results) if len(results) > 1 else values
+    return results
 
 
 def _elements(x: Tensor, wanted: Wanted, equal_nan: bool = True) -> tuple[Tensor, Any, Any]:

@@ -1,0 +1,37 @@
+"""The operators behind `A[:, columns]` and `A.T`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from jitsparse._ops import rearranging
+from jitsparse._ops.columns import cpu, cuda
+from jitsparse._ops.columns.choice import LARGEST_TABLE, choice_of
+from jitsparse._ops.rearranging import Arrays
+from jitsparse._runtime.operators import dynamic_size, operator
+
+
+@operator(
+    lambda a: rearranging.fake_arrays(a, a.indptr.shape[0] - 1, dynamic_size()),
+    {"values": rearranging.move_back},
+)
+def take_columns(
+    indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int,
+    columns: Tensor | None, span: Sequence[int],
+) -> Arrays:  # fmt: skip
+    """Return the matrix of the columns that numbers or a mask name, or else of `range(*span)`."""
+    matrix = rearranging.plain(indptr, indices, values, n_columns)
+    choice = choice_of(range(*span) if columns is None else columns, n_columns)
+    by_search = values.is_cuda or max(n_columns, len(choice.columns)) > LARGEST_TABLE
+    if by_search and not values.is_cuda:
+        matrix.verify()
+    return rearranging.as_arrays((cuda if by_search else cpu).take_columns(matrix, choice), matrix)
+
+
+@operator(
+    lambda a: rearranging.fake_arrays(a, a.n_columns, a.indices.shape[0]),
+    {"values": rearranging.move_back},
+)
+def transpose(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Arrays:
+    matrix = rearranging.plain(indptr, indices, values, n_columns)
+    return rearranging.as_arrays((cuda if values.is_cuda else cpu).transpose(matrix), matrix)

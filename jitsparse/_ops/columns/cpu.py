@@ -1,0 +1,204 @@
+"""Numba kernels that choose columns and transpose."""
+
+import itertools
+
+import numpy as np
+import torch
+from numba import int64, prange
+
+from jitsparse._ops import structure
+from jitsparse._ops.columns.choice import Choice
+from jitsparse._ops.rearranging import result_index
+from jitsparse._ops.structure import Csr, is_canonical_row
+from jitsparse._runtime import memory
+from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share_rows
+from jitsparse._runtime.interop import SIGNED, as_words, index_dtype, to_numpy, to_torch
+from jitsparse._runtime.simd import load, move, prefetch, store, trailing_zeros
+
+AHEAD = 512  # entries
+CHUNK = 1 << 22  # entries that are filtered at a time, which bounds the scratch memory
+
+
+def take_columns(matrix: Csr, choice: Choice) -> Csr:
+    indptr = structure.sound_indptr(matrix.indptr, matrix.indices)
+    inner = np.searchsorted(indptr, np.arange(CHUNK, matrix.nnz, CHUNK)).tolist()
+    cuts = itertools.pairwise([0, *inner, len(indptr) - 1])
+    pieces = [_take(matrix, indptr[first : last + 1], choice) for first, last in cuts]
+    lengths, indices, values = (
+        arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        for arrays in zip(*pieces, strict=True)
+    )
+    offsets = to_torch(_accumulated(lengths))
+    return Csr(offsets, to_torch(indices), to_torch(values), len(choice.columns))
+
+
+def _take(matrix: Csr, indptr: np.ndarray, choice: Choice) -> tuple[np.ndarray, ...]:
+    """Return the row lengths, columns and values that remain of a run of rows."""
+    tables, nnz, n_rows = choice.tables, int(indptr[-1] - indptr[0]), len(indptr) - 1
+    source = to_numpy(matrix.indices), as_words(to_numpy(matrix.values))
+    places, kept = (memory.empty((nnz,), SIGNED[a.itemsize]) for a in (tables.first, source[1]))
+    (starts, stops, lengths), fault = np.zeros((3, n_rows), np.int64), np.zeros(1, bool)
+    _filter(
+        parts_for(2 * nnz), indptr, *source, *tables, places, kept, starts, stops, lengths, fault
+    )
+    if fault[0]:
+        matrix.explain()
+    offsets = _accumulated(lengths)
+    size = int(offsets[-1])
+    indices = memory.empty((size,), result_index(matrix))
+    values = memory.empty((size,), matrix.values.dtype)
+    arguments = parts_for(8 * size), places, kept, starts, stops, offsets, indices, as_words(values)
+    if choice.is_ascending:
+        _pack(*arguments)
+    else:
+        _pack_sorted(*arguments, tables.following, len(choice.columns))
+    return lengths, indices, values
+
+
+def _accumulated(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+@helper
+def _wanted(is_chosen: np.ndarray, indices: np.ndarray, start: int, stop: int) -> int:
+    """Return a bit for each of up to 64 entries, so that an unwanted one costs no branch."""
+    bits = 0
+    if start + 64 <= stop:
+        for k in range(64):  # unrolled, which doubles the speed
+            bits |= int64(load(is_chosen, load(indices, start + k))) << k
+    else:
+        for k in range(stop - start):
+            bits |= int64(load(is_chosen, load(indices, start + k))) << k
+    return bits
+
+
+@kernel
+def _filter(
+    parts: int, indptr: In, indices: In, values: In, is_chosen: In, first: In, following: In,
+    places: Out, kept: Out, starts: Out, stops: Out, lengths: Out, fault: Out,
+) -> None:  # fmt: skip
+    """Keep the chosen entries with their first places. Note each row's bounds and length."""
+    for part in prange(parts):
+        first_row, last_row = share_rows(indptr, part, parts)
+        at = int64(indptr[first_row] - indptr[0])
+        for row in range(first_row, last_row):
+            start, stop, begin = load(indptr, row), load(indptr, row + 1), at
+            if not is_canonical_row(indices, start, stop, len(first)):
+                fault[0] = True
+                continue
+            for block in range(start, stop, 64):
+                for k in range(0, 64, 16):  # the hardware loses track of scattered reads
+                    prefetch(indices, block + AHEAD + k)
+                    prefetch(values, block + AHEAD + k)
+                wanted = _wanted(is_chosen, indices, block, stop)
+                while wanted:
+                    entry = block + trailing_zeros(wanted)
+                    wanted &= wanted - 1
+                    store(places, at, load(first, load(indices, entry)))
+                    move(values, entry, kept, at, 1)
+                    at += 1
+            repeats = 0
+            for i in range(begin, at if len(following) else begin):
+                place = load(following, load(places, i))
+                while place >= 0:
+                    repeats, place = repeats + 1, load(following, place)
+            starts[row], stops[row], lengths[row] = begin, at, at - begin + repeats
+
+
+@kernel
+def _pack(
+    parts: int, places: In, kept: In, starts: In, stops: In, offsets: In, indices: Out, values: Out
+) -> None:
+    for part in prange(parts):
+        first, last = share_rows(offsets, part, parts)
+        for row in range(first, last):
+            start, shift = starts[row], offsets[row] - starts[row]
+            for i in range(start, stops[row]):
+                move(places, i, indices, i + shift, 1)
+                move(kept, i, values, i + shift, 1)
+
+
+@kernel
+def _pack_sorted(
+    parts: int, places: In, kept: In, starts: In, stops: In, offsets: In, indices: Out, values: Out,
+    following: In, width: int,
+) -> None:  # fmt: skip
+    """Sort each row by spreading it out, and reading it back along a bitmap of two levels."""
+    for part in prange(parts):
+        row_values = np.empty(width, kept.dtype)
+        bits, words = np.zeros((width >> 6) + 1, np.int64), np.zeros((width >> 12) + 1, np.int64)
+        first, last = share_rows(offsets, part, parts)
+        for row in range(first, last):
+            for i in range(starts[row], stops[row]):
+                place = int64(load(places, i))
+                while place >= 0:
+                    move(kept, i, row_values, place, 1)
+                    _set_bit(bits, place)
+                    _set_bit(words, place >> 6)
+                    place = int64(load(following, place)) if len(following) else -1
+            at, top = offsets[row], 0
+            while at < offsets[row + 1]:
+                for_words = _take_word(words, top)
+                while for_words:
+                    word = top << 6 | trailing_zeros(for_words)
+                    for_words &= for_words - 1
+                    for_places = _take_word(bits, word)
+                    while for_places:
+                        place = word << 6 | trailing_zeros(for_places)
+                        for_places &= for_places - 1
+                        store(indices, at, place)
+                        move(row_values, place, values, at, 1)
+                        at += 1
+                top += 1
+
+
+@helper
+def _set_bit(bitmap: np.ndarray, bit: int) -> None:
+    store(bitmap, bit >> 6, load(bitmap, bit >> 6) | 1 << (bit & 63))
+
+
+@helper
+def _take_word(bitmap: np.ndarray, word: int) -> int:
+    """Return one word of a bitmap, and clear it."""
+    bits = load(bitmap, word)
+    store(bitmap, word, 0)
+    return bits
+
+
+def transpose(matrix: Csr) -> Csr:
+    indptr, (n_rows, n_columns) = (
+        structure.sound_indptr(matrix.indptr, matrix.indices),
+        matrix.shape,
+    )
+    index = torch.promote_types(result_index(matrix), index_dtype(matrix.nnz, n_rows))
+    offsets, rows = memory.empty((n_columns + 1,), index), memory.empty((matrix.nnz,), index)
+    values, source = memory.empty((matrix.nnz,), matrix.values.dtype), to_numpy(matrix.values)
+    if not _transpose(
+        indptr, to_numpy(matrix.indices), as_words(source), offsets, rows, as_words(values)
+    ):
+        matrix.explain()
+    return Csr(to_torch(offsets), to_torch(rows), to_torch(values), n_rows)
+
+
+@kernel
+def _transpose(indptr: In, indices: In, values: In, offsets: Out, rows: Out, out: Out) -> bool:
+    """Sort the entries by counting their columns. Tell whether all rows were canonical."""
+    n_columns = len(offsets) - 1
+    for column in range(n_columns + 1):
+        store(offsets, column, 0)
+    for row in range(len(indptr) - 1):
+        if not is_canonical_row(indices, indptr[row], indptr[row + 1], n_columns):
+            return False
+        for entry in range(indptr[row], indptr[row + 1]):
+            store(offsets, load(indices, entry), load(offsets, load(indices, entry)) + 1)
+    for column in range(n_columns):
+        store(offsets, column + 1, load(offsets, column + 1) + load(offsets, column))
+    for row in range(len(indptr) - 2, -1, -1):  # backwards, which turns each end into a start
+        for entry in range(indptr[row], indptr[row + 1]):
+            at = load(offsets, load(indices, entry)) - 1
+            store(offsets, load(indices, entry), at)
+            store(rows, at, row)
+            move(values, entry, out, at, 1)
+    return True

@@ -1,0 +1,29 @@
+"""Choosing columns and transposing in torch's own operations, which run on any device."""
+
+import torch
+
+from jitsparse._ops.columns.choice import Choice
+from jitsparse._ops.structure import Csr, compress, expand
+from jitsparse._runtime.interop import gathered
+
+
+def take_columns(matrix: Csr, choice: Choice) -> Csr:
+    """Search the chosen columns for each entry. It waits once, for the size of the result."""
+    device, columns = matrix.values.device, matrix.indices.long()
+    ascending, places = choice.sorted_on(device)
+    first = torch.searchsorted(ascending, columns)
+    copies = torch.searchsorted(ascending, columns, right=True) - first
+    offsets = torch.cat([copies.new_zeros(1), copies.cumsum(0)])
+    indptr, size = offsets[matrix.indptr], int(offsets[-1])
+    entries = torch.repeat_interleave(copies, output_size=size)
+    indices = places[(first - offsets[:-1])[entries] + torch.arange(size, device=device)]
+    if not choice.is_ascending:
+        order = (expand(indptr, size) * len(places) + indices).argsort()
+        indices, entries = indices[order], entries[order]
+    return Csr(indptr, indices, gathered(matrix.values, entries), len(places))
+
+
+def transpose(matrix: Csr) -> Csr:
+    columns, order = matrix.indices.sort(stable=True)
+    rows, values = expand(matrix.indptr, matrix.nnz)[order], gathered(matrix.values, order)
+    return Csr(compress(columns, matrix.n_columns), rows, values, matrix.shape[0])

@@ -1,0 +1,76 @@
+"""Writing combinations and adding them back up, each the other's gradient."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitsparse._ops.combinations import cpu, cuda
+from jitsparse._ops.combinations.space import space_of
+from jitsparse._runtime.interop import literal
+from jitsparse._runtime.operators import Call, operator
+
+BACKWARD_CHUNK = 1 << 17  # elements of the gradient whose indices exist at one time
+
+
+def _combined_shape(sizes: Any, dim: int, r: int, count: int) -> tuple[int, ...]:
+    return *sizes[:dim], *((count, r) if r else (0,)), *sizes[dim + 1 :]
+
+
+def _items_shape(sizes: Any, dim: int, n: int, r: int) -> tuple[int, ...]:
+    return *sizes[:dim], n, *sizes[dim + (2 if r else 1) :]
+
+
+def _window(call: Call) -> tuple:
+    return call.dim, call.n, call.r, call.with_replacement, call.start, call.stop
+
+
+def _add_back(call: Call, grad: Tensor) -> Tensor:
+    return uncombine(grad, *_window(call))
+
+
+def _one_dimension_on(call: Call, _: set[str]) -> tuple[Tensor, int]:
+    return call.again(dim=call.dim + 1), 0
+
+
+@operator(
+    lambda a: a.x.new_empty(_combined_shape(a.x.shape, a.dim, a.r, a.stop - a.start)),
+    {"x": _add_back},
+    _one_dimension_on,
+)
+def combine(
+    x: Tensor, dim: int, n: int, r: int, with_replacement: bool, start: int, stop: int
+) -> Tensor:
+    """Return the combinations, in a checked range of ranks, of the `n` items along `dim`."""
+    sizes = tuple(x.shape)
+    shape = _combined_shape(sizes, dim, r, stop - start)
+    if sizes[dim] != n:
+        raise ValueError(f"these combinations are of {n} items; got {sizes[dim]}")
+    if 0 in shape:
+        return x.new_empty(shape)
+    items, space = literal(x), space_of(n, r, with_replacement)
+    if items.stride(-1) != 1 or not items.is_contiguous():
+        items = items.clone(memory_format=torch.contiguous_format)
+    return (cuda if x.is_cuda else cpu).write(items, space, start, shape, math.prod(sizes[:dim]))
+
+
+@operator(
+    lambda a: a.combined.new_empty(_items_shape(a.combined.shape, a.dim, a.n, a.r)),
+    {"combined": lambda a, grad: combine(grad, *_window(a))},
+    _one_dimension_on,
+)
+def uncombine(
+    combined: Tensor, dim: int, n: int, r: int, with_replacement: bool, start: int, stop: int
+) -> Tensor:
+    """Return, for each item, the sum of the elements at the places where `combine` puts it."""
+    wide = torch.promote_types(combined.dtype, torch.float64)  # float32 cannot count that far
+    total = combined.new_zeros(_items_shape(combined.shape, dim, n, r), dtype=wide)
+    if combined.numel():
+        positions = torch.arange(n, device=combined.device)
+        rows = max(1, BACKWARD_CHUNK * (stop - start) // combined.numel())
+        for first in range(start, stop, rows):
+            index = combine(positions, 0, n, r, with_replacement, first, min(first + rows, stop))
+            chunk = combined.narrow(dim, first - start, len(index)).to(wide)
+            total.index_add_(dim, index.view(-1), chunk.flatten(dim, dim + 1))
+    return total.to(combined.dtype)

@@ -1,0 +1,25 @@
+"""Padding rows on a GPU, in torch's own operations. None of them waits."""
+
+import torch
+from torch import Tensor
+
+from jitsparse._ops.structure import Csr, expand
+from jitsparse._runtime.interop import gathered, movable
+
+
+def pad(matrix: Csr, length: int, keys: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    indptr, indices, values, _ = matrix
+    entries = indptr[:-1, None] + torch.arange(length, device=values.device)
+    mask = entries < indptr[1:, None]
+    if keys is not None:
+        signed = movable(keys)
+        if signed is not keys:
+            signed = signed ^ torch.iinfo(signed.dtype).min  # keeps the order of the unsigned
+        order = signed.argsort(descending=True, stable=True)
+        order = order[expand(indptr, matrix.nnz)[order].argsort(stable=True)]
+        indices, values = indices[order], gathered(values, order)
+    entries = entries.where(mask, matrix.nnz)  # where a zero is about to be appended
+    columns, padded = (
+        torch.cat([array, array.new_zeros(1)])[entries] for array in (indices, movable(values))
+    )
+    return padded.view(values.dtype), columns.long(), mask

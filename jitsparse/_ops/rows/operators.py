@@ -1,0 +1,39 @@
+"""The operators behind `A[rows]` and `A.to_dense()`. The loader calls `cut` itself."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jitsparse._ops import rearranging
+from jitsparse._ops.rearranging import Arrays
+from jitsparse._ops.rows import Request, cut_one
+from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.sums import row_indices
+from jitsparse._runtime.arguments import positions
+from jitsparse._runtime.operators import Call, dynamic_size, operator
+
+
+def _fake_rows(call: Call) -> Arrays:
+    n_rows: Any = dynamic_size(1) - 1 if call.rows.dtype is torch.bool else call.rows.shape[0]
+    return rearranging.fake_arrays(call, n_rows, dynamic_size())
+
+
+@operator(_fake_rows, {"values": rearranging.move_back})
+def take_rows(
+    indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, rows: Tensor
+) -> Arrays:
+    """Return the matrix of the rows that numbers or a mask name."""
+    matrix = rearranging.plain(indptr, indices, values, n_columns)
+    taken = cut_one(Stack([matrix]), positions(rows, matrix.shape[0]), Request("matrix"))
+    return rearranging.as_arrays(taken, matrix)
+
+
+@operator(
+    lambda a: a.values.new_empty(a.indptr.shape[0] - 1, a.n_columns),
+    {"values": lambda a, grad: grad[row_indices(a.indptr, a.indices), a.indices]},
+)
+def to_dense(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
+    matrix = rearranging.plain(indptr, indices, values, n_columns)
+    return cut_one(Stack([matrix]), np.arange(matrix.shape[0]), Request("dense"))

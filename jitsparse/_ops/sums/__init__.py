@@ -1,0 +1,74 @@
+"""Sums over the rows or columns of a matrix, and their adjoint, which repeats a value along a row.
+
+Sums come in float64 or in a 64-bit integer type, whatever was summed.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from jitsparse._ops.rearranging import plain
+from jitsparse._ops.structure import Csr
+from jitsparse._ops.sums import cpu, cuda
+from jitsparse._runtime.interop import literal
+from jitsparse._runtime.operators import Call, operator
+
+
+def _repeat_gradient(call: Call, grad: Tensor) -> Tensor:
+    return repeat_along_rows(call.indptr, call.indices, grad)
+
+
+def summed_in(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_floating_point:
+        return torch.float64
+    return torch.uint64 if dtype is torch.uint64 else torch.int64
+
+
+@operator(
+    lambda a: a.values.new_empty(a.indptr.shape[0] - 1, dtype=summed_in(a.values.dtype)),
+    {"values": _repeat_gradient},
+)
+def sum_rows(indptr: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    """Return the sum of each row."""
+    return _exactly((cuda if values.is_cuda else cpu).sum_rows, plain(indptr, indices, values, 0))
+
+
+@operator(
+    lambda a: a.values.new_empty(a.n_columns, dtype=summed_in(a.values.dtype)),
+    {"values": lambda a, grad: grad.index_select(0, a.indices)},
+)
+def sum_columns(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
+    """Return the sum of each column."""
+    matrix = plain(indptr, indices, values, n_columns)
+    return _exactly((cuda if values.is_cuda else cpu).sum_columns, matrix)
+
+
+@operator(
+    lambda a: a.per_row.new_empty(a.indices.shape[0]),
+    {"per_row": lambda a, grad: sum_rows(a.indptr, a.indices, grad).to(grad.dtype)},
+)
+def repeat_along_rows(indptr: Tensor, indices: Tensor, per_row: Tensor) -> Tensor:
+    """Return, for each entry, the element of `per_row` that belongs to its row."""
+    if per_row.shape != (len(indptr) - 1,):
+        raise ValueError(f"{len(indptr) - 1} rows need as many values; got {tuple(per_row.shape)}")
+    backend = cuda if per_row.is_cuda else cpu
+    return backend.repeat(indptr.contiguous(), indices, literal(per_row).contiguous())
+
+
+def row_indices(indptr: Tensor, indices: Tensor) -> Tensor:
+    """Return the row of each entry, as int64."""
+    numbers = torch.arange(indptr.shape[0] - 1, device=indptr.device)
+    return repeat_along_rows(indptr, indices, numbers)
+
+
+def _exactly(add_up: Callable[[Csr, torch.dtype], Tensor], matrix: Csr) -> Tensor:
+    """Return sums, or raise if any wrapped around, which a second sum in floats shows."""
+    dtype = summed_in(matrix.values.dtype)
+    if dtype.is_floating_point:
+        return add_up(matrix, dtype)
+    sums = add_up(matrix, torch.int64).view(dtype)
+    may_wrap = matrix.nnz << 8 * matrix.values.itemsize >= 2**63
+    if may_wrap and ((add_up(matrix, torch.float64) - sums.double()).abs() > 2.0**63).any():
+        raise OverflowError(f"a sum does not fit in {dtype}; sum A.to(torch.float64) instead")
+    return sums
