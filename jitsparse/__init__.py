@@ -1,7 +1,7 @@
 """Fast sparse batches, products, unique and combinations for PyTorch."""
 
 from jitsparse._config import show_config
-from jitsparse._csr import CSRMatrix, as_csr, select_rows
+from jitsparse._csr import CSRMatrix, as_csr, matmul, sampled_matmul, select_rows
 from jitsparse._data.collate import SparseCollate
 from jitsparse._data.combinations import CombinationsDataset
 from jitsparse._data.dataset import SparseDataset
@@ -14,7 +14,6 @@ from jitsparse._ops.combinations import (
     rank_combinations,
     unrank_combinations,
 )
-from jitsparse._ops.matmul import matmul
 from jitsparse._ops.unique import unique
 
 __all__ = [
@@ -30,6 +29,7 @@ __all__ = [
     "load",
     "matmul",
     "rank_combinations",
+    "sampled_matmul",
     "save",
     "select_rows",
     "show_config",

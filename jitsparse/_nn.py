@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitsparse._csr import is_sparse
-from jitsparse._ops.matmul import matmul
-from jitsparse._runtime.interop import uncompiled
+from jitsparse._csr import is_sparse, matmul
 
 
 class SparseLinear(nn.Linear):
@@ -46,7 +44,6 @@ class SparseLinear(nn.Linear):
     def forward(self, input: Any) -> Tensor:
         return self._forward_sparse(input) if is_sparse(input) else super().forward(input)
 
-    @uncompiled
     def _forward_sparse(self, input: Any) -> Tensor:
         if isinstance(input, Tensor) and input.ndim == 1:
             return self._forward_sparse(input.unsqueeze(0))[0]

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from jitsparse._csr import as_csr, select_rows
+from jitsparse._csr import as_csr, matmul, select_rows
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._data.loader import SparseLoader
 from jitsparse._ops.combinations import combinations, rank_combinations, unrank_combinations
-from jitsparse._ops.matmul import matmul
 from jitsparse._ops.unique import unique
 
 

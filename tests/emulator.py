@@ -18,7 +18,7 @@ import jitsparse._ops
 from jitsparse._runtime import cuda
 
 COMPILER = shutil.which("g++")
-OPERATIONS = [path.parent.name for path in Path(jitsparse._ops.__path__[0]).glob("*/kernels.cu")]
+OPERATIONS = [path.parent.name for path in Path(jitsparse._ops.__path__[0]).glob("*/cuda.py")]
 
 PRELUDE = """
 #define __global__

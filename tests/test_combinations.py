@@ -66,7 +66,7 @@ def test_edges_match_torch(device):
 
 @replacing
 def test_gradients(replace, device, monkeypatch):
-    monkeypatch.setattr(jitsparse._ops.combinations, "BACKWARD_CHUNK", 20)
+    monkeypatch.setattr(jitsparse._ops.combinations.operators, "BACKWARD_CHUNK", 20)
     x = torch.ones(3, device=device, requires_grad=True)
     result = js.combinations(x, 2, replace)
     assert result.grad_fn.saved_tensors == ()

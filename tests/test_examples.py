@@ -34,7 +34,7 @@ def test_a_linear_model_learns_banking77():
 def test_single_cell():
     pytest.importorskip("h5py")
     options = DATA / "pbmc68k_reduced_oldformat.h5ad", "--labels=bulk_labels", "--layer=raw"
-    assert accuracy(run("examples/single_cell.py", *options)) >= 0.7
+    assert accuracy(run("examples/single_cell.py", *options, "--genes=500")) >= 0.7
 
 
 def test_tokenizer():

@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import jitsparse as js
+from jitsparse._ops.matmul import pattern
 from jitsparse._ops.matmul.cpu import _multiply
 from jitsparse._runtime.interop import FLOAT16
 from tests.support import DATA, FLOATS, A, needs_data, random_csr, run_code
@@ -149,10 +150,10 @@ def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads)
     source = torch.tensor(A.toarray(), device=device).to_sparse_csr()
     matrix, dense = js.as_csr(source), B.to(device, copy=True).requires_grad_()
     js.matmul(matrix, dense).sum().backward()
-    transposed = matrix._derived["transposed"]
+    transposed = pattern._transposes[matrix.indices]
     source.values().mul_(2)
     (grad,) = torch.autograd.grad(js.matmul(matrix, dense).sum(), dense)
-    assert matrix._derived["transposed"] is transposed
+    assert pattern._transposes[matrix.indices] is transposed
     assert grad.tolist() == [[2, 2], [6, 6], [4, 4]]
 
 
@@ -245,7 +246,7 @@ def test_broken_coo_tensors_raise(index, grad, device):
     ("sparse", "dense", "error", "message"),
     [
         (A, B[:2], ValueError, r"\(3, 3\).*\(2, 2\)"),
-        (A, B[None], ValueError, r"\(3, 3\).*\(1, 3, 2\)"),
+        (A, B.T[None], ValueError, r"\(3, 3\).*\(1, 2, 3\)"),
         (A, B.double(), TypeError, "float32.*float64"),
         (A.astype(int), B.long(), TypeError, "floating"),
         (A, B.to("meta"), ValueError, "cpu.*meta"),

@@ -1,6 +1,7 @@
 """The ways in which Numba, DLPack and torch go wrong together."""
 
 import concurrent.futures
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import jitsparse as js
 from jitsparse._ops.rows import cpu as rows
+from jitsparse._runtime import cpu
 from jitsparse._runtime.interop import as_tensor, to_numpy
 from tests.support import A, dense, random_csr, run_code
 
@@ -146,3 +148,70 @@ def test_a_source_may_move_to_shared_memory():
     js.select_rows(matrix, [0])
     source.values().share_memory_()
     assert_array_equal(dense(js.select_rows(matrix, slice(None))), A.toarray())
+
+
+def test_a_forked_child_runs_an_epoch_and_torchs_own_operations():
+    code = """
+        import os, signal
+        total()
+        if not (pid := os.fork()):
+            signal.alarm(100)
+            dataset = js.SparseDataset(X, torch.ones(100, 2000).T)
+            os._exit(int(sum(y.sum() for _, y in js.SparseLoader(dataset, 2000)) != 200_000))
+        print(os.waitpid(pid, 0)[1])
+    """
+    assert run_code(LARGE + code).split() == ["0"]
+
+
+def test_ctrl_c_never_leaks_the_thread_pool():
+    code = """
+        import signal
+        from jitsparse._ops.sums.cpu import _sum_rows
+        from jitsparse._runtime import cpu
+        arguments = 2, np.arange(3), np.ones(2), np.zeros(2)
+        _sum_rows(*arguments)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for delay in np.random.default_rng(0).uniform(1e-5, 1e-4, 3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while True:
+                    _sum_rows(*arguments)
+            except (KeyboardInterrupt, SystemError):
+                assert cpu._pool_is_free()
+        print("free")
+    """
+    assert run_code(code).split() == ["free"]
+
+
+def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
+    code, cache = "print(js.as_csr(scipy.sparse.eye_array(2).tocsr()).nnz)", str(tmp_path)
+    for suffix in "nbi", "nbc":
+        assert run_code(code, NUMBA_CACHE_DIR=cache).split() == ["2"]
+        (file,) = tmp_path.rglob(f"*.{suffix}")
+        file.write_bytes(b"")
+        assert run_code(code, NUMBA_CACHE_DIR=cache).split() == ["2"]
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))\n"
+    assert run_code(full + code, NUMBA_CACHE_DIR=cache).split() == ["2"]
+
+
+def test_code_that_kernels_share_is_part_of_their_cache_key():
+    package = Path(js.__file__).parent
+    for path in package.rglob("*.py"):
+        if path.relative_to(package).parts[0] not in cpu.SHARED_CODE:
+            for name in re.findall(r"@(?:helper|intrinsic).*\ndef (\w+)", path.read_text()):
+                assert name.startswith("_"), f"{path} shares {name}, but is not hashed"
+    before, checks = cpu._source_digest.__wrapped__(), package / "_ops" / "structure.py"
+    read = Path.read_bytes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == checks))
+        assert cpu._source_digest.__wrapped__() != before
+
+
+def test_a_disabled_jit_is_named():
+    code = """
+        try:
+            js.unique(torch.ones(3))
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "NUMBA_DISABLE_JIT" in run_code(code, NUMBA_DISABLE_JIT="1")

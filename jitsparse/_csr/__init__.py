@@ -1,16 +1,21 @@
 """The public `CSRMatrix`, the ways to build one, and the functions that take one."""
 
 from jitsparse._csr.convert import as_csr, is_sparse
-from jitsparse._csr.matrix import CSRMatrix, arrays_of, concatenate, stack_of, trusted
-from jitsparse._csr.operations import batches, select_rows
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed, concatenate, stack_of, trusted
+from jitsparse._csr.products import matmul, operand_of, sampled_matmul
+from jitsparse._csr.selection import batches, select_rows
 
 __all__ = [
     "CSRMatrix",
     "arrays_of",
     "as_csr",
     "batches",
+    "borrowed",
     "concatenate",
     "is_sparse",
+    "matmul",
+    "operand_of",
+    "sampled_matmul",
     "select_rows",
     "stack_of",
     "trusted",

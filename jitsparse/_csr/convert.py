@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr.matrix import CSRMatrix, join_values
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed, join_values, trusted
 from jitsparse._ops import structure
+from jitsparse._ops.structure import Csr
 from jitsparse._runtime.cuda import on_gpu
 from jitsparse._runtime.interop import (
     HALVES,
@@ -38,7 +40,7 @@ def as_csr(
     ----------
     source : matrix
         A SciPy or CuPy sparse matrix or array of any format, a torch COO, CSR or CSC tensor, a
-        dense array or a `CSRMatrix`. Gradients do not flow back to it.
+        dense array or a `CSRMatrix`. Gradients flow back only to a `CSRMatrix`.
     dtype : torch.dtype, optional
         Convert the values to this type, after summing duplicates.
     device : torch.device or str, optional
@@ -57,12 +59,7 @@ def as_csr(
     if dtype is not None:
         check_dtype(dtype)
     matrix = _canonical(source)
-    if dtype not in (None, matrix.dtype):
-        indptr, indices, values = matrix._arrays
-        matrix = CSRMatrix._wrap(
-            indptr, indices, values.to(dtype), matrix.shape, matrix._read_only, matrix._file
-        )
-    return matrix if device is None else matrix.to(device)
+    return matrix.to(device=device, dtype=dtype)
 
 
 def is_sparse(source: object) -> bool:
@@ -88,6 +85,12 @@ def _canonical(source: Any) -> CSRMatrix:
         raise ValueError(f"the matrix must have 2 dimensions; got shape {tuple(source.shape)}")
     shape = int(source.shape[0]), int(source.shape[1])
     if isinstance(source, Tensor):
+        if source.requires_grad and torch.is_grad_enabled():
+            warnings.warn(
+                "gradients do not flow back through as_csr. To keep them, convert the detached "
+                "matrix once, and give it its values with with_values",
+                stacklevel=4,
+            )
         return _from_torch(source.detach(), shape)
     if source.format in ("csr", "csc"):
         return from_compressed(*compressed_arrays(source), shape, source.format)
@@ -165,10 +168,10 @@ def from_compressed(
     major, minor = shape if format == "csr" else shape[::-1]
     axis = "column" if format == "csr" else "row"
     if structure.check_compressed(indptr, indices, (major, minor), axis) and format == "csr":
-        return CSRMatrix._wrap(indptr, indices, values, shape, read_only)
+        return borrowed(Csr(indptr, indices, values, shape[1]), read_only)
     if values.is_cpu:
         return _sort_on_cpu(format, values, (to_numpy(indices), to_numpy(indptr)), shape)
-    expanded = torch.repeat_interleave(indptr.diff(), output_size=len(indices))
+    expanded = structure.expand(indptr, len(indices))
     rows, columns = (expanded, indices) if format == "csr" else (indices, expanded)
     return sort_on_gpu(rows, columns, values, shape)
 
@@ -192,11 +195,9 @@ def _sort_on_cpu(format: str, values: Tensor, index: tuple, shape: tuple[int, in
     result = view.tocsr(copy=True)
     result.sum_duplicates()
     narrow = index_dtype(result.nnz, *shape)
-    return CSRMatrix._wrap(
-        as_tensor(result.indptr, "indptr").to(narrow),
-        as_tensor(result.indices, "indices").to(narrow),
-        as_tensor(result.data, "values").to(values.dtype),
-        shape,
+    indptr, indices = (as_tensor(a, "an index").to(narrow) for a in (result.indptr, result.indices))
+    return trusted(
+        Csr(indptr, indices, as_tensor(result.data, "values").to(values.dtype), shape[1])
     )
 
 
@@ -209,9 +210,9 @@ def sort_on_gpu(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int,
     ).coalesce()
     rows, columns = summed.indices()
     narrow = index_dtype(len(rows), *shape)
-    indptr = torch.searchsorted(rows.contiguous(), torch.arange(shape[0] + 1, device=rows.device))
+    indptr = structure.compress(rows.contiguous(), shape[0])
     values = summed.values().to(values.dtype, copy=True)
-    return CSRMatrix._wrap(indptr.to(narrow), columns.to(narrow).contiguous(), values, shape)
+    return trusted(Csr(indptr.to(narrow), columns.to(narrow).contiguous(), values, shape[1]))
 
 
 def from_rows(rows: Sequence[Any]) -> CSRMatrix:
@@ -234,4 +235,4 @@ def _entries(row: Any) -> tuple[Tensor, Tensor]:
         return row._indices()[-1], row._values().detach()
     if getattr(row, "format", None) == "csr":
         return as_index(row.indices, "indices"), as_values(row.data)
-    return _canonical(row.reshape(1, -1) if len(row.shape) == 1 else row)._arrays[1:]
+    return arrays_of(_canonical(row.reshape(1, -1) if len(row.shape) == 1 else row))[1:3]

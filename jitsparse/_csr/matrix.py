@@ -1,60 +1,87 @@
-"""`CSRMatrix`."""
+"""`CSRMatrix`: a thin face over the operators."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree  # torch.export's only way to learn a container
 
-from jitsparse._ops import structure
+from jitsparse._csr import indexing
+from jitsparse._ops import structure, sums
+from jitsparse._ops.matmul import multiply
+from jitsparse._ops.padding import pad_rows
+from jitsparse._ops.rows.operators import to_dense
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
+from jitsparse._runtime.arguments import axis, integer, is_scalar
 from jitsparse._runtime.cuda import on_gpu, upload
-from jitsparse._runtime.interop import HALVES, common_dtype, movable, to_numpy, to_torch
+from jitsparse._runtime.interop import (
+    HALVES,
+    as_operand,
+    check_dtype,
+    common_dtype,
+    gathered,
+    is_read_only,
+    lasting_view,
+    movable,
+    to_numpy,
+    to_torch,
+)
+from jitsparse._runtime.operators import is_plain
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 
 class CSRMatrix:
-    """A validated CSR matrix whose rows are sorted and free of duplicates.
+    """A CSR matrix whose rows are sorted and free of duplicates.
 
-    Build one with `as_csr`. It may share memory with its source, so leave the source's structure
-    unchanged while the matrix is in use.
+    Get one from `as_csr`, or from a loader with ``layout="matrix"``. It is validated once, so leave
+    `indptr`, `indices` and the structure of its source unchanged. All that it computes is
+    differentiable in `values`.
+
+    ``A[rows]``, ``A[:, columns]`` and ``A[rows][:, columns]`` copy, and take numbers in any order,
+    a slice or a mask. ``A * s`` and ``A / s`` scale the stored entries by a scalar, by column with
+    shape ``(columns,)``, or by row with shape ``(rows, 1)``. ``A @ dense`` is `matmul`.
 
     Attributes
     ----------
     shape : tuple of int
-        The numbers of rows and columns.
     nnz : int
         The number of stored entries, stored zeros included.
-    dtype : torch.dtype
-        The type of the values.
-    device : torch.device
-        Where the arrays live.
+    dtype, device
+        Those of the values.
+    indptr, indices, values : Tensor
+        The matrix's own arrays, or copies where those lie in read-only memory.
 
     Examples
     --------
-    >>> js.as_csr(np.eye(3))
-    CSRMatrix(shape=(3, 3), nnz=3, dtype=torch.float64, device='cpu')
+    >>> A = js.as_csr([[1.0, 0, 3], [0, 2, 0]])
+    >>> A
+    CSRMatrix(shape=(2, 3), nnz=3, dtype=torch.float64, device='cpu')
+    >>> (A[:, [2, 1]] / A.sum(1)[:, None]).to_dense().tolist()
+    [[0.75, 0.0], [0.0, 1.0]]
     """
 
     _indptr: Tensor
     _indices: Tensor
     _values: Tensor
-    _shape: tuple[int, int]
-    _read_only: bool  # the tensors alias memory that must not be written
-    _file: str | None  # the file that they map; its indices are checked only as they are read
-    _derived: dict[str, Any]  # what operations have worked out from the structure
+    _n_columns: int
+    _read_only = False  # the arrays are not ours to write, so torch and SciPy must not either
+    _protected = (False, False, False)  # the arrays in which a write could kill the process
+    _file: str | None = None  # the file that they map; its indices are checked as they are read
+    _stack: Stack | None = None
+
+    __array_ufunc__ = __iter__ = None  # NumPy leaves `array * A` to us, and nothing iterates
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("build a CSRMatrix with jitsparse.as_csr(source)")
 
-    @classmethod
+    @staticmethod
     def _wrap(
-        cls,
         indptr: Tensor,
         indices: Tensor,
         values: Tensor,
@@ -62,19 +89,16 @@ class CSRMatrix:
         read_only: bool = False,
         file: str | None = None,
     ) -> "CSRMatrix":
-        """Adopt contiguous, canonical arrays without looking at them."""
-        self = object.__new__(cls)
-        self._indptr, self._indices, self._values, self._shape = indptr, indices, values, shape
-        self._read_only, self._file, self._derived = read_only, file, {}
-        return self
+        """Release 0.1 pickled a matrix as a call of this."""
+        return borrowed(Csr(indptr, indices, values, shape[1]), read_only, file)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._shape
+        return self._indptr.shape[0] - 1, self._n_columns
 
     @property
     def nnz(self) -> int:
-        return self._values.numel()
+        return self._values.shape[0]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -84,6 +108,23 @@ class CSRMatrix:
     def device(self) -> torch.device:
         return self._values.device
 
+    @property
+    def indptr(self) -> Tensor:
+        return self._indptr.clone() if self._protected[0] else self._indptr
+
+    @property
+    def indices(self) -> Tensor:
+        return self._indices.clone() if self._protected[1] else self._indices
+
+    @property
+    def values(self) -> Tensor:
+        return self._values.clone() if self._protected[2] else self._values
+
+    @property
+    def T(self) -> "CSRMatrix":
+        """The transpose, as a copy. Keep it if you use it again."""
+        return trusted(indexing.transposed(arrays_of(self)))
+
     def __repr__(self) -> str:
         return (
             f"CSRMatrix(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype}, "
@@ -92,27 +133,192 @@ class CSRMatrix:
 
     def __reduce__(self) -> tuple:
         # Mapped arrays travel as their path. Others reach spawned workers in shared memory.
-        arrays = list(map(mapping.pack, self._arrays))
-        return _unpickle, (arrays, self._shape, self._read_only, self._file)
+        arrays = list(map(mapping.pack, arrays_of(self)))
+        return _unpickle, (arrays, self._read_only, self._file)
 
-    def to(self, device: torch.device | str | int) -> "CSRMatrix":
-        """Return the matrix on `device`: itself if it is already there.
+    def row_indices(self) -> Tensor:
+        """Return the row of each entry, as int64."""
+        return sums.row_indices(self._indptr, self._indices)
+
+    def with_values(self, values: Any) -> "CSRMatrix":
+        """Return a matrix that shares this one's structure, and holds `values` at its entries.
 
         Examples
         --------
-        >>> js.as_csr(np.eye(3)).to("cpu").device
-        device(type='cpu')
+        >>> A = js.as_csr([[0, 3], [4, 0]])
+        >>> A.with_values(A.values**2).to_dense().tolist()
+        [[0, 9], [16, 0]]
         """
-        device = torch.device(device)
-        on_gpu(device)
-        indptr = self._indptr.to(device)
-        if indptr is self._indptr:
-            return self
+        if not isinstance(values, Tensor):
+            values = as_operand(values.copy() if is_read_only(values) else values, "values")
+        check_dtype(as_operand(values, "values").dtype, "the dtype of values")
+        if values.shape != self._indices.shape:
+            raise ValueError(
+                f"values must be a vector with one element for each of the {self.nnz} entries, "
+                f"like A.values; got shape {tuple(values.shape)}"
+            )
+        if values.device != self.device:
+            raise ValueError(f"values are on {values.device}, but the matrix is on {self.device}")
+        values = values.resolve_neg().contiguous()
+        matrix = trusted(Csr(self._indptr, self._indices, values, self._n_columns))
+        if self._read_only:
+            matrix._read_only, matrix._file = True, self._file
+            matrix._protected = *self._protected[:2], False
+        return matrix
+
+    def __getitem__(self, key: Any) -> Any:
+        rows, columns = indexing.split_key(key)
+        part = trusted(indexing.select(arrays_of(self), rows, columns))
+        return part.to_dense()[0, 0] if is_scalar(rows) and is_scalar(columns) else part
+
+    def __matmul__(self, dense: Any) -> Tensor:
+        return multiply(arrays_of(self), as_operand(dense, "dense"), False, True)
+
+    def __mul__(self, scale: Any) -> "CSRMatrix":
+        return self._scaled(torch.mul, scale)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scale: Any) -> "CSRMatrix":
+        return self._scaled(torch.div, scale)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        """Serve `*`, `/` and `@` under Dynamo, which hands any operator on a tensor to torch."""
+        if len(args) != 2 or kwargs:
+            return NotImplemented
+        name, (left, right) = getattr(func, "__name__", ""), args
+        if name in ("mul", "imul", "__rmul__"):
+            return left.__mul__(right) if isinstance(left, cls) else right.__mul__(left)
+        if isinstance(left, cls) and name in ("truediv", "itruediv", "matmul"):
+            return left.__matmul__(right) if name == "matmul" else left.__truediv__(right)
+        if name in ("__rdiv__", "__rtruediv__") and isinstance(right, cls):
+            return right.__truediv__(left)
+        if func is Tensor.matmul and torch.compiler.is_dynamo_compiling():
+            # Dynamo passes `A @ B` just as it would `B @ A`, which we do not offer.
+            if right.shape[0] == right.shape[1] == left.shape[-1]:
+                raise TypeError("write this square product as jitsparse.matmul(A, B) to compile it")
+            return right.__matmul__(left)
+        return NotImplemented
+
+    def _scaled(self, apply: Callable, scale: Any) -> "CSRMatrix":
+        values, (factors, is_ours) = self._values, self._by_entry(scale)
+        reuse = is_ours and values.is_floating_point() and factors.dtype is values.dtype
+        if reuse and not torch.compiler.is_compiling() and is_plain(values) and is_plain(factors):
+            return self.with_values(apply(values, factors, out=factors))  # it is still in the cache
+        return self.with_values(apply(values, factors))
+
+    def _by_entry(self, scale: Any) -> tuple[Any, bool]:
+        """Return a scale as one number, or as a new vector with one for each entry. Tell which."""
+        if isinstance(scale, int | float | np.number):
+            return scale, False
+        scale, (n_rows, n_columns) = as_operand(scale, "the scale"), self.shape
+        if scale.shape in ((), (1,), (1, 1)):
+            return scale.flatten() if scale.ndim else scale, False
+        if scale.device != self.device:
+            raise ValueError(f"the scale is on {scale.device}, but the matrix is on {self.device}")
+        check_dtype(scale.dtype, "the scale's dtype")
+        if scale.shape == (n_rows, 1):
+            return sums.repeat_along_rows(self._indptr, self._indices, scale[:, 0]), True
+        if scale.shape in ((n_columns,), (1, n_columns)):
+            return gathered(scale.flatten(), self._indices), True
+        raise ValueError(
+            f"cannot scale a matrix of shape {self.shape} by shape {tuple(scale.shape)}: use a "
+            f"scalar, ({n_columns},) for the columns, or ({n_rows}, 1) for the rows: s[:, None]"
+        )
+
+    def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        """Sum along a dimension, or everything. Bools and integers give int64, uint64 aside.
+
+        Examples
+        --------
+        >>> A = js.as_csr(np.array([[200, 0], [100, 1]], np.uint8))
+        >>> A.sum(0), A.sum(1), A.sum()
+        (tensor([300,   1]), tensor([200, 101]), tensor(301))
+        """
+        indptr, indices, values, n_columns = arrays_of(self)
+        if dim is None:
+            total = sums.sum_rows(torch.stack([indptr[0], indptr[-1]]), indices, values)
+            total = total.view((1, 1) if keepdim else ())
+        else:
+            dim = axis(dim, 2)
+            if dim == 0:
+                total = sums.sum_columns(indptr, indices, values, n_columns)
+            else:
+                total = sums.sum_rows(indptr, indices, values)
+            total = total.unsqueeze(dim) if keepdim else total
+        return total.to(self.dtype) if values.is_floating_point() else total
+
+    def to_dense(self) -> Tensor:
+        """Return the matrix as a dense tensor."""
+        return to_dense(*arrays_of(self))
+
+    def to_padded(self, length: int, *, order: str = "column") -> tuple[Tensor, Tensor, Tensor]:
+        """Return each row as a sequence of `length` tokens.
+
+        Parameters
+        ----------
+        length : int
+            Longer rows are cut short.
+        order : {"column", "value"}
+            Take a row's entries from its first column on, or from its largest value down, with ties
+            by column. NaN counts as largest, as in `torch.sort`.
+
+        Returns
+        -------
+        columns, values, mask : Tensor
+            Each of shape ``(rows, length)``. `columns` is int64, and both it and `values` are zero
+            where `mask` is False.
+
+        Examples
+        --------
+        >>> [t.tolist() for t in js.as_csr([[5, 7, 6], [0, 0, 1]]).to_padded(2, order="value")]
+        [[[1, 2], [2, 0]], [[7, 6], [1, 0]], [[True, True], [True, False]]]
+        """
+        if order not in ("column", "value"):
+            raise ValueError(f"order must be 'column' or 'value'; got {order!r}")
+        keys = self._values.detach() if order == "value" else None
+        values, columns, mask = pad_rows(*arrays_of(self), integer(length, "length", 0), keys)
+        return columns, values, mask
+
+    def to(self, *args: Any, **kwargs: Any) -> "CSRMatrix":
+        """Move the matrix or convert its values, as `Tensor.to` does. Unchanged, it is itself.
+
+        Examples
+        --------
+        >>> js.as_csr(np.eye(3)).to("cpu", torch.float32)
+        CSRMatrix(shape=(3, 3), nnz=3, dtype=torch.float32, device='cpu')
+        """
+        values = self._values.to(*args, **kwargs)
+        if values.device == self.device:
+            return self if values is self._values else self.with_values(values)
+        on_gpu(values.device)
         self._verify()
-        return self._wrap(indptr, self._indices.to(device), self._values.to(device), self._shape)
+        options = {"device": values.device, "non_blocking": kwargs.get("non_blocking", False)}
+        indptr, indices = self._indptr.to(**options), self._indices.to(**options)
+        if self._indptr.is_cpu and not torch.compiler.is_compiling():
+            structure.mirrored(indptr, self._indptr)
+        return trusted(Csr(indptr, indices, values, self._n_columns))
+
+    def cpu(self) -> "CSRMatrix":
+        """Return the matrix on the host."""
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> "CSRMatrix":
+        """Return the matrix on a GPU, by default the current one."""
+        return self.to("cuda" if device is None else device, non_blocking=non_blocking)
+
+    def pin_memory(self) -> "CSRMatrix":
+        """Return the matrix in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
+        self._verify()
+        indptr, indices, values = (array.pin_memory() for array in arrays_of(self)[:3])
+        return trusted(Csr(indptr, indices, values, self._n_columns))
+
+    def is_pinned(self) -> bool:
+        return all(array.is_pinned() for array in arrays_of(self)[:3])
 
     def to_scipy(self) -> "csr_array":
-        """Return a SciPy `csr_array`, sharing memory where SciPy can.
+        """Return a SciPy `csr_array`. It shares the memory that came from SciPy, NumPy or a file.
 
         SciPy has no 16-bit floats, so those become float32.
 
@@ -126,14 +332,14 @@ class CSRMatrix:
 
         self._verify()
         values = self._values.float() if self.dtype in HALVES else self._values
-        arrays = [np.from_dlpack(array.cpu()) for array in (values, self._indices, self._indptr)]
+        arrays = list(map(lasting_view, (values, self._indices, self._indptr)))
         if self._read_only:
             for array in arrays:
                 array.flags.writeable = False
-        return csr_array(tuple(arrays), shape=self._shape)
+        return csr_array(tuple(arrays), shape=self.shape)
 
     def to_torch(self) -> Tensor:
-        """Return a torch CSR tensor, sharing memory unless that memory is read-only.
+        """Return a torch CSR tensor, sharing memory unless that memory is read-only or mapped.
 
         Examples
         --------
@@ -147,43 +353,39 @@ class CSRMatrix:
             self._indptr.to(index, copy=copy),
             self._indices.to(index, copy=copy),
             self._values.to(self.dtype, copy=copy),
-            self._shape,
+            self.shape,
             device=self.device,
             check_invariants=False,
         )
 
-    @property
-    def _arrays(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self._indptr, self._indices, self._values
-
     def _verify(self) -> None:
         """Check a mapped matrix in full, before its arrays go to code that trusts them."""
         if self._file is not None:
-            try:
-                canonical = structure.check_compressed(self._indptr, self._indices, self._shape)
-            except ValueError:
-                canonical = False
-            if not canonical:
-                self._explain()
-
-    def _explain(self) -> NoReturn:
-        """Raise the error for a fault that a kernel met."""
-        structure.explain(self._indptr, self._indices, self._shape, trusted=True)
-
-
-def _unpickle(arrays: list, shape: tuple[int, int], read_only: bool, file: str | None) -> CSRMatrix:
-    indptr, indices, values = map(mapping.unpack, arrays)
-    return CSRMatrix._wrap(indptr, indices, values, shape, read_only, file)
+            arrays_of(self).verify()
 
 
 def trusted(arrays: Csr) -> CSRMatrix:
     """Return the matrix of arrays that are known to be canonical, without looking at them."""
-    return CSRMatrix._wrap(arrays.indptr, arrays.indices, arrays.values, arrays.shape)
+    matrix = object.__new__(CSRMatrix)
+    matrix._indptr, matrix._indices, matrix._values, matrix._n_columns = arrays
+    return matrix
+
+
+def borrowed(arrays: Csr, read_only: bool, file: str | None = None) -> CSRMatrix:
+    """Return the matrix of arrays that may be read-only, or lie unchecked in a mapped `file`."""
+    matrix = trusted(arrays)
+    if read_only:
+        indptr, indices, values = (
+            getattr(mapping.file_of(a), "writable", False) for a in arrays[:3]
+        )
+        matrix._read_only, matrix._file = True, file
+        matrix._protected = not indptr, not indices, not values
+    return matrix
 
 
 def arrays_of(matrix: CSRMatrix) -> Csr:
     """Return a matrix's own arrays, for code that only reads them and checks what it reads."""
-    return Csr(matrix._indptr, matrix._indices, matrix._values, matrix._shape[1])
+    return Csr(matrix._indptr, matrix._indices, matrix._values, matrix._n_columns)
 
 
 def stack_of(*matrices: CSRMatrix) -> Stack:
@@ -191,9 +393,44 @@ def stack_of(*matrices: CSRMatrix) -> Stack:
     if len(matrices) > 1:
         return Stack(list(map(arrays_of, matrices)))
     (matrix,) = matrices
-    if "stack" not in matrix._derived:
-        matrix._derived["stack"] = Stack([arrays_of(matrix)])
-    return matrix._derived["stack"]
+    if matrix._stack is None:
+        matrix._stack = Stack([arrays_of(matrix)])
+    return matrix._stack
+
+
+def _unpickle(arrays: list, read_only: bool, file: str | None) -> CSRMatrix:
+    """Rebuild a matrix. `torch.load` allows this for any file, so nothing is taken on trust."""
+    indptr, indices, values, n_columns = found = Csr(*map(mapping.unpack, arrays))
+    check_dtype(values.dtype, "the matrix's dtype")
+    vectors = all(
+        a.ndim == 1 and a.is_contiguous() and a.device == values.device for a in found[:3]
+    )
+    integers = {indptr.dtype, indices.dtype} <= {torch.int32, torch.int64}
+    if not (vectors and integers and len(indptr) and len(values) == len(indices)):
+        raise ValueError("the stored arrays are not those of a CSRMatrix")
+    if not (values.is_shared() and values.is_cpu) and not (read_only and file):  # not from a worker
+        found.verify()
+    return borrowed(found._replace(n_columns=integer(n_columns, "the width", 0)), read_only, file)
+
+
+def _unflatten(arrays: Iterable[Any], n_columns: int) -> CSRMatrix:
+    indptr, indices, values = arrays
+    return trusted(Csr(indptr, indices, values, n_columns))
+
+
+torch.serialization.add_safe_globals([_unpickle])
+
+_ARRAYS = ("indptr", "indices", "values")
+pytree.register_pytree_node(
+    CSRMatrix,
+    lambda A: ([getattr(A, name) for name in _ARRAYS], A._n_columns),
+    _unflatten,
+    serialized_type_name="jitsparse.CSRMatrix",
+    flatten_with_keys_fn=lambda A: (
+        [(pytree.GetAttrKey(name), getattr(A, name)) for name in _ARRAYS],
+        A._n_columns,
+    ),
+)
 
 
 def join_values(arrays: Sequence[Tensor]) -> Tensor:

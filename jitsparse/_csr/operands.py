@@ -1,85 +1,52 @@
-"""A sparse operand, split into where its entries lie and their values."""
+"""Taking any library's sparse matrix apart for a product, without sorting or copying it."""
 
 import contextlib
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+import warnings
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, as_csr, is_sparse
-from jitsparse._csr.convert import as_index, as_values, check_layout, compressed_arrays
+from jitsparse._csr.convert import as_csr, as_index, as_values, check_layout, compressed_arrays
+from jitsparse._csr.matrix import arrays_of
 from jitsparse._ops import structure
+from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
-from jitsparse._runtime.interop import index_dtype
+from jitsparse._runtime.interop import uncompiled
+
+LARGEST_DENSE_GRADIENT = 1 << 26  # elements that torch's backward of a constructor may allocate
 
 
-@dataclass
-class Pattern:
-    """CSR structure. Unlike a `CSRMatrix`, its rows may be unsorted and repeat columns."""
-
-    indptr: Tensor
-    indices: Tensor
-    shape: tuple[int, int]
-    matrix: CSRMatrix | None = None  # its owner, which was validated and outlives this call
-    cache: dict[str, Any] = field(default_factory=dict)
-
-    def explain(self) -> NoReturn:
-        """Raise the error for a fault that a kernel met."""
-        if self.matrix is not None:
-            self.matrix._explain()
-        structure.explain(self.indptr, self.indices, self.shape, trusted=False)
-
-    def transposed(self) -> tuple["Pattern", Tensor]:
-        """Return the transposed structure, and for each of its entries the entry here.
-
-        Values are not kept, so a product never uses stale ones.
-        """
-        if "transposed" not in self.cache:
-            structure.check_indptr(self.indptr, self.shape[0], len(self.indices))
-            structure.check_range(self.indices, self.shape[1])
-            nnz, narrow = len(self.indices), index_dtype(len(self.indices), *self.shape)
-            with torch.inference_mode(False):
-                columns, order = self.indices.sort(stable=True)
-                lengths = self.indptr.diff().to(narrow)
-                rows = torch.repeat_interleave(lengths, output_size=nnz)[order].to(narrow)
-                indptr = compress(columns, self.shape[1]).to(narrow)
-                self.cache["transposed"] = Pattern(indptr, rows, self.shape[::-1]), order.to(narrow)
-        return self.cache["transposed"]
+class Operand(NamedTuple):
+    arrays: Csr  # unless trusted, its rows may be unsorted and repeat columns
+    transposed: bool  # whether the arrays are those of the transpose
+    trusted: bool
 
 
-def compress(rows: Tensor, n_rows: int) -> Tensor:
-    """Return the `indptr` of ascending row numbers."""
-    return torch.searchsorted(rows, torch.arange(n_rows + 1, dtype=rows.dtype, device=rows.device))
-
-
-def split(sparse: Any) -> tuple[Pattern, Tensor, bool]:
-    """Return an operand's structure, its values, and whether the structure is its transpose's."""
-    if not is_sparse(sparse):
-        raise TypeError(
-            f"sparse must be a CSRMatrix, a sparse tensor or a SciPy matrix; got a dense "
-            f"{type(sparse).__name__}"
-        )
+@uncompiled
+def split(sparse: Any) -> Operand:
+    """Return the arrays of a torch, SciPy or CuPy matrix. Gradients flow to a tensor's values."""
     if len(sparse.shape) != 2:
         raise ValueAndRuntimeError(f"sparse must be a matrix; got shape {tuple(sparse.shape)}")
     shape = int(sparse.shape[0]), int(sparse.shape[1])
     if isinstance(sparse, Tensor):
         check_layout(sparse)
         if sparse.layout is torch.sparse_coo:
-            return *_split_coo(sparse, shape), False
+            return Operand(_split_coo(sparse, shape), transposed=False, trusted=False)
         by_column = sparse.layout is torch.sparse_csc
-    elif getattr(sparse, "format", None) in ("csr", "csc"):
+    elif sparse.format in ("csr", "csc"):
         by_column = sparse.format == "csc"
     else:
-        matrix = as_csr(sparse)
-        indptr, indices, values = matrix._arrays
-        return Pattern(indptr, indices, shape, matrix, matrix._derived), values, False
+        return Operand(arrays_of(as_csr(sparse)), transposed=False, trusted=True)
     indptr, indices, values = compressed_arrays(sparse)
     if getattr(values, "requires_grad", False):
         values = _as_given(sparse, values)
-    stored = (shape[1], shape[0]) if by_column else shape
-    pattern = Pattern(as_index(indptr, "indptr"), as_index(indices, "indices"), stored)
-    return pattern, as_values(values, pattern.indices), by_column
+    n_rows, n_columns = shape[::-1] if by_column else shape
+    indptr, indices = as_index(indptr, "indptr"), as_index(indices, "indices")
+    if len(indptr) != n_rows + 1:
+        structure.check_ends(indptr, n_rows, len(indices))
+    arrays = Csr(indptr, indices, as_values(values, indices), n_columns)
+    return Operand(arrays, by_column, trusted=False)
 
 
 def _as_given(sparse: Tensor, values: Tensor) -> Tensor:
@@ -89,13 +56,25 @@ def _as_given(sparse: Tensor, values: Tensor) -> Tensor:
     """
     node: Any = sparse.grad_fn
     watched = sparse.retains_grad or sparse._backward_hooks
-    if type(node).__name__.startswith("SparseCompressedTensorBackward") and not watched:
-        with contextlib.suppress(RuntimeError):  # freed or changed since: torch's backward says so
-            return node._saved_values
+    if watched or not type(node).__name__.startswith("SparseCompressedTensorBackward"):
+        return values
+    if getattr(node._raw_saved_values, "unpack_hook", None) is not None:
+        # Under `checkpoint`, asking for a saved tensor runs the whole segment once more.
+        if (leaf := getattr(node.next_functions[0][0], "variable", None)) is not None:
+            return leaf
+        if sparse.numel() <= LARGEST_DENSE_GRADIENT:
+            return values
+        warnings.warn(
+            "a large sparse tensor built inside a checkpoint makes it recompute once more; build "
+            "the operand with CSRMatrix.with_values instead",
+            stacklevel=2,
+        )
+    with contextlib.suppress(RuntimeError):  # freed or changed since: torch's backward says so
+        return node._saved_values
     return values
 
 
-def _split_coo(sparse: Tensor, shape: tuple[int, int]) -> tuple[Pattern, Tensor]:
+def _split_coo(sparse: Tensor, shape: tuple[int, int]) -> Csr:
     if sparse.requires_grad and not sparse.is_coalesced():  # torch differentiates no others
         for index, size, axis in zip(sparse._indices(), shape, ("row", "column"), strict=True):
             structure.check_range(index, size, axis)
@@ -106,4 +85,4 @@ def _split_coo(sparse: Tensor, shape: tuple[int, int]) -> tuple[Pattern, Tensor]
         rows, order = rows.sort(stable=True)
         columns, values = columns[order], values[order]
     structure.check_range(rows[:: max(len(rows) - 1, 1)], shape[0], "row")
-    return Pattern(compress(rows, shape[0]), columns, shape), values
+    return Csr(structure.compress(rows, shape[0]), columns, values, shape[1])

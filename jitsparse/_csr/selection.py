@@ -1,4 +1,4 @@
-"""The public operations that take a sparse matrix of any library."""
+"""`select_rows`, and the batches of a loader's sparse fields."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from jitsparse._csr.convert import as_csr
-from jitsparse._csr.matrix import stack_of, trusted
-from jitsparse._ops.rows import Request, cut
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, stack_of, trusted
+from jitsparse._ops.rows import Request, cut, cut_one
 from jitsparse._ops.rows.stack import Stack
-from jitsparse._runtime import readahead
 from jitsparse._runtime.arguments import positions
 from jitsparse._runtime.interop import uncompiled
+from jitsparse._runtime.operators import is_plain
 
 
 @uncompiled
@@ -44,11 +44,24 @@ def select_rows(
     tensor([[0, 3, 0],
             [1, 0, 2]])
     """
-    request, stack = Request.of(layout, dtype), stack_of(as_csr(matrix))
-    rows = positions(rows, stack.n_rows)
-    if stack.mapped.any():
-        readahead.announce_if_needed(stack.extents, rows)
-    return next(batches(stack, rows, len(rows), request))
+    request, matrix = Request.of(layout, dtype), as_csr(matrix)
+    rows, values = positions(rows, matrix.shape[0]), arrays_of(matrix).values
+    if not is_plain(values):
+        return _convert(matrix[rows].to(dtype=dtype), request.layout)
+    batch = cut_one(stack_of(matrix), rows, request)
+    return trusted(batch) if request.layout == "matrix" else batch
+
+
+def _convert(matrix: CSRMatrix, layout: str) -> Any:
+    """Give a matrix a layout by steps that autograd follows."""
+    if layout != "coo":
+        return {"matrix": lambda: matrix, "dense": matrix.to_dense, "csr": matrix.to_torch}[
+            layout
+        ]()
+    coordinates = torch.stack([matrix.row_indices(), matrix.indices])
+    return torch.sparse_coo_tensor(
+        coordinates, matrix.values, matrix.shape, is_coalesced=True, check_invariants=False
+    )
 
 
 def batches(

@@ -1,12 +1,14 @@
 """Turning what the user gives for a field into one of the few things that a dataset stores."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, as_csr, is_sparse
+from jitsparse._csr import CSRMatrix, arrays_of, as_csr, is_sparse
 from jitsparse._runtime.interop import as_tensor
 
 #: A dense field stays a NumPy array where a tensor could not share its memory safely.
@@ -21,7 +23,10 @@ def as_stored(source: Any, name: str) -> Stored:
     if hasattr(source, "iloc"):
         source = _from_pandas(source)
     if is_sparse(source):
-        return as_csr(source)
+        matrix = as_csr(source)
+        if as_tensor(arrays_of(matrix).values, name).requires_grad and torch.is_grad_enabled():
+            warnings.warn(f"gradients do not flow back from batches to {name}", stacklevel=2)
+        return matrix
     if isinstance(source, Sequence) and not isinstance(source, str | bytes):
         if not (len(source) and all(isinstance(item, _NUMBERS) for item in source)):
             return list(source)

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, arrays_of, is_sparse, select_rows, trusted
+from jitsparse._csr import CSRMatrix, is_sparse, select_rows
 from jitsparse._data.samples import shaped_like, values_of
-from jitsparse._ops import structure
 from jitsparse._ops.rows import Request
-from jitsparse._ops.structure import Csr
 
 
 def _is_movable(item: object) -> bool:
@@ -56,10 +54,9 @@ def move(batch: Any, device: torch.device) -> Any:
 def send(item: Any, device: torch.device) -> Any:
     """Start copying one part of a batch to a GPU."""
     if isinstance(item, CSRMatrix):
-        host = arrays_of(item)
-        indptr, indices, values = (send(array, device) for array in host[:3])
-        indptr = structure.mirrored(indptr, structure.on_host(host.indptr))
-        return trusted(Csr(indptr, indices, values, host.n_columns))
+        return (item.pin_memory() if item.device.type == "cpu" else item).to(
+            device, non_blocking=True
+        )
     if isinstance(item, Tensor) and item.is_cpu and item.layout is torch.strided:
         return item.contiguous().pin_memory().to(device, non_blocking=True)
     return item.to(device)

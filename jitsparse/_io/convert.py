@@ -8,11 +8,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from jitsparse._csr import CSRMatrix, concatenate
+from jitsparse._csr import CSRMatrix, arrays_of, borrowed, concatenate, trusted
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._io import npz
 from jitsparse._io.contents import Contents, Request, encode_labels, labelled
 from jitsparse._io.formats import opened
+from jitsparse._ops.structure import Csr
 from jitsparse._runtime.interop import from_numpy, index_type
 
 BLOCK_ENTRIES = 1 << 22
@@ -47,7 +48,7 @@ def convert(
         indptr, width = np.concatenate(lengths).cumsum(), max(part.shape[1] for part in parts)
         indptr = indptr.astype(index_type(indptr[-1]))
         arrays = from_numpy(indptr), from_numpy(indices.map()), from_numpy(values.map())
-        matrix = CSRMatrix._wrap(*arrays, (len(indptr) - 1, width), read_only=True)
+        matrix = borrowed(Csr(*arrays, width), read_only=True)
         npz.write(labelled(matrix, *_join_labels(parts)), output, overwrite=force)
 
 
@@ -68,7 +69,7 @@ def _unpack(dataset: SparseDataset) -> Contents:
         raise ValueError("only a matrix, alone or followed by its labels, can be joined")
     contents = Contents.of(fields[0], classes=dataset.classes)
     if len(fields) == 2 and isinstance(fields[1], CSRMatrix):
-        fields[1]._verify()
+        arrays_of(fields[1]).verify()
         contents.labels = fields[1]
     elif len(fields) == 2:
         contents.labels, names = encode_labels(fields[1])
@@ -107,9 +108,7 @@ def _join_labels(parts: list[Contents]) -> tuple[Any, list | None]:
         return None, None
     if isinstance(labels[0], CSRMatrix):
         width = max(matrix.shape[1] for matrix in labels)
-        for matrix in labels:
-            matrix._shape = matrix.shape[0], width
-        return concatenate(labels), None
+        return concatenate([trusted(Csr(*arrays_of(m)[:3], width)) for m in labels]), None
     if parts[0].classes is None:
         return np.concatenate(labels), None
     codes: dict[Any, int] = {}  # files number the same classes differently

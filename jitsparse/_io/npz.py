@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, as_csr
+from jitsparse._csr import CSRMatrix, arrays_of, borrowed
 from jitsparse._csr.convert import as_index, as_values
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._data.samples import keys_of
 from jitsparse._io import archive
 from jitsparse._ops import structure
+from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
 from jitsparse._runtime.interop import HALVES, as_tensor, literal
 
@@ -50,8 +51,8 @@ def _encode(field: Any, name: str) -> tuple[str, dict[str, np.ndarray]]:
         return "list", {"json": _to_json(field, name)}
     if not isinstance(field, CSRMatrix):
         return "dense", {"array": _to_array(as_tensor(field, name))}
-    field._verify()
-    indptr, indices, data = map(_to_array, field._arrays)
+    arrays_of(field).verify()
+    indptr, indices, data = map(_to_array, arrays_of(field)[:3])
     arrays = {
         "format": np.array(b"csr"),
         "shape": np.array(field.shape),
@@ -119,8 +120,7 @@ def _decode(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
     indptr, indices = (as_index(reader.map(prefix + n), n) for n in ("indptr", "indices"))
     values = as_values(reader.map(f"{prefix}data"), indices)
     structure.check_ends(indptr, n_rows, len(indices))
-    matrix = CSRMatrix._wrap(indptr, indices, values, (n_rows, n_columns), True, str(path))
-    return as_csr(matrix, dtype=half)
+    return borrowed(Csr(indptr, indices, values, n_columns), True, str(path)).to(dtype=half)
 
 
 def _reopen(path: Path, stamp: tuple[int, int]) -> SparseDataset:

@@ -67,5 +67,5 @@ def _labels(rows: list[tuple[float, ...]]) -> np.ndarray | CSRMatrix | None:
     matrix = from_compressed(
         indptr, values.astype(np.int64), np.ones(len(values), np.float32), shape
     )
-    matrix._values.fill_(1)  # a label that a row repeats counts once
+    matrix.values.fill_(1)  # a label that a row repeats counts once
     return matrix

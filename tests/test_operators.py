@@ -1,0 +1,281 @@
+"""The operations as torch sees them: autograd, torch.func, compile, export and wrapper tensors."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import jitsparse as js
+from jitsparse._csr import arrays_of, operands
+from tests.support import random_csr
+
+M = js.as_csr(random_csr(2, 6, 7, np.float64))
+ROWS, COLUMNS = M.row_indices(), M.indices.long()
+MASK = torch.tensor([True, False, True, True, False, True, True])
+B = torch.linspace(-1, 1, 21, dtype=torch.float64).reshape(7, 3)
+
+
+def densely(values):
+    return values.new_zeros(M.shape).index_put((ROWS, COLUMNS), values)
+
+
+def largest(D):
+    return D.sort(stable=True, descending=True).values[:, :4]
+
+
+#: Each function of a matrix, and the same of a dense tensor.
+MEMBERS = {
+    "rows": (lambda A: A[torch.tensor([4, 0, 4])].to_dense(), lambda D: D[[4, 0, 4]]),
+    "masked rows": (lambda A: A[MASK[:6]].sum(0), lambda D: D[MASK[:6]].sum(0)),
+    "columns": (lambda A: A[:, [5, 1, 5]].to_dense(), lambda D: D[:, [5, 1, 5]]),
+    "masked columns": (lambda A: A[:, MASK].sum(1), lambda D: D[:, MASK].sum(1)),
+    "slices": (lambda A: A[1:, ::2].to_dense(), lambda D: D[1:, ::2]),
+    "transpose": (lambda A: A.T @ B[:6], lambda D: D.T @ B[:6]),
+    "both operands": (lambda A: A @ A.T.to_dense(), lambda D: D @ D.T),
+    "batched product": (lambda A: A @ B.expand(2, 7, 3), lambda D: D @ B.expand(2, 7, 3)),
+    "total": (lambda A: A.sum() ** 2, lambda D: D.sum() ** 2),
+    "row scale": (
+        lambda A: (A / (1 + A.sum(1)[:, None])).to_dense(),
+        lambda D: D / (1 + D.sum(1)[:, None]),
+    ),
+    "column scale": (lambda A: (A * A.sum(0)).to_dense(), lambda D: D * D.sum(0)),
+    "padded": (lambda A: A.to_padded(4, order="value")[1], largest),
+    "sampled": (
+        lambda A: js.sampled_matmul(A, A @ B, A.T @ B[:6]).values,
+        lambda D: (D @ B @ (D.T @ B[:6]).T)[ROWS, COLUMNS],
+    ),
+    "combinations": (
+        lambda A: js.combinations(A.sum(0), 3, True),
+        lambda D: torch.combinations(D.sum(0), 3, True),
+    ),
+}
+each_member = pytest.mark.parametrize("name", MEMBERS)
+
+
+def functions(name):
+    ours, theirs = MEMBERS[name]
+    return lambda values: ours(M.with_values(values)), lambda values: theirs(densely(values))
+
+
+def some_values(*shape):
+    generator = torch.Generator().manual_seed(0)
+    return 1 + torch.rand(*shape, M.nnz, dtype=torch.float64, generator=generator)
+
+
+@each_member
+def test_gradcheck(name, device):
+    if device.type == "cuda":
+        pytest.skip("the operands of these functions are on the host")
+    (ours, theirs), values = functions(name), some_values().requires_grad_()
+    assert_close(ours(values), theirs(values))
+    options = {"check_batched_grad": False, "fast_mode": True}
+    assert torch.autograd.gradcheck(ours, values, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(ours, values, check_fwd_over_rev=True, **options)
+
+
+def squared(function):
+    return lambda values: function(values).square().sum()
+
+
+TRANSFORMS = {
+    "grad": lambda f: torch.func.grad(squared(f))(some_values()),
+    "vmap": lambda f: torch.func.vmap(f, in_dims=1)(some_values(3).T),
+    "jvp": lambda f: torch.func.jvp(f, (some_values(),), (some_values(2)[1],)),
+    "jacrev": lambda f: torch.func.jacrev(f)(some_values()),
+    "per-sample grad": lambda f: torch.func.vmap(torch.func.grad(squared(f)))(some_values(2)),
+    "hessian": lambda f: torch.func.hessian(squared(f))(some_values()),
+}
+
+
+@each_member
+def test_torch_func_matches_dense(name):
+    for transform in TRANSFORMS.values():
+        assert_close(*map(transform, functions(name)))
+
+
+@pytest.mark.parametrize("kind", ["matrix", "scipy", "coo"])
+def test_torch_func_over_the_dense_operand(kind):
+    sparse = {"matrix": M, "scipy": M.to_scipy(), "coo": js.select_rows(M, slice(None))}[kind]
+    array = M.to_dense()
+    for transform in (
+        lambda f: torch.func.grad(squared(f))(B),
+        lambda f: torch.func.vmap(f)(torch.stack([B, 2 * B])),
+        lambda f: torch.func.vmap(f, in_dims=1)(B),
+        lambda f: torch.func.jvp(f, (B,), (B.flip(0),)),
+    ):
+        assert_close(transform(lambda x: js.matmul(sparse, x)), transform(lambda x: array @ x))
+
+
+def test_unique_under_torch_func():
+    x = torch.tensor([3.0, 1, 3])
+    found = torch.func.grad(lambda x: (x * js.unique(x, return_inverse=True)[1]).sum())(x)
+    assert found.tolist() == [1, 0, 1]
+    with pytest.raises(RuntimeError, match="vmap"):
+        torch.func.vmap(js.unique)(x[None])
+
+
+def test_a_dual_tensor_keeps_its_tangent():
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.tensor([1.0, 2, 3]), torch.tensor([10.0, 20, 30]))
+        tangent = forward_ad.unpack_dual(js.combinations(dual)).tangent
+    assert tangent.tolist() == [[10, 20], [10, 30], [20, 30]]
+
+
+def arguments():
+    indptr, indices, values, width = arrays_of(M)
+    values, B_ = values.clone().requires_grad_(), B.clone().requires_grad_()
+    matrix = indptr, indices, values, width
+    return {
+        "product": (*matrix, B_, False, True),
+        "sampled_product": (indptr, indices, width, B_.detach()[:6].requires_grad_(), B_, True),
+        "take_rows": (*matrix, torch.tensor([3, 3, 0])),
+        "take_columns": (*matrix, torch.tensor([3, 3, 0]), []),
+        "transpose": matrix,
+        "to_dense": matrix,
+        "pad_rows": (*matrix, 4, values.detach()),
+        "sum_rows": matrix[:3],
+        "sum_columns": matrix,
+        "repeat_along_rows": (indptr, indices, torch.rand(6, requires_grad=True)),
+        "combine": (B_, 0, 7, 2, False, 1, 9),
+        "uncombine": (torch.rand(3, 2, requires_grad=True), 0, 3, 2, False, 0, 3),
+        "distinct": (torch.tensor([[1, 2], [1, 2], [0, 5]]), 0, False, True, True, True),
+    }
+
+
+def test_every_operator_passes_opcheck():
+    registered = {name for name in torch.ops.jitsparse if not name.startswith("_")}
+    assert registered == set(arguments())
+    for name, given in arguments().items():
+        results = torch.library.opcheck(getattr(torch.ops.jitsparse, name).default, given)
+        assert set(results.values()) == {"SUCCESS"}, name
+
+
+@each_member
+def test_each_member_compiles_whole(name):
+    torch.compiler.reset()
+    ours, values = MEMBERS[name][0], some_values().requires_grad_()
+    results = [
+        f(M.with_values(values))
+        for f in (torch.compile(ours, fullgraph=True, backend="aot_eager"), ours)
+    ]
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(result.square().sum(), values) for result in results))
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("genes", torch.randperm(60)[:20])
+        self.gains, self.layer = torch.nn.Parameter(torch.rand(20)), js.SparseLinear(20, 3)
+
+    def forward(self, x):
+        x = x[:, self.genes] * (100 / x.sum(1))[:, None] * self.gains
+        kinds = js.unique(x.indices).shape[0]
+        return self.layer(x.with_values(x.values.log1p())) * kinds
+
+
+def batches():
+    dataset = js.SparseDataset(random_csr(0, 60))
+    return [x for (x,) in js.SparseLoader(dataset, 10, layout="matrix")]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_model_compiles_once_for_any_number_of_entries(backend):
+    torch.compiler.reset()
+    model = Model()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    assert len({x.nnz for x in batches()}) == 6
+    for step, x in enumerate(batches()):
+        with torch.compiler.set_stance("default" if step < 2 else "fail_on_recompile"):
+            results = compiled(x), model(x)
+        assert_close(*results)
+        assert_close(*(torch.autograd.grad(r.mean(), model.gains) for r in results))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_exports(strict):
+    model, (first, *others), file = Model(), batches(), io.BytesIO()
+    any_size = {0: torch.export.Dim.DYNAMIC}
+    shapes = [[any_size] * 3]
+    torch.export.save(
+        torch.export.export(model, (first,), dynamic_shapes=shapes, strict=strict), file
+    )
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    for x in *others, first[:4]:
+        assert_close(loaded(x), model(x))
+
+
+def test_a_product_on_the_wrong_side_is_refused_compiled_or_not():
+    def product(v):
+        return v @ square
+
+    square = M[:, :6]
+    for function in product, torch.compile(product, backend="eager"):
+        with pytest.raises(TypeError, match="unsupported operand"):
+            function(B[:6, 0])
+    assert_close(torch.compile(lambda v: square @ v, backend="eager")(B[:6, 0]), square @ B[:6, 0])
+
+
+def test_a_compiled_tangent_is_not_zero():
+    def tangent(x):
+        return torch.func.jvp(lambda x: M @ x, (x,), (x,))[1]
+
+    assert_close(torch.compile(tangent, backend="aot_eager")(B), M @ B)
+
+
+def test_wrapper_tensors_are_unwrapped_or_refused():
+    def wrapped(data):
+        return AsyncCollectiveTensor(torch.as_tensor(data))
+
+    assert js.unique(wrapped([7, 8, 9])).tolist() == [7, 8, 9]
+    assert js.combinations(wrapped([7, 8])).tolist() == [[7, 8]]
+    assert_close(M @ wrapped(B), M @ B)
+    assert_close(M[:, wrapped([2])].to_dense(), M.to_dense()[:, [2]])
+    matrix = M.with_values(wrapped(M.values))
+    assert_close(js.select_rows(matrix, [1], layout="dense"), M[1].to_dense())
+    for call in (
+        lambda: js.as_csr(wrapped([[1.0]])),
+        lambda: js.SparseDataset(wrapped([1])),
+        lambda: js.SparseDataset(matrix),
+        lambda: matrix.to_scipy(),
+        lambda: js.select_rows(M, wrapped([1])),
+        lambda: js.unrank_combinations(wrapped([1]), 5, 2),
+        lambda: js.rank_combinations(wrapped([0, 1]), 5),
+    ):
+        with pytest.raises(TypeError, match="AsyncCollectiveTensor"):
+            call()
+
+
+def test_pandas_columns_are_arrays():
+    pd = pytest.importorskip("pandas")
+    assert js.unique(pd.Series([3, 1, 3])).tolist() == [1, 3]
+    assert js.combinations(pd.Index([3, 1])).tolist() == [[3, 1]]
+    assert_close(M @ pd.DataFrame(B.numpy()), M @ B)
+    with pytest.raises(TypeError, match="numbers"):
+        js.unique(pd.Series(["a"]))
+
+
+@pytest.mark.parametrize("leaf", [False, True])
+def test_a_checkpoint_recomputes_once(leaf, monkeypatch):
+    values, calls = some_values().requires_grad_(), []
+
+    def segment(x):
+        for _ in range(8):
+            calls.append(1)
+            given = values if leaf else values / 2
+            A = torch.sparse_csr_tensor(M.indptr, M.indices, given, M.shape, check_invariants=True)
+            x = torch.cat([js.matmul(A, x), x[:1]]).tanh()
+        return x.sum()
+
+    found = torch.autograd.grad(checkpoint(segment, B, use_reentrant=False), values)
+    assert len(calls) == 16
+    assert_close(found, torch.autograd.grad(segment(B), values))
+    if not leaf:
+        monkeypatch.setattr(operands, "LARGEST_DENSE_GRADIENT", 0)
+        with pytest.warns(UserWarning, match="with_values"):
+            checkpoint(segment, B, use_reentrant=False)
