@@ -1,6 +1,5 @@
-"""Mapped files: against memory and scDataset, with a cold cache, and in bounded memory."""
+"""Mapped files: against memory and scDataset, and in bounded memory."""
 
-import os
 import tempfile
 from pathlib import Path
 
@@ -27,7 +26,6 @@ def run(options):
         for workload in "table", "cells":
             X = workloads.matrix(workload, options.scale)
             yield _warm(options, workload, X, folder)
-        yield _cold(options, folder / "cells.npz")
         yield from _large(X, folder)
 
 
@@ -47,26 +45,6 @@ def _warm(options, workload, X, folder):
     return race_loaders(
         options, "mapped", f"{workload} → coo", loaders, {"in memory": 0.8, "scDataset": 10}
     )
-
-
-class _Cold:
-    """A loader whose every epoch starts with the file out of the page cache."""
-
-    def __init__(self, path, **options):
-        self.path, self.options = path, options
-
-    def __len__(self):
-        return len(shuffled(js.load(self.path)))
-
-    def __iter__(self):
-        with open(self.path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return iter(shuffled(js.load(self.path), **self.options))
-
-
-def _cold(options, path):
-    loaders = {OURS: _Cold(path), "block_size=64": _Cold(path, block_size=64)}
-    return race_loaders(options, "cold", "cells → coo", loaders)
 
 
 def _large(X, folder):

@@ -13,7 +13,8 @@ import torch
 
 import jitsparse as js
 from benchmarks import peers, workloads
-from benchmarks.harness import Figure
+from benchmarks.harness import Figure, seconds
+from jitsparse._ops.rows import GROUP_BYTES
 
 SLACK = 8  # MB: two huge pages and bookkeeping
 
@@ -75,30 +76,80 @@ def peaks(scale):
 
     loader = js.SparseLoader(js.SparseDataset(X, np.arange(X.shape[0])), 1024, shuffle=True)
     yield _peak(lambda: sum(1 for _ in loader))
-    yield (16 * X.shape[0] + 2 * 1024 * 25 * 20) / 1e6
+    yield (5 * X.shape[0] + 2 * GROUP_BYTES) / 1e6 + SLACK
 
 
+def orders(scale):
+    """Yield the bytes a row that each order adds up to the first batch, then the wait in order."""
+    size = int(10**8 * scale)
+    dataset, weights = range(size), np.ones(size, np.float32)
+    for options in ORDERS.values():
+        options = {k: weights if v is ... else v for k, v in options.items()}
+        yield 1e6 * _peak(lambda o=options: next(iter(js.SparseLoader(dataset, 1024, **o)))) / size
+    yield 1e3 * seconds(lambda: next(iter(js.SparseLoader(dataset, 1024))))
+
+
+def shared_cores(scale):
+    """Yield the batches a second over table, once the parent says that all processes are ready."""
+    X = workloads.matrix("table", scale)
+    loader = js.SparseLoader(js.SparseDataset(X, np.arange(X.shape[0])), 1024, shuffle=True)
+    list(map(len, loader))
+    print(flush=True)
+    input()
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < 5 * scale:
+        count += sum(1 for _ in loader)
+    yield count / elapsed
+
+
+def _side_by_side(scale, threads):
+    command = [sys.executable, "-m", "benchmarks.footprint", "shared_cores", str(scale)]
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    processes = [subprocess.Popen(command, env=environment, **options) for _ in range(2)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    return np.mean([float(process.communicate()[0]) for process in processes])
+
+
+ORDERS = {
+    "unshuffled": {},
+    "shuffled": {"shuffle": True},
+    "in blocks of 2, with a buffer": {"shuffle": True, "block_size": 2, "buffer_size": 16384},
+    "weighted": {"weights": ...},
+    "weighted, in blocks of 2": {"weights": ..., "block_size": 2},
+}
+ORDER_BYTES = [0.1, 5, 5, 24, 24]
 UNIQUE = ["ids-1e6", "hashed", "distinct", "floats", "Zipf"]
 PEAKS = [
     *(f"unique, {name}; the bound is torch's" for name in UNIQUE),
     f"combinations, C(5000, 2); the bound is the result and {SLACK} MB",
     f"matmul, uniform; the bound is the result and {SLACK} MB",
-    "an epoch of text; the bound is 16 bytes a row and two batches",
+    f"an epoch of text; the bound is 5 bytes a row, two groups of batches and {SLACK} MB",
 ]
 
 
 def run(options):
     with tempfile.TemporaryDirectory() as cache:
         for state, most in ("an empty", 5), ("a warm", 1):
-            (seconds,) = _probe("first_batch", options.scale, NUMBA_CACHE_DIR=cache)
+            (wait,) = _probe("first_batch", options.scale, NUMBA_CACHE_DIR=cache)
             yield Figure(
-                "start", f"first batch of table, with {state} compile cache", seconds, "s", most
+                "start", f"first batch of table, with {state} compile cache", wait, "s", most
             )
     numbers = _probe(
         "peaks", options.scale, MALLOC_MMAP_THRESHOLD_="65536", PYTHONWARNINGS="ignore"
     )
     for case, ours, bound in zip(PEAKS, numbers[::2], numbers[1::2], strict=True):
         yield Figure("memory", case, ours, "MB", bound)
+    *sizes, wait = _probe("orders", options.scale, MALLOC_MMAP_THRESHOLD_="65536")
+    for name, size, most in zip(ORDERS, sizes, ORDER_BYTES, strict=True):
+        yield Figure("order", name, size, "bytes a row", most)
+    yield Figure("order", "unshuffled: wait for the first batch", wait, "ms")
+    for threads in 1, 2:
+        rate = _side_by_side(options.scale, threads)
+        yield Figure("sharing", f"`torch.set_num_threads({threads})`", rate, "batches/s each")
 
 
 if __name__ == "__main__":

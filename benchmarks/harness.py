@@ -35,13 +35,14 @@ class Result:
 
 @dataclass
 class Figure:
-    """A measurement that is not a race, with the most that it should be."""
+    """A measurement that is not a race, with the most or the least that it should be."""
 
     table: str
     case: str
     value: float
     unit: str
     at_most: float | None = None
+    at_least: float | None = None
 
 
 def same(ours, theirs):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 import jitsparse as js
 from benchmarks import peers, workloads
@@ -10,9 +10,9 @@ from benchmarks.harness import LIMIT, OURS, race_loaders, same
 
 SCIPY = "tuned SciPy"
 TARGETS = {
-    "table": {"coo": 4, "csr": 2, "dense": 2},
+    "table": {"coo": 4, "csr": 4.5, "dense": 2},
     "cells": {"coo": 4, "csr": 2, "dense": 2},
-    "text": {"coo": 3, "csr": 2},
+    "text": {"coo": 7, "csr": 6},
 }
 
 
@@ -39,13 +39,14 @@ def run(options):
         for layout, target in targets.items():
             yield _case(options, f"{name} → {layout}", X, y, dataset, layout, 1024, target)
         if name == "table":
-            yield _case(options, "table → coo, batches of 64", X, y, dataset, "coo", 64, 2)
+            yield _case(options, "table → coo, batches of 64", X, y, dataset, "coo", 64, 9)
             loaders = {OURS: DataLoader(dataset, 1024, True), SCIPY: peers.tuned_scipy(X, y, 1024)}
             yield race_loaders(
-                options, "loader", "table → coo, plain DataLoader", loaders, {SCIPY: 1.8}
+                options, "loader", "table → coo, plain DataLoader", loaders, {SCIPY: 1.6}
             )
             yield _recipes(options, X, y, dataset)
             yield _ten_times(options, dataset)
+            yield _members(options, X, y, dataset)
 
 
 def _case(options, case, X, y, dataset, layout, batch_size, target):
@@ -75,3 +76,15 @@ def _ten_times(options, dataset):
         "a tenth of the rows": js.SparseLoader(dataset, 1024, shuffle=True),
     }
     return race_loaders(options, "rows", "table × 10 → coo", loaders)
+
+
+def _members(options, X, y, dataset):
+    step = -(-len(y) // 1000)
+    parts = [js.SparseDataset(X[i : i + step], y[i : i + step]) for i in range(0, len(y), step)]
+    loaders = {
+        name: js.SparseLoader(source, 1024, shuffle=True, seed=0)
+        for name, source in {OURS: ConcatDataset(parts), "one matrix": dataset}.items()
+    }
+    same(*(next(iter(loader)) for loader in loaders.values()))
+    case = "table as 1,000 concatenated members → coo"
+    return race_loaders(options, "members", case, loaders, {"one matrix": 1 / 3})

@@ -8,6 +8,8 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 def wrap(rows, layout):
     """Turn a SciPy CSR batch into a tensor, with no checks and no needless copies."""
+    if layout == "scipy":
+        return rows
     if layout == "dense":
         return torch.from_numpy(rows.toarray())
     if layout == "csr":

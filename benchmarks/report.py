@@ -32,7 +32,7 @@ def number(value):
 def table(rows):
     """Return results of one kind as Markdown."""
     if "value" in rows[0]:
-        lines = [["Case", "Measured", "At most"], *map(_figure, rows)]
+        lines = [["Case", "Measured", "Target"], *map(_figure, rows)]
     else:
         names = list(dict.fromkeys(name for row in rows for name in row["ms"]))
         names.sort(key=lambda name: name == LIMIT)
@@ -44,9 +44,13 @@ def table(rows):
 
 
 def _figure(row):
-    value, most, unit = row["value"], row["at_most"], row["unit"]
-    bound = "" if most is None else f"{number(most)} {unit}" + ": **missed**" * (value > most)
-    return [row["case"], f"{number(value)} {unit}", bound]
+    value, unit, most, least = row["value"], row["unit"], row["at_most"], row.get("at_least")
+    target = ""
+    if most is not None:
+        target = f"at most {number(most)} {unit}" + ": **missed**" * (value > most)
+    if least is not None:
+        target = f"at least {number(least)} {unit}" + ": **missed**" * (value < least)
+    return [row["case"], f"{number(value)} {unit}", target]
 
 
 def _result(row, names):

@@ -31,6 +31,12 @@ def matrix(name, scale=1.0):
     return even_rows(int(n_rows * scale), n_columns, length)
 
 
+def whole_counts(X):
+    """Return a matrix like `X` whose values are small counts, stored as float32."""
+    counts = np.random.default_rng(0).geometric(0.4, X.nnz).astype(np.float32)
+    return scipy.sparse.csr_array((counts, X.indices, X.indptr), shape=X.shape)
+
+
 def product(name, scale=1.0):
     """Return the sparse operand of a product workload and the width of its dense operand."""
     rng = np.random.default_rng(0)
