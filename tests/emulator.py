@@ -26,6 +26,9 @@ PRELUDE = """
 struct { unsigned x; } blockIdx, threadIdx, blockDim, gridDim;
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
+inline float sqrt(float x) { return __builtin_sqrtf(x); }
+inline double sqrt(double x) { return __builtin_sqrt(x); }
 inline float half_to_float(unsigned short x) { return __builtin_bit_cast(_Float16, x); }
 inline unsigned short float_to_half(float x) {
   return __builtin_bit_cast(unsigned short, _Float16(x));

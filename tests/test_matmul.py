@@ -1,4 +1,5 @@
 import csv
+import itertools
 
 import llvmlite.binding as llvm
 import numba
@@ -10,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import jitsparse as js
-from jitsparse._ops.matmul import pattern
+from jitsparse._ops.matmul import blocked, pattern
 from jitsparse._ops.matmul.cpu import _multiply
 from jitsparse._runtime.interop import FLOAT16
 from tests.support import DATA, FLOATS, A, needs_data, random_csr, run_code
@@ -268,7 +269,7 @@ def test_sparse_linear_is_linear(bias, device):
     ours, theirs = layers
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     ours.load_state_dict(theirs.state_dict())
-    assert ours.weight.T.is_contiguous()
+    assert ours.weight.is_contiguous()
     x = torch.tensor(random_csr(0).toarray(), device=device).double()
     for given, plain in (x.to_sparse(), x), (js.as_csr(x), x), (x, x), (x[1].to_sparse(), x[1]):
         results = ours(given), theirs(plain)
@@ -323,3 +324,30 @@ def test_a_gcn_learns_cora():
         torch.nn.functional.cross_entropy(predict(True)[train], y[train]).backward()
         optimizer.step()
     assert (predict(False).argmax(1) == y)[test].float().mean() >= 0.78
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("parts", [1, 3])
+def test_blocked_products_match_dense_and_give_way_to_unsorted_rows(
+    dtype, parts, set_threads, monkeypatch
+):
+    set_threads(parts)
+    monkeypatch.setattr(blocked, "pays", lambda *_: True)
+    monkeypatch.setattr(blocked, "SUMMED_ROWS", 5)
+    finished, run = [], blocked._run
+    monkeypatch.setattr(blocked, "_run", lambda *a: finished.append(run(*a)) or finished[-1])
+    X = js.as_csr(random_csr(0, 12, 1100), dtype=dtype)
+    ascending = X.indptr, X.indices.long(), X.values % 3, X.shape
+    for arrays, is_sorted in (ascending, True), (messy(1, "cpu", dtype, 1100), False):
+        for width, by_column in itertools.product([1, 64, 100, 192], [False, True]):
+            dense = torch.randint(-3, 4, (width, 1100)).to(dtype).T
+            dense = (dense if by_column else dense.contiguous()).requires_grad_()
+            grad, array = torch.randint(-3, 4, (12, width)).to(dtype), densify(*arrays).double()
+            result = js.matmul(csr(*arrays), dense)
+            assert torch.equal(result, (array @ dense.double()).to(dtype))
+            (found,) = torch.autograd.grad(result, dense, grad)
+            assert torch.equal(found, (array.T @ grad.double()).to(dtype))
+            assert finished[-2:] == [is_sorted] * 2
+    for column in -1, 1100:
+        with pytest.raises(ValueError, match=f"column index {column}"):
+            js.matmul(csr([0, 2], [0, column], torch.ones(2, dtype=dtype), (1, 1100)), dense)

@@ -131,7 +131,7 @@ def arguments():
     values, B_ = values.clone().requires_grad_(), B.clone().requires_grad_()
     matrix = indptr, indices, values, width
     return {
-        "product": (*matrix, B_, False, True),
+        "product": (*matrix, B_, False, True, True, False),
         "sampled_product": (indptr, indices, width, B_.detach()[:6].requires_grad_(), B_, True),
         "take_rows": (*matrix, torch.tensor([3, 3, 0])),
         "take_columns": (*matrix, torch.tensor([3, 3, 0]), []),

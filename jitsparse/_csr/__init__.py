@@ -2,11 +2,12 @@
 
 from jitsparse._csr.convert import as_csr, is_sparse
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed, concatenate, stack_of, trusted
-from jitsparse._csr.products import matmul, operand_of, sampled_matmul
+from jitsparse._csr.products import apply_product, matmul, sampled_matmul
 from jitsparse._csr.selection import batches, select_rows
 
 __all__ = [
     "CSRMatrix",
+    "apply_product",
     "arrays_of",
     "as_csr",
     "batches",
@@ -14,7 +15,6 @@ __all__ = [
     "concatenate",
     "is_sparse",
     "matmul",
-    "operand_of",
     "sampled_matmul",
     "select_rows",
     "stack_of",

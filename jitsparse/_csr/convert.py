@@ -116,7 +116,9 @@ def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
         rows, columns = source._indices()
         return _from_coordinates(rows, columns, source._values(), shape)
     format = "csr" if source.layout is torch.sparse_csr else "csc"
-    return from_compressed(*compressed_arrays(source), shape, format)
+    # With `.data`, a write into the values does not count as one into the structure.
+    indptr, indices, values = compressed_arrays(source)
+    return from_compressed(indptr.data, indices.data, values, shape, format)
 
 
 def compressed_arrays(source: Any) -> tuple[Any, Any, Any]:

@@ -12,7 +12,6 @@ from jitsparse._csr.matrix import arrays_of
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
-from jitsparse._runtime.interop import uncompiled
 
 LARGEST_DENSE_GRADIENT = 1 << 26  # elements that torch's backward of a constructor may allocate
 
@@ -23,7 +22,6 @@ class Operand(NamedTuple):
     trusted: bool
 
 
-@uncompiled
 def split(sparse: Any) -> Operand:
     """Return the arrays of a torch, SciPy or CuPy matrix. Gradients flow to a tensor's values."""
     if len(sparse.shape) != 2:

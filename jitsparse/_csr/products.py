@@ -1,14 +1,15 @@
 """`matmul` and `sampled_matmul`."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from jitsparse._csr.convert import as_csr, is_sparse
 from jitsparse._csr.matrix import CSRMatrix, arrays_of
-from jitsparse._csr.operands import Operand, split
+from jitsparse._csr.operands import split
 from jitsparse._ops.matmul import multiply, sample
-from jitsparse._runtime.interop import as_operand
+from jitsparse._runtime.interop import as_operand, uncompiled
 
 
 def matmul(sparse: Any, dense: Any) -> Tensor:
@@ -36,9 +37,7 @@ def matmul(sparse: Any, dense: Any) -> Tensor:
     >>> js.matmul(A, torch.tensor([1.0, 2, 3]))
     tensor([7., 6.])
     """
-    dense = as_operand(dense, "dense")
-    arrays, transposed, trusted = operand_of(sparse)
-    return multiply(arrays, dense, transposed, trusted)
+    return apply_product(multiply, sparse, as_operand(dense, "dense"))
 
 
 def sampled_matmul(pattern: Any, left: Any, right: Any) -> CSRMatrix:
@@ -70,13 +69,19 @@ def sampled_matmul(pattern: Any, left: Any, right: Any) -> CSRMatrix:
     return pattern.with_values(sample(arrays_of(pattern), left, right))
 
 
-def operand_of(sparse: Any) -> Operand:
-    """Return the arrays of any sparse matrix, as the products take them."""
+def apply_product(product: Callable[..., Tensor], sparse: Any, dense: Tensor) -> Tensor:
+    """Call a function like `multiply` with the arrays of any sparse matrix."""
     if isinstance(sparse, CSRMatrix):
-        return Operand(arrays_of(sparse), False, True)
+        return product(arrays_of(sparse), dense, False, True)
+    return _apply_to_foreign(product, sparse, dense)
+
+
+@uncompiled  # Dynamo can follow neither a sparse tensor nor the arrays that view it
+def _apply_to_foreign(product: Callable[..., Tensor], sparse: Any, dense: Tensor) -> Tensor:
     if not is_sparse(sparse):
         raise TypeError(
             f"sparse must be a CSRMatrix, a sparse tensor or a SciPy matrix; got a dense "
             f"{type(sparse).__name__}"
         )
-    return split(sparse)
+    arrays, transposed, trusted = split(sparse)
+    return product(arrays, dense, transposed, trusted)

@@ -65,8 +65,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.nd
     return _allocate(allocate, shape, dtype, host_capacity(), advice)
 
 
-def on_a_line(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
-    """Do `empty` from the start of a cache line, for threads that update rows side by side."""
+def cache_aligned(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+    """Allocate from the start of a cache line, so that threads and vectors straddle none."""
     size = math.prod(shape) * dtype.itemsize
     return _aligned(empty((size + LINE,), torch.uint8), LINE, shape, dtype)
 

@@ -43,8 +43,11 @@ Batching = Callable[[Call, set[str]], tuple[Any, Any] | None]
 
 def is_tracked(tensor: Tensor) -> bool:
     """Tell whether autograd or `torch.func` may be following `tensor`."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
+    return (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed()
+
+
+def is_transformed() -> bool:
+    """Tell whether `torch.func` or forward-mode autograd is at work."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
@@ -146,16 +149,17 @@ class _Operator:
         idle = [i for i in self.linear if not set(needed) - {i}]
         ctx.arguments = [None if i in self.tensors else arg for i, arg in enumerate(inputs)]
         ctx.structures = 0 if isinstance(output, Tensor) else len(output) - 1
-        ctx.save_for_backward(*(None if i in idle else inputs[i] for i in self.tensors))
+        ctx.kept = [i for i in self.tensors if i not in idle]
+        ctx.save_for_backward(*(inputs[i] for i in ctx.kept))
         ctx.save_for_forward(*(inputs[i] for i in self.tensors))
         ctx.set_materialize_grads(False)
 
-    def restore(self, ctx: Any) -> Call:
-        saved = dict(zip(self.tensors, ctx.saved_tensors, strict=True))
+    def restore(self, ctx: Any, positions: list[int]) -> Call:
+        saved = dict(zip(positions, ctx.saved_tensors, strict=True))
         return self.bind([saved.get(i, argument) for i, argument in enumerate(ctx.arguments)])
 
     def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        call, grad = self.restore(ctx), grads[0]
+        call, grad = self.restore(ctx, ctx.kept), grads[0]
         return tuple(
             self.gradients[name](call, grad)
             if needed and grad is not None and name in self.gradients
@@ -164,7 +168,7 @@ class _Operator:
         )
 
     def jvp(self, ctx: Any, *tangents: Any) -> Any:
-        call = self.restore(ctx)
+        call = self.restore(ctx, self.tensors)
         moving = {self.names[i]: tangents[i] for i in self.linear if tangents[i] is not None}
         terms = [first(call.again(**{name: tangent})) for name, tangent in moving.items()]
         total = functools.reduce(torch.add, terms)

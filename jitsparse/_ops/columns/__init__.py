@@ -1,4 +1,4 @@
-"""The operators behind `A[:, columns]` and `A.T`."""
+"""The operators behind `A[:, columns]` and `A.T`, and the grouping behind row-sparse gradients."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,9 @@ from torch import Tensor
 from jitsparse._ops import rearranging
 from jitsparse._ops.columns import cpu, cuda
 from jitsparse._ops.columns.choice import LARGEST_TABLE, choice_of
+from jitsparse._ops.counting_sort import POSITION
 from jitsparse._ops.rearranging import Arrays
+from jitsparse._ops.structure import Csr
 from jitsparse._runtime.operators import dynamic_size, operator
 
 
@@ -35,3 +37,14 @@ def take_columns(
 def transpose(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Arrays:
     matrix = rearranging.plain(indptr, indices, values, n_columns)
     return rearranging.as_arrays((cuda if values.is_cuda else cpu).transpose(matrix), matrix)
+
+
+def group_by_column(matrix: Csr) -> tuple[Tensor, Csr]:
+    """Return the columns that have entries, and the transpose without its empty rows.
+
+    Its cost depends on the entries alone. Rows may be unsorted, and gradients flow to the values.
+    """
+    packable = not matrix.values.is_cuda and max(matrix.nnz, matrix.n_columns) <= POSITION
+    arrays = matrix.indptr.contiguous(), matrix.indices.contiguous(), matrix.n_columns
+    columns, indptr, rows, order = (cpu if packable else cuda).group_entries(*arrays)
+    return columns, Csr(indptr, rows, matrix.values.index_select(0, order), matrix.shape[0])

@@ -5,15 +5,17 @@ import itertools
 import numpy as np
 import torch
 from numba import int64, prange
+from torch import Tensor
 
 from jitsparse._ops import structure
 from jitsparse._ops.columns.choice import Choice
+from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
 from jitsparse._ops.rearranging import result_index
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share_rows
 from jitsparse._runtime.interop import SIGNED, as_words, index_dtype, to_numpy, to_torch
-from jitsparse._runtime.simd import load, move, prefetch, store, trailing_zeros
+from jitsparse._runtime.simd import bit_length, load, move, prefetch, store, trailing_zeros
 
 AHEAD = 512  # entries
 CHUNK = 1 << 22  # entries that are filtered at a time, which bounds the scratch memory
@@ -202,3 +204,48 @@ def _transpose(indptr: In, indices: In, values: In, offsets: Out, rows: Out, out
             store(rows, at, row)
             move(values, entry, out, at, 1)
     return True
+
+
+def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
+    """Return the distinct columns, where each one's entries begin, and their rows and numbers."""
+    bounds, nnz = structure.sound_indptr(indptr, indices), len(indices)
+    index = torch.promote_types(indices.dtype, index_dtype(nnz, len(bounds)))
+    columns, offsets = np.empty(min(nnz, n_columns), np.int64), memory.empty((nnz + 1,), index)
+    rows, order, items = (
+        memory.empty((nnz,), index),
+        memory.empty((nnz,), index),
+        memory.empty((2 * nnz,), torch.int64),
+    )
+    count = _group(bounds, to_numpy(indices), n_columns, items, columns, offsets, rows, order)
+    if count < 0:
+        structure.explain(indptr, indices, (len(bounds) - 1, n_columns), trusted=False)
+    return tuple(map(to_torch, (columns[:count], offsets[: count + 1], rows, order)))
+
+
+@kernel
+def _group(
+    indptr: In, indices: In, n_columns: int, items: Out, columns: Out, offsets: Out, rows: Out,
+    order: Out,
+) -> int:  # fmt: skip
+    """Return the number of distinct columns, or -1 if one is out of range."""
+    nnz, counts = len(indices), np.empty(1 << WIDEST_DIGIT, np.uint32)
+    for entry in range(nnz):
+        if not 0 <= load(indices, entry) < n_columns:
+            return -1
+        store(items, entry, int64(load(indices, entry)) << 32 | entry)
+    at = sort_items(items, 0, nnz, bit_length(n_columns - 1), counts)
+    row_of = nnz - at  # the half of `items` that is now free
+    for row in range(len(indptr) - 1):
+        for entry in range(load(indptr, row), load(indptr, row + 1)):
+            store(items, row_of + entry, row)
+    count, previous = 0, -1
+    for i in range(nnz):
+        column, entry = load(items, at + i) >> 32 & POSITION, load(items, at + i) & POSITION
+        if column != previous:
+            store(columns, count, column)
+            store(offsets, count, i)
+            count, previous = count + 1, column
+        store(rows, i, load(items, row_of + entry))
+        store(order, i, entry)
+    store(offsets, count, nnz)
+    return count

@@ -1,6 +1,7 @@
 """Choosing columns and transposing in torch's own operations, which run on any device."""
 
 import torch
+from torch import Tensor
 
 from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.structure import Csr, compress, expand
@@ -27,3 +28,11 @@ def transpose(matrix: Csr) -> Csr:
     columns, order = matrix.indices.sort(stable=True)
     rows, values = expand(matrix.indptr, matrix.nnz)[order], gathered(matrix.values, order)
     return Csr(compress(columns, matrix.n_columns), rows, values, matrix.shape[0])
+
+
+def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
+    """Sort the entries by column. It waits once, for the number of columns."""
+    ascending, order = indices.sort(stable=True)
+    columns, counts = ascending.unique_consecutive(return_counts=True)
+    offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    return columns.long(), offsets, expand(indptr, len(indices))[order], order

@@ -21,9 +21,9 @@ def multiply(sparse: Csr, dense: Tensor, transposed: bool, trusted: bool) -> Ten
         )
     values, dense = alike(sparse.values, dense, ("sparse", "dense"))
     wide = dense if dense.ndim == 2 else dense[:, None] if dense.ndim == 1 else side_by_side(dense)
-    out = product(
-        sparse.indptr, sparse.indices, values, sparse.n_columns, wide, transposed, trusted
-    )
+    by_column = not wide.is_contiguous() and wide.stride(0) == 1
+    indptr, indices, _, n_columns = sparse
+    out = product(indptr, indices, values, n_columns, wide, transposed, trusted, by_column, False)
     if dense.ndim <= 2:
         return out if dense.ndim == 2 else out[:, 0]
     return out.view(shape[0], *dense.shape[:-2], dense.shape[-1]).movedim(0, -2).contiguous()

@@ -10,8 +10,10 @@ from numba import int64, prange
 from torch import Tensor
 
 from jitsparse._ops import structure
+from jitsparse._ops.matmul import blocked
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.matmul.tiles import AHEAD, TILE_BYTES, gather_tile, scatter_tile
+from jitsparse._ops.unique import unique
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parts_for, share
 from jitsparse._runtime.interop import DTYPES, to_numpy, to_torch
@@ -23,6 +25,13 @@ ENTRIES_PER_SUM = 4  # the fewest for each row of the result that pay for one th
 def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     """Return `A @ dense`."""
     width = dense.shape[1]
+    if blocked.pays(pattern, dense):
+        packable = dense if dense.t().is_contiguous() else _contiguous_tensor(dense)
+        if (result := blocked.product(pattern, _contiguous(values), packable)) is not None:
+            return result
+    if not dense.is_contiguous() and _touches_few(pattern):  # copy only the rows that are needed
+        columns, pattern = _compact(pattern)
+        dense = dense[columns]
     out, parts = memory.empty((pattern.shape[0], width), dense.dtype), _parts(pattern, width)
     ends = np.zeros((2 * parts, width), DTYPES[_summed_in(dense)])
     end_rows = np.empty(2 * parts, np.int64)
@@ -30,8 +39,35 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     return to_torch(out)
 
 
-def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
-    """Return `A.T @ dense`.
+def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor, by_column: bool) -> Tensor:
+    """Return `A.T @ dense`, stored `by_column` if that comes cheaper than a copy afterwards."""
+    if blocked.pays(pattern, dense):
+        operands = _contiguous(values), _contiguous_tensor(dense)
+        if (result := blocked.transposed_product(pattern, *operands, by_column)) is not None:
+            return result
+    if not (by_column and _touches_few(pattern)):
+        return _scattered(pattern, values, dense)
+    columns, compact = _compact(pattern)
+    out = to_torch(np.zeros((dense.shape[1], pattern.shape[1]), DTYPES[dense.dtype]))
+    return out.index_copy_(1, columns, _scattered(compact, values, dense).t()).t()
+
+
+def _touches_few(pattern: Pattern) -> bool:
+    return 2 * len(pattern.indices) < pattern.shape[1]
+
+
+def _compact(pattern: Pattern) -> tuple[Tensor, Pattern]:
+    """Return the columns that have entries, and the pattern without the others."""
+    columns, indices = unique(pattern.indices, return_inverse=True)
+    if len(columns) and not (columns[0] >= 0 and columns[-1] < pattern.shape[1]):
+        pattern.explain()
+    structure.sound_indptr(pattern.indptr, pattern.indices, pattern.trusted)
+    shape = pattern.shape[0], len(columns)
+    return columns.long(), Pattern(pattern.indptr, indices.to(pattern.indices.dtype), shape, False)
+
+
+def _scattered(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
+    """Return `A.T @ dense`, stored by row.
 
     Threads share out the tiles of a wide result. Beyond that, each team of them takes some of the
     entries, and adds into its own copy. Where those copies would outweigh the work, as in a large
@@ -44,8 +80,8 @@ def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tenso
     if teams * team < parts and pattern.trusted:
         transposed, order = pattern.transposed()
         return product(transposed, values.index_select(0, order), dense)
-    out = memory.on_a_line((n_columns, width), summed_in)
-    copies = memory.on_a_line((teams - 1, n_columns, width), summed_in)
+    out = memory.cache_aligned((n_columns, width), summed_in)
+    copies = memory.cache_aligned((teams - 1, n_columns, width), summed_in)
     _run(_scatter, teams * team, pattern, _contiguous(values), _contiguous(dense), copies, out)
     result = to_torch(out)
     for copy in copies:
@@ -71,11 +107,13 @@ def _parts(pattern: Pattern, width: int) -> int:
 
 
 def _contiguous(dense: Tensor) -> np.ndarray:
+    return to_numpy(_contiguous_tensor(dense))
+
+
+def _contiguous_tensor(dense: Tensor) -> Tensor:
     if dense.is_contiguous():
-        return to_numpy(dense)
-    copy = memory.empty(tuple(dense.shape), dense.dtype)
-    to_torch(copy).copy_(dense)
-    return copy
+        return dense
+    return to_torch(memory.empty(tuple(dense.shape), dense.dtype)).copy_(dense.detach())
 
 
 def _run(function: Callable, parts: int, pattern: Pattern, *arrays: np.ndarray) -> None:

@@ -20,7 +20,7 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     return _product(pattern, values, dense)
 
 
-def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
+def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor, by_column: bool) -> Tensor:
     transposed, order = pattern.transposed()
     return _product(transposed, values.index_select(0, order), dense)
 

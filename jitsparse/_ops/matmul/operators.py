@@ -18,12 +18,22 @@ def _gradient_of_values(call: Call, grad: Tensor) -> Tensor:
     return sampled_product(call.indptr, call.indices, call.n_columns, left, right, call.trusted)
 
 
+def _gradient_of_dense(call: Call, grad: Tensor) -> Tensor:
+    layouts = {"dense_by_column": call.by_column, "by_column": call.dense_by_column}
+    return call.again(dense=grad, transposed=not call.transposed, **layouts)
+
+
+def _fake_product(call: Call) -> Tensor:
+    shape = _height(call), call.dense.shape[1]
+    return call.dense.new_empty(shape[::-1]).t() if call.by_column else call.dense.new_empty(shape)
+
+
 def _widen(call: Call, batched: set[str]) -> tuple[Tensor, int] | None:
     """Multiply by a batch of dense operands at once, side by side."""
     if batched != {"dense"}:
         return None
     count, _, width = call.dense.shape
-    result = call.again(dense=side_by_side(call.dense))
+    result = call.again(dense=side_by_side(call.dense), by_column=False)
     return result.view(_height(call), count, width), 1
 
 
@@ -34,33 +44,41 @@ def side_by_side(batch: Tensor) -> Tensor:
 
 
 @operator(
-    lambda a: a.dense.new_empty(_height(a), a.dense.shape[1]),
+    _fake_product,
     {
         "values": _gradient_of_values,
-        "dense": lambda a, grad: a.again(dense=grad, transposed=not a.transposed),
+        "dense": _gradient_of_dense,
     },
     _widen,
 )
 def product(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int,
-    dense: Tensor, transposed: bool, trusted: bool,
+    dense: Tensor, transposed: bool, trusted: bool, dense_by_column: bool, by_column: bool,
 ) -> Tensor:  # fmt: skip
-    """Return `A @ dense`, or `A.T @ dense`. `trusted` says that A comes from a `CSRMatrix`."""
+    """Return `A @ dense`, or `A.T @ dense`. `trusted` says that A comes from a `CSRMatrix`.
+
+    `by_column` stores the result column by column, and `dense_by_column` the gradient of `dense`,
+    so that the gradient of a transposed weight is born in the weight's own layout.
+    """
     pattern = _pattern(indptr, indices, n_columns, trusted)
     _check(values.shape == indices.shape and values.dtype == dense.dtype and dense.ndim == 2)
     _check(dense.shape[0] == pattern.shape[not transposed])
     backend = cuda if dense.is_cuda else cpu
-    return (backend.transposed_product if transposed else backend.product)(pattern, values, dense)
+    if transposed:
+        out = backend.transposed_product(pattern, values, dense, by_column)
+    else:
+        out = backend.product(pattern, values, dense)
+    return out.t().contiguous().t() if by_column else out
 
 
 @operator(
     lambda a: a.left.new_empty(a.indices.shape[0]),
     {
         "left": lambda a, grad: product(
-            a.indptr, a.indices, grad, a.n_columns, a.right, False, a.trusted
+            a.indptr, a.indices, grad, a.n_columns, a.right, False, a.trusted, False, False
         ),
         "right": lambda a, grad: product(
-            a.indptr, a.indices, grad, a.n_columns, a.left, True, a.trusted
+            a.indptr, a.indices, grad, a.n_columns, a.left, True, a.trusted, False, False
         ),
     },
 )

@@ -23,6 +23,11 @@ TILE_BYTES = VECTOR_BYTES * MOST_VECTORS
 AHEAD, STREAM_AHEAD = 16, 512  # entries
 
 
+def _add_scaled(b: ir.IRBuilder, total: ir.Value, scale: ir.Value, value: ir.Value) -> ir.Value:
+    fuse = ("contract",)
+    return b.fadd(total, b.fmul(scale, value, flags=fuse), flags=fuse)
+
+
 class _Tile:
     """Generates code for one sparse row and a tile covered by `count` vectors of `lanes`."""
 
@@ -44,11 +49,8 @@ class _Tile:
             array.write(self.b.add(at, offset), value, self.dtype)
 
     def add_scaled(self, totals: list, scale: ir.Value, vectors: list) -> list[ir.Value]:
-        fuse = ("contract",)
-        return [
-            self.b.fadd(total, self.b.fmul(scale, value, flags=fuse), flags=fuse)
-            for total, value in zip(totals, vectors, strict=True)
-        ]
+        pairs = zip(totals, vectors, strict=True)
+        return [_add_scaled(self.b, total, scale, value) for total, value in pairs]
 
     def each_entry(self, visit: Callable[[ir.Value, ir.Value, int], None], ways: int = 1) -> None:
         """Call `visit` with each value, its tile's place in `many`, and a turn in `range(ways)`."""
@@ -158,3 +160,64 @@ def _intrinsic(body: Callable[[_Tile], None]) -> Callable[..., bool]:
 gather_tile = _intrinsic(_Tile.gather)
 #: `many[column] += value * one` for each entry of a row.
 scatter_tile = _intrinsic(_Tile.scatter)
+
+
+def _block_intrinsic(scatters: bool) -> Callable[..., int]:
+    """Make a function for kernels that works on whole tiles, and returns the entry it stopped at.
+
+    It takes entries from `start` on while their columns lie among the `count` from `base`, and
+    stops at `stop`. `block` has a tile for each of those columns, and `tiles[row]` is held in
+    registers.
+    """
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, raw: Any) -> ir.Value:
+        indices, values, start, stop, block, base, count, tiles, row = operands(
+            context, b, signature, raw
+        )
+        dtype, lanes = block.dtype, VECTOR_BYTES // block.itemsize
+
+        def places(tile: ir.Value) -> list[ir.Value]:
+            first = b.mul(tile, I64(lanes * MOST_VECTORS))
+            return [b.add(first, I64(i * lanes)) for i in range(MOST_VECTORS)]
+
+        held = [cgutils.alloca_once_value(b, tiles.read(at, dtype, lanes)) for at in places(row)]
+        cursor = cgutils.alloca_once_value(b, start)
+        check, look, work, done = (
+            b.append_basic_block(n) for n in ("check", "look", "work", "done")
+        )
+        b.branch(check)
+        b.position_at_end(check)
+        entry = b.load(cursor)
+        b.cbranch(b.icmp_signed("<", entry, stop), look, done)
+        b.position_at_end(look)
+        column = b.sub(indices.read(entry, types.int64), base)
+        b.cbranch(b.icmp_unsigned("<", column, count), work, done)
+        b.position_at_end(work)
+        value = splat(b, values.read(entry, dtype), lanes)
+        for register, at in zip(held, places(column), strict=True):
+            ours, theirs = b.load(register), block.read(at, dtype, lanes)
+            if scatters:
+                block.write(at, _add_scaled(b, theirs, value, ours), dtype)
+            else:
+                b.store(_add_scaled(b, ours, value, theirs), register)
+        b.store(b.add(entry, I64(1)), cursor)
+        b.branch(check)
+        b.position_at_end(done)
+        if not scatters:
+            for register, at in zip(held, places(row), strict=True):
+                tiles.write(at, b.load(register), dtype)
+        return b.load(cursor)
+
+    def run(
+        _: Any, indices: Any, values: Any, start: Any, stop: Any,
+        block: Any, base: Any, count: Any, tiles: Any, row: Any,
+    ) -> Lowering:  # fmt: skip
+        return types.int64(indices, values, start, stop, block, base, count, tiles, row), generate
+
+    return intrinsic(run)
+
+
+#: `tiles[row] += sum(value * block[column - base])`
+gather_block = _block_intrinsic(scatters=False)
+#: `block[column - base] += value * tiles[row]` for each entry
+scatter_block = _block_intrinsic(scatters=True)

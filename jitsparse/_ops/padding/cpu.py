@@ -6,6 +6,7 @@ from numba import int64, prange
 from torch import Tensor
 
 from jitsparse._ops import structure
+from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._ops.unique.keys import CODES, Code, digit, encode
 from jitsparse._runtime import memory
@@ -15,8 +16,6 @@ from jitsparse._runtime.simd import bit_length, load, move, store, trailing_zero
 
 ADVICE = "Use a smaller length, or fewer rows."
 SHORT = 24  # entries; a row up to this long is sorted by insertion
-WIDEST_DIGIT = 11  # bits
-POSITION = (1 << 32) - 1  # the low half of an item; the high half holds 32 bits of its key
 
 
 def pad(matrix: Csr, length: int, keys: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -117,13 +116,8 @@ def _sort_descending(keys: np.ndarray, size: int, items: np.ndarray, counts: np.
             store(items, i, digit(highest, load(keys, position), shift + low) << 32 | position)
         if size <= SHORT:
             _insertion_sort(items, size)
-            continue
-        width = min(bits - low, 32)
-        passes = -(-width // min(bit_length(size), WIDEST_DIGIT))
-        step = -(-width // passes)
-        for bit in range(32, 32 + width, step):
-            _counting_pass(items, at, size - at, size, bit, min(step, 32 + width - bit), counts)
-            at = size - at
+        else:
+            at = sort_items(items, at, size, min(bits - low, 32), counts)
     return at
 
 
@@ -135,26 +129,3 @@ def _insertion_sort(items: np.ndarray, size: int) -> None:
             store(items, at, load(items, at - 1))
             at -= 1
         store(items, at, item)
-
-
-@helper
-def _counting_pass(
-    items: np.ndarray, source: int, target: int, size: int, bit: int, width: int, counts: np.ndarray
-) -> None:
-    """Move items from one half to the other, ordered stably by `width` of their bits."""
-    largest = (1 << width) - 1
-    for value in range(largest + 1):
-        store(counts, value, 0)
-    for i in range(source, source + size):
-        value = load(items, i) >> bit & largest
-        store(counts, value, load(counts, value) + 1)
-    total = 0
-    for value in range(largest + 1):
-        count = load(counts, value)
-        store(counts, value, total)
-        total += count
-    for i in range(source, source + size):
-        item = load(items, i)
-        place = load(counts, item >> bit & largest)
-        store(counts, item >> bit & largest, place + 1)
-        store(items, target + place, item)
