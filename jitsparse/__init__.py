@@ -7,7 +7,7 @@ from jitsparse._data.combinations import CombinationsDataset
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._data.loader import SparseLoader
 from jitsparse._io import load, save
-from jitsparse._nn import SparseLinear
+from jitsparse._nn import SparseAdam, SparseEmbeddingBag, SparseLinear
 from jitsparse._ops.combinations import (
     combinations,
     iter_combinations,
@@ -19,8 +19,10 @@ from jitsparse._ops.unique import unique
 __all__ = [
     "CSRMatrix",
     "CombinationsDataset",
+    "SparseAdam",
     "SparseCollate",
     "SparseDataset",
+    "SparseEmbeddingBag",
     "SparseLinear",
     "SparseLoader",
     "as_csr",

@@ -8,8 +8,10 @@ import numpy as np
 import scipy.sparse
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import jitsparse as js
+from tests.test_layers import batch, models, torch_adams
 
 
 def numbered(n):
@@ -29,6 +31,20 @@ def plain():
         )
     weights = np.arange(96) % 2
     yield "weights", epochs(js.SparseLoader(numbered(96), 8, weights=weights, distributed=True))
+
+
+def with_sparse_gradients():
+    """Train on this rank's batches under DDP, and by torch alone on those of both ranks."""
+    ours, theirs = models()
+    parallel, optimizer = DistributedDataParallel(ours), js.SparseAdam(ours.parameters(), 0.1)
+    references = torch_adams(theirs)
+    for step in range(20):
+        ours.zero_grad(), theirs.zero_grad()
+        parallel(batch(step + 100 * dist.get_rank())).square().sum().backward()
+        (sum(theirs(batch(step + 100 * rank)).square().sum() for rank in range(2)) / 2).backward()
+        for stepper in optimizer, *references:
+            stepper.step()
+    yield "error", (ours[0].weight - theirs[0].weight).abs().max().item()
 
 
 def with_accelerate():

@@ -63,6 +63,10 @@ def test_accelerates_seedable_sampler_shards_once_and_resumes(tmp_path):
         assert resumed == [epochs[0][2:], epochs[1][2:]]
 
 
+def test_ddp_averages_row_sparse_gradients(tmp_path):
+    assert max(job("with_sparse_gradients", tmp_path)["error"]) < 1e-9
+
+
 def test_ddp_resumed_mid_epoch_ends_with_the_unbroken_weights(tmp_path):
     X = random_csr(0, 2000)
     js.save(

@@ -24,7 +24,7 @@ def test_demo(name, least):
 
 
 @needs_data
-def test_a_linear_model_learns_banking77():
+def test_hashed_text_learns_banking77():
     pytest.importorskip("sklearn")
     files = DATA / "banking77" / "train.csv", DATA / "banking77" / "test.csv"
     assert accuracy(run("examples/text_classification.py", *files)) >= 0.86
@@ -35,6 +35,11 @@ def test_single_cell():
     pytest.importorskip("h5py")
     options = DATA / "pbmc68k_reduced_oldformat.h5ad", "--labels=bulk_labels", "--layer=raw"
     assert accuracy(run("examples/single_cell.py", *options, "--genes=500")) >= 0.7
+
+
+def test_the_recommender_beats_popularity():
+    model, popularity = map(float, re.findall(r": ([\d.]+)", run("examples/recommender.py")))
+    assert model > 1.5 * popularity > 0
 
 
 def test_tokenizer():

@@ -1,18 +1,22 @@
 """`SparseLinear`."""
 
+import functools
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from jitsparse._csr import is_sparse, matmul
+from jitsparse._nn.inputs import as_batch
+from jitsparse._runtime.interop import uncompiled
 
 
 class SparseLinear(nn.Linear):
-    """`torch.nn.Linear` for sparse input, with the same parameters, initialisation and results.
+    """A `torch.nn.Linear` that also takes sparse input, with the same parameters and results.
 
-    `weight` has the usual shape, ``(out_features, in_features)``, but is stored column by column,
-    so no step transposes it. Dense input works too.
+    Its gradient is dense. Where a batch touches few of the columns, use `SparseEmbeddingBag`.
 
     Parameters
     ----------
@@ -34,18 +38,52 @@ class SparseLinear(nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
+        _watched_layers().add(self)
 
-    def reset_parameters(self) -> None:
-        """Draw the parameters that `torch.nn.Linear` would draw from the same seed."""
-        self.weight.data = self.weight.data.contiguous()  # torch fills in memory order
-        super().reset_parameters()
-        self.weight.data = self.weight.data.t().contiguous().t()
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
+            if is_sparse(input):
+                weight = self.weight
+                out = matmul(as_batch(input, self, weight.shape[1]), weight.t())
+                out = out if self.bias is None else out + self.bias.to(out.dtype)
+                return out if len(input.shape) == 2 else out[0]
+        return nn.functional.linear(input, self.weight, self.bias)
 
-    def forward(self, input: Any) -> Tensor:
-        return self._forward_sparse(input) if is_sparse(input) else super().forward(input)
+    # Release 0.1 stored the weight column by column, and so did its optimizers their state.
 
-    def _forward_sparse(self, input: Any) -> Tensor:
-        if isinstance(input, Tensor) and input.ndim == 1:
-            return self._forward_sparse(input.unsqueeze(0))[0]
-        out = matmul(input, self.weight.t())
-        return out if self.bias is None else out.add_(self.bias)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _straighten(self)
+        _watched_layers().add(self)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        _straighten(self)  # with `assign=True`, the loaded tensor becomes the weight
+
+
+def _straighten(layer: SparseLinear) -> None:
+    for parameter in layer.parameters(recurse=False):
+        if not parameter.is_contiguous():
+            parameter.data = parameter.data.contiguous()
+
+
+@functools.cache
+def _watched_layers() -> weakref.WeakSet[SparseLinear]:
+    """Return the layers whose optimizer state is laid out like their weight before each step.
+
+    An optimizer keeps the strides of a state that it loads. A fused one then walks the memory of
+    the weight and the state side by side, and would pair the wrong elements without a word.
+    """
+    layers = weakref.WeakSet[SparseLinear]()
+
+    @uncompiled
+    def align_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for weight in (p for layer in list(layers) for p in layer.parameters(recurse=False)):
+            state = optimizer.state.get(weight, {})
+            for name, value in state.items():
+                alike = isinstance(value, Tensor) and value.shape == weight.shape
+                if alike and value.layout is torch.strided and value.stride() != weight.stride():
+                    state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+
+    register_optimizer_step_pre_hook(align_state)
+    return layers

@@ -1,0 +1,7 @@
+"""Layers that take sparse batches, and their optimizer."""
+
+from jitsparse._nn.adam import SparseAdam
+from jitsparse._nn.embedding import SparseEmbeddingBag
+from jitsparse._nn.linear import SparseLinear
+
+__all__ = ["SparseAdam", "SparseEmbeddingBag", "SparseLinear"]

@@ -1,0 +1,147 @@
+"""`SparseAdam`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.optimizer import ParamsT
+
+from jitsparse._ops.adam import Constants, update_rows
+from jitsparse._runtime import memory
+from jitsparse._runtime.interop import uncompiled
+
+#: What a state of torch's optimizers may bring along, and is then obeyed.
+_INHERITED = {"maximize": False, "weight_decay": 0, "amsgrad": False}
+
+
+class SparseAdam(torch.optim.Optimizer):
+    """Adam for a whole model, some of whose gradients may be row-sparse.
+
+    A row-sparse gradient gets the update of `torch.optim.SparseAdam`, which leaves all other rows
+    and their moments alone. A dense one gets that of `torch.optim.Adam`. `load_state_dict` takes
+    the state of either.
+
+    Parameters
+    ----------
+    params, lr, betas, eps
+        As for `torch.optim.Adam`.
+
+    Examples
+    --------
+    >>> model = torch.nn.Sequential(js.SparseEmbeddingBag(1000, 8), torch.nn.Linear(8, 1))
+    >>> optimizer, before = js.SparseAdam(model.parameters()), model[0].weight.clone()
+    >>> model(torch.eye(2, 1000).to_sparse()).sum().backward()
+    >>> optimizer.step()
+    >>> (model[0].weight != before).any(1).sum()
+    tensor(2)
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-08,
+    ) -> None:
+        if not (lr >= 0 and eps >= 0):
+            raise ValueError(f"lr and eps must not be negative; got {lr} and {eps}")
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers from 0 to below 1; got {betas}")
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps} | _INHERITED)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Bring a loaded state, which may be that of one of torch's optimizers, into our form."""
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group.update(_INHERITED | group)
+        for parameter, own in self.state.items():
+            for name, value in own.items():
+                own[name] = _count(value) if name == "step" else _zeros(parameter).copy_(value)
+
+    @uncompiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update all parameters that have gradients, and return what `closure` does."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        work = [(g, p) for g in self.param_groups for p in g["params"] if p.grad is not None]
+        for group, parameter in work:  # an error must not leave the model half updated
+            _check(group, parameter)
+        with torch.no_grad():
+            for group in self.param_groups:
+                trained = [p for p in group["params"] if p.grad is not None]
+                for parameter in trained:
+                    self._prepare(group, parameter)
+                    if parameter.grad.is_sparse:
+                        self._step_rows(group, parameter)
+                self._step_dense(group, [p for p in trained if not p.grad.is_sparse])
+        return loss
+
+    def _prepare(self, group: dict[str, Any], parameter: Tensor) -> None:
+        state = self.state[parameter]
+        if not state:
+            state["step"] = _count(0)
+            for name in "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]:
+                state[name] = _zeros(parameter)
+
+    def _step_rows(self, group: dict[str, Any], parameter: Any) -> None:
+        state, (beta1, beta2) = self.state[parameter], map(float, group["betas"])
+        step = state["step"].item() + 1
+        size = float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+        constants = Constants(
+            1 - beta1, 1 - beta2, group["eps"], size, -1 if group["maximize"] else 1
+        )
+        update_rows(parameter, state["exp_avg"], state["exp_avg_sq"], parameter.grad, constants)
+        state["step"] += 1
+
+    def _step_dense(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        states, grads = [self.state[p] for p in parameters], [p.grad for p in parameters]
+        moments = [
+            [state[name] for state in states if name in state]
+            for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+        ]
+        has_complex = any(p.is_complex() for p in parameters)
+        # On the CPU torch does not choose its fused kernel, which needs one layout throughout.
+        plain = all(t.is_cpu and t.is_contiguous() for t in (*parameters, *grads, *moments[0]))
+        adam(
+            parameters, grads, moments[0], moments[1], moments[2], [s["step"] for s in states],
+            fused=(plain and not has_complex) or None,
+            has_complex=has_complex,
+            decoupled_weight_decay=group.get("decoupled_weight_decay", False),
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in ("lr", "eps", *_INHERITED)},
+        )  # fmt: skip
+
+
+def _check(group: dict[str, Any], parameter: Any) -> None:
+    grad = parameter.grad
+    if grad.layout is torch.strided:
+        return
+    described = f"a parameter of shape {tuple(parameter.shape)}"
+    if not (grad.is_sparse and grad.sparse_dim() == 1 and parameter.layout is torch.strided):
+        raise ValueError(
+            f"SparseAdam takes dense gradients, and COO ones that are sparse in their rows only. "
+            f"But {described} has a {grad.layout} one with {grad.sparse_dim()} sparse dimensions"
+        )
+    if not parameter.is_floating_point():
+        raise TypeError(f"sparse gradients must be real floats, but {described} is {grad.dtype}")
+    if group["weight_decay"] or group["amsgrad"]:
+        raise ValueError(
+            f"weight_decay and amsgrad need dense gradients, but {described} has a sparse one; "
+            "put it in a group without them"
+        )
+
+
+def _count(step: Any) -> Tensor:
+    return torch.tensor(float(step), dtype=torch.float32, device="cpu")
+
+
+def _zeros(parameter: Tensor) -> Tensor:
+    """Return a moment. A large one lies in huge pages, where scattered rows are found sooner."""
+    large = parameter.is_cpu and parameter.nbytes >= memory.FRESH
+    if large and parameter.is_floating_point() and parameter.is_contiguous():
+        return memory.as_result(memory.empty(tuple(parameter.shape), parameter.dtype))
+    return torch.zeros_like(parameter)

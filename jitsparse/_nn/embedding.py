@@ -1,0 +1,69 @@
+"""`SparseEmbeddingBag`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jitsparse._csr import apply_product, is_sparse
+from jitsparse._nn.inputs import as_batch
+from jitsparse._ops.matmul import multiply
+from jitsparse._ops.matmul.row_sparse import multiply_rows
+from jitsparse._ops.structure import Csr
+
+
+class SparseEmbeddingBag(nn.EmbeddingBag):
+    """``x @ weight`` for a sparse batch `x`, whose gradient holds only the rows that `x` touches.
+
+    It has the parameter, initialisation and `state_dict` of ``nn.EmbeddingBag(mode="sum")``. Like
+    that layer, it computes in the type of its weight under `torch.autocast`.
+
+    Parameters
+    ----------
+    num_embeddings : int
+        The number of columns of a batch.
+    embedding_dim : int
+    sparse : bool
+        Make the gradient a coalesced, row-sparse COO tensor, for `SparseAdam` or torch's SGD,
+        Adagrad and SparseAdam. If False it is dense, for any optimizer.
+    device, dtype
+        Those of the weight.
+
+    Examples
+    --------
+    >>> layer = js.SparseEmbeddingBag(1000, 8)
+    >>> layer(torch.eye(2, 1000).to_sparse()).sum().backward()
+    >>> layer.weight.grad.indices()
+    tensor([[0, 1]])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        sparse: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        # DistributedDataParallel expects sparse gradients only from torch's own embedding classes.
+        super().__init__(
+            num_embeddings, embedding_dim, mode="sum", sparse=sparse, device=device, dtype=dtype
+        )
+
+    def forward(self, input: Any) -> Tensor:  # type: ignore[override]
+        if not is_sparse(input):
+            raise TypeError(
+                "SparseEmbeddingBag takes a sparse batch, not a dense one or a list of indices; "
+                f"got {type(input).__name__}"
+            )
+        weight = self.weight
+        out = apply_product(self._multiply, as_batch(input, self, weight.shape[0]), weight)
+        return out if len(input.shape) == 2 else out[0]
+
+    def _multiply(self, arrays: Csr, weight: Tensor, transposed: bool, trusted: bool) -> Tensor:
+        kind = weight.device.type
+        if torch.is_autocast_enabled(kind) and arrays.values.is_floating_point():
+            arrays = arrays._replace(values=arrays.values.to(weight.dtype))
+        with torch.autocast(kind, enabled=False):  # it would copy the whole weight
+            return (multiply_rows if self.sparse else multiply)(arrays, weight, transposed, trusted)
