@@ -14,7 +14,17 @@ from benchmarks import report
 from benchmarks.harness import Options
 from jitsparse._config import describe
 
-SUITES = ["loading", "batches", "unique", "combinations", "matmul", "files", "cold", "footprint"]
+SUITES = [
+    "loading",
+    "batches",
+    "unique",
+    "combinations",
+    "matmul",
+    "training",
+    "files",
+    "cold",
+    "footprint",
+]
 PEERS = ["pandas", "fastremap", "scDataset", "anndata"]
 RESULTS = Path(__file__).with_name("results.json")
 

@@ -36,7 +36,7 @@ def anonymous(*arguments):
     return peak
 
 
-def _peak(call):
+def peak(call):
     """Return how many MB a second call adds to the process at its height."""
     call()
     Path("/proc/self/clear_refs").write_text("5")
@@ -63,19 +63,19 @@ def peaks(scale):
     for name in UNIQUE:
         x = torch.from_numpy(workloads.keys(name, int(10**7 * scale)))
         for function in js.unique, torch.unique:
-            yield _peak(lambda f=function, x=x: f(x, return_inverse=True))
+            yield peak(lambda f=function, x=x: f(x, return_inverse=True))
 
     items = torch.arange(int(5000 * scale))
-    yield _peak(lambda: js.combinations(items))
+    yield peak(lambda: js.combinations(items))
     yield js.combinations(items).nbytes / 1e6 + SLACK
 
     X, width = workloads.product("uniform", scale)
     A, B = peers.wrap(X, "csr"), torch.ones(X.shape[1], width)
-    yield _peak(lambda: js.matmul(A, B))
+    yield peak(lambda: js.matmul(A, B))
     yield js.matmul(A, B).nbytes / 1e6 + SLACK
 
     loader = js.SparseLoader(js.SparseDataset(X, np.arange(X.shape[0])), 1024, shuffle=True)
-    yield _peak(lambda: sum(1 for _ in loader))
+    yield peak(lambda: sum(1 for _ in loader))
     yield (5 * X.shape[0] + 2 * GROUP_BYTES) / 1e6 + SLACK
 
 
@@ -85,7 +85,7 @@ def orders(scale):
     dataset, weights = range(size), np.ones(size, np.float32)
     for options in ORDERS.values():
         options = {k: weights if v is ... else v for k, v in options.items()}
-        yield 1e6 * _peak(lambda o=options: next(iter(js.SparseLoader(dataset, 1024, **o)))) / size
+        yield 1e6 * peak(lambda o=options: next(iter(js.SparseLoader(dataset, 1024, **o)))) / size
     yield 1e3 * seconds(lambda: next(iter(js.SparseLoader(dataset, 1024))))
 
 

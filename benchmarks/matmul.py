@@ -1,4 +1,4 @@
-"""`matmul`, given the same torch CSR tensor as its peers, and one whole training epoch."""
+"""`matmul`, given the same torch CSR tensor as its peers."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from benchmarks.harness import LIMIT, OURS, race, same
 BACKWARD = {
     "banded": {"torch.sparse.mm": 10},
     "uniform": {"torch.sparse.mm": 10},
-    "layer": {"torch.sparse.mm": 5, "dense": 2},
+    "layer": {"torch.sparse.mm": 6, "dense": 2},
 }
 
 
@@ -27,13 +27,13 @@ def run(options):
     for name in "banded", "uniform", "skewed", "layer":
         X, width = workloads.product(name, options.scale)
         A = peers.wrap(X, "csr")
-        yield forward(options, name, A, width, {"torch.mm": 2, "embedding_bag": 1.15})
+        targets = {"torch.mm": 2, "embedding_bag": 1.6 if name == "layer" else 1.15}
+        yield forward(options, name, A, width, targets)
         if name in BACKWARD:
             yield backward(options, name, A, width, BACKWARD[name])
         if name in ("uniform", "layer"):
             for other in 1, 7, 33, 512:
                 yield forward(options, f"{name}, width {other}", A, other, {"torch.mm": 1})
-    yield _epoch(options)
 
 
 def forward(options, case, A, width, targets):
@@ -54,6 +54,7 @@ def backward(options, case, A, width, targets):
     B = torch.randn(A.shape[1], width, device=A.device, requires_grad=True)
     grad = torch.randn(A.shape[0], width, device=A.device)
     operands = {OURS: (js.matmul, A), "torch.sparse.mm": (torch.sparse.mm, A)}
+    operands["embedding_bag"] = bag, A
     if "dense" in targets:
         operands["dense"] = torch.mm, A.to_dense()
     calls = {
@@ -62,32 +63,3 @@ def backward(options, case, A, width, targets):
     }
     same(calls[OURS](), calls["torch.sparse.mm"]())
     return race(options, "backward", case, calls, targets)
-
-
-def _epoch(options):
-    X = workloads.matrix("cells", options.scale)
-    y = np.arange(X.shape[0]) % 10
-
-    def training(loader, first, apply):
-        second = torch.nn.Linear(128, 10)
-        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], 1e-4)
-
-        def epoch():
-            for x, labels in loader:
-                optimizer.zero_grad()
-                functional.cross_entropy(second(apply(x).relu()), labels).backward()
-                optimizer.step()
-
-        return epoch
-
-    ours, plain = js.SparseLinear(X.shape[1], 128), torch.nn.Linear(X.shape[1], 128)
-    table = torch.nn.ParameterList([plain.weight.detach().T.contiguous(), torch.zeros(128)])
-    loader = js.SparseLoader(js.SparseDataset(X, y), 1024, shuffle=True, layout="csr")
-    calls = {
-        OURS: training(loader, ours, ours),
-        "SciPy + nn.Linear": training(peers.tuned_scipy(X, y, 1024, "dense"), plain, plain),
-        "SciPy + embedding_bag": training(
-            peers.tuned_scipy(X, y, 1024, "csr"), table, lambda x: bag(x, table[0]) + table[1]
-        ),
-    }
-    return race(options, "epoch", "cells, 20,000 → 128 → 10", calls)

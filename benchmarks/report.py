@@ -16,6 +16,7 @@ BARS = [
     ("loader", "table → coo", "tuned SciPy", "Loader, 800,000 × 300"),
     ("loader", "cells → coo", "tuned SciPy", "Loader, 50,000 × 20,000"),
     ("mapped", "cells → coo", "scDataset", "Loader from a file, 50,000 × 20,000"),
+    ("training", "hashed text, Adam, batches of 1,024", "nn.EmbeddingBag", "A step on hashed text"),
     ("forward", "uniform", "torch.mm", "matmul, 25 million entries"),
     ("backward", "uniform", "torch.sparse.mm", "matmul with backward"),
     ("unique", "ids-1e5", "torch", "unique, 10⁷ ids"),

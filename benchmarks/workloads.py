@@ -31,6 +31,17 @@ def matrix(name, scale=1.0):
     return even_rows(int(n_rows * scale), n_columns, length)
 
 
+def hashed_text(n_rows, n_columns=2**20):
+    """Return rows of 100 draws from Zipf(1.1), scattered over the columns."""
+    ranks = np.random.default_rng(0).zipf(1.1, 100 * n_rows).astype(np.uint64)
+    columns = (ranks * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % np.uint64(n_columns)
+    indptr = np.arange(n_rows + 1, dtype=np.int32) * 100
+    counts = np.ones(len(ranks), np.float32), columns.astype(np.int32), indptr
+    X = scipy.sparse.csr_array(counts, shape=(n_rows, n_columns))
+    X.sum_duplicates()
+    return X
+
+
 def whole_counts(X):
     """Return a matrix like `X` whose values are small counts, stored as float32."""
     counts = np.random.default_rng(0).geometric(0.4, X.nnz).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Classify texts from their TF-IDF vectors.
+"""Classify texts from their hashed words and word pairs, with no vocabulary.
 
     python examples/text_classification.py train.csv test.csv
 
@@ -9,10 +9,13 @@ import csv
 import sys
 
 import torch
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.preprocessing import LabelEncoder
 
 import jitsparse as js
+
+COLUMNS, WIDTH = 2**20, 64
+BATCHES = {"batch_size": 256, "layout": "matrix", "dtype": torch.float32}
 
 
 def read(path):
@@ -22,22 +25,27 @@ def read(path):
 
 def main(train_path, test_path):
     (texts, labels), (test_texts, test_labels) = read(train_path), read(test_path)
-    tfidf, codes = TfidfVectorizer(), LabelEncoder()
-    train = js.SparseDataset(tfidf.fit_transform(texts), codes.fit_transform(labels))
-    test = js.SparseDataset(tfidf.transform(test_texts), codes.transform(test_labels))
+    hashing, codes = HashingVectorizer(n_features=COLUMNS, ngram_range=(1, 2)), LabelEncoder()
+    train = js.SparseDataset(hashing.transform(texts), codes.fit_transform(labels))
+    test = js.SparseDataset(hashing.transform(test_texts), codes.transform(test_labels))
 
     torch.manual_seed(0)
-    model = js.SparseLinear(len(tfidf.vocabulary_), len(codes.classes_))
-    optimizer = torch.optim.Adam(model.parameters(), 0.03)
-    loader = js.SparseLoader(train, batch_size=256, shuffle=True, dtype=torch.float32)
-    for _ in range(6):
+    words = js.SparseEmbeddingBag(COLUMNS, WIDTH)
+    torch.nn.init.zeros_(words.weight)  # so that a word which training never saw counts for nothing
+    model = torch.nn.Sequential(
+        words, torch.nn.Dropout(0.5), torch.nn.Linear(WIDTH, len(codes.classes_))
+    )
+    optimizer = js.SparseAdam(model.parameters(), 0.01)
+    loader = js.SparseLoader(train, shuffle=True, **BATCHES)
+    for _ in range(8):
         for x, y in loader:
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(x), y).backward()
             optimizer.step()
 
+    model.eval()
     with torch.no_grad():
-        batches = js.SparseLoader(test, batch_size=1024, dtype=torch.float32)
+        batches = js.SparseLoader(test, **BATCHES)
         right = sum(int((model(x).argmax(1) == y).sum()) for x, y in batches)
     print(f"test accuracy: {right / len(test):.3f}")
 

@@ -1,0 +1,136 @@
+"""Whole steps of a two-layer classifier: loading, forward, backward and the optimizer."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import nn, optim
+
+import jitsparse as js
+from benchmarks import footprint, peers, workloads
+from benchmarks.harness import OURS, Figure, race, same
+
+WIDTH, CLASSES, STEPS = 128, 10, 8
+BAG = "nn.EmbeddingBag"
+
+
+class TorchBag(nn.EmbeddingBag):
+    def __init__(self, n_columns, sparse):
+        super().__init__(n_columns, WIDTH, mode="sum", sparse=sparse, include_last_offset=True)
+
+    def forward(self, x):
+        return super().forward(x.col_indices(), x.crow_indices(), x.values())
+
+
+class Training:
+    """Calling it trains for one epoch."""
+
+    def __init__(self, loader, first, make_optimizers):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(first, nn.ReLU(), nn.Linear(WIDTH, CLASSES))
+        self.loader, self.optimizers = loader, make_optimizers(self.model)
+
+    def __call__(self):
+        for x, y in self.loader:
+            self.step(x, y)
+
+    def step(self, x, y):
+        self.model.zero_grad()
+        (loss := nn.functional.cross_entropy(self.model(x), y)).backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return loss.detach()
+
+
+def _sparse_adam(model):
+    return [js.SparseAdam(model.parameters())]
+
+
+def _torch_adams(model):
+    return [optim.SparseAdam(model[0].parameters()), optim.Adam(model[2].parameters(), fused=True)]
+
+
+def _sgd(model):
+    return [optim.SGD(model.parameters(), 1e-3)]
+
+
+def _fused_adam(model):
+    return [optim.Adam(model.parameters(), 1e-4, fused=True)]
+
+
+def _ours(X, size):
+    dataset = js.SparseDataset(X, np.arange(X.shape[0]) % CLASSES)
+    return js.SparseLoader(dataset, size, shuffle=True, layout="matrix")
+
+
+def _theirs(X, size, layout="csr"):
+    return peers.tuned_scipy(X, np.arange(X.shape[0]) % CLASSES, size, layout)
+
+
+def _race(options, case, X, trainings, targets):
+    """Check that all contenders reach the same loss on one batch, then time their epochs."""
+    y, losses = torch.arange(64) % CLASSES, []
+    for training in trainings.values():
+        x = peers.wrap(X[:64], "dense" if type(training.model[0]) is nn.Linear else "csr")
+        losses.append([training.step(x, y) for _ in range(2)][-1])
+        same(losses[0], losses[-1])
+    steps = {name: len(training.loader) for name, training in trainings.items()}
+    return race(options, "training", case, trainings, targets, steps, rounds=5)
+
+
+def run(options):
+    n_columns = 2**12 if options.quick else 2**20
+    for size, ours, theirs, name, target in (
+        (256, _sparse_adam, _torch_adams, "Adam", 4),
+        (1024, _sparse_adam, _torch_adams, "Adam", 4),
+        (1024, _sgd, _sgd, "SGD", 1.3),
+    ):
+        X = workloads.hashed_text(STEPS * size, n_columns)
+        layer, bag = js.SparseEmbeddingBag(n_columns, WIDTH), TorchBag(n_columns, sparse=True)
+        bag.load_state_dict(layer.state_dict())
+        trainings = {
+            OURS: Training(_ours(X, size), layer, ours),
+            BAG: Training(_theirs(X, size), bag, theirs),
+        }
+        yield _race(
+            options, f"hashed text, {name}, batches of {size:,}", X, trainings, {BAG: target}
+        )
+    yield from _wider(options, n_columns)
+    yield from _cells(options)
+
+
+def _wider(options, n_columns):
+    trainings = {
+        n: Training(
+            _ours(workloads.hashed_text(STEPS * 1024, n), 1024),
+            js.SparseEmbeddingBag(n, WIDTH),
+            _sparse_adam,
+        )
+        for n in (n_columns, 4 * n_columns)
+    }
+    narrow, wide = race(options, "", "", trainings).ms.values()
+    yield Figure("wider", "time of a step at 2²² columns over that at 2²⁰", wide / narrow, "×", 1.5)
+    weight = 4 * n_columns * WIDTH * 4 / 1e6
+    case = f"memory that steps at 2²² columns add, beside a weight of {weight:,.0f} MB"
+    yield Figure("wider", case, footprint.peak(trainings[4 * n_columns]), "MB", weight / 10)
+
+
+def _cells(options):
+    X = workloads.matrix("cells", options.scale)[: STEPS * 1024]
+    linear = nn.Linear(X.shape[1], WIDTH, bias=False)
+
+    def like_linear(layer):
+        layer.weight.data.copy_(linear.weight if isinstance(layer, nn.Linear) else linear.weight.T)
+        return layer
+
+    for name, layer in {
+        "SparseLinear": js.SparseLinear(X.shape[1], WIDTH, bias=False),
+        "SparseEmbeddingBag": js.SparseEmbeddingBag(X.shape[1], WIDTH, sparse=False),
+    }.items():
+        bag = like_linear(TorchBag(X.shape[1], sparse=False))
+        trainings = {
+            OURS: Training(_ours(X, 1024), like_linear(layer), _fused_adam),
+            BAG: Training(_theirs(X, 1024), bag, _fused_adam),
+            "nn.Linear": Training(_theirs(X, 1024, "dense"), copy.deepcopy(linear), _fused_adam),
+        }
+        yield _race(options, f"cells, fused Adam, {name}", X, trainings, {BAG: 4, "nn.Linear": 4})
