@@ -176,7 +176,7 @@ def explain(indptr: Tensor, indices: Tensor, shape: tuple[int, int], trusted: bo
     """
     try:
         check_indptr(indptr, shape[0], len(indices))
-        check_range(indices, shape[1])
+        check_range(indices if indices.dtype.is_signed else indices.int(), shape[1])
         raise ValueError("the column indices of a row are not sorted and distinct")
     except ValueError as error:
         if not trusted:

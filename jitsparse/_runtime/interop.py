@@ -63,6 +63,14 @@ def common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
         raise TypeError(f"no one type holds {', '.join(map(str, set(dtypes)))}") from error
 
 
+def lossless_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    """Return the type to which NumPy promotes `dtypes`. torch's would round int32 to float32."""
+    if len(set(dtypes)) == 1 or not all(dtype in DTYPES for dtype in dtypes):
+        return common_dtype(dtypes)
+    seen = {np.dtype(np.float32) if dtype in HALVES else DTYPES[dtype] for dtype in dtypes}
+    return getattr(torch, np.result_type(*seen).name)
+
+
 def movable(tensor: Tensor) -> Tensor:
     """View wide unsigned integers, which torch can hardly index or add, as signed ones."""
     if tensor.dtype in _WIDE_UNSIGNED:

@@ -10,7 +10,7 @@ import os
 import sys
 import weakref
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ class MappedFile:
     changes the file. A system that will not overcommit memory for that gets a read-only map.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         status = os.fstat(file.fileno())
         self.path, self.size, self.stamp = Path(file.name).resolve(), status.st_size, stamp(status)
         try:
@@ -49,7 +49,7 @@ class MappedFile:
         _addresses[slice(*(bisect.bisect_left(_addresses, end) for end in ends))] = [self.address]
         _files[self.address] = self
 
-    def _map(self, file: BinaryIO, writable: bool) -> int:
+    def _map(self, file: IO[bytes], writable: bool) -> int:
         if os.name != "posix":
             self._array = np.memmap(file, np.uint8, "c" if writable else "r")
             return self._array.ctypes.data

@@ -289,7 +289,8 @@ def ascends(_: Any, array: Any, index: Any, lanes: Any) -> Lowering:
         these, following = (
             array.read(i, array.dtype, count) for i in (index, b.add(index, I64(1)))
         )
-        mask = b.bitcast(b.icmp_signed(">=", these, following), ir.IntType(count))
+        compare = b.icmp_signed if array.dtype.signed else b.icmp_unsigned
+        mask = b.bitcast(compare(">=", these, following), ir.IntType(count))
         return b.icmp_unsigned("==", mask, mask.type(0))
 
     return types.boolean(array, index, lanes), generate

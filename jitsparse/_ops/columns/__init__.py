@@ -24,7 +24,7 @@ def take_columns(
     """Return the matrix of the columns that numbers or a mask name, or else of `range(*span)`."""
     matrix = rearranging.plain(indptr, indices, values, n_columns)
     choice = choice_of(range(*span) if columns is None else columns, n_columns)
-    by_search = values.is_cuda or max(n_columns, len(choice.columns)) > LARGEST_TABLE
+    by_search = values.is_cuda or max(n_columns, choice.width) > LARGEST_TABLE
     if by_search and not values.is_cuda:
         matrix.verify()
     return rearranging.as_arrays((cuda if by_search else cpu).take_columns(matrix, choice), matrix)

@@ -26,19 +26,26 @@ class Tables(NamedTuple):
 
 
 class Choice:
-    """Checked `columns` out of `n_columns`, in any order and with any repeats."""
+    """Checked `columns` out of `n_columns`, in any order and with any repeats.
 
-    def __init__(self, columns: np.ndarray, n_columns: int) -> None:
-        self.columns, self.n_columns = columns, n_columns
-        self.places = np.argsort(columns, kind="stable")  # in the order of their columns
+    They go to `places` among `width`, by default one after another.
+    """
+
+    def __init__(
+        self, columns: np.ndarray, n_columns: int, places: Any = None, width: int | None = None
+    ) -> None:
+        order = np.argsort(columns, kind="stable")
+        self.n_columns, self.width = n_columns, len(columns) if width is None else width
+        self.ascending, self.places = columns[order], order if places is None else places[order]
         self.is_ascending = bool((columns[1:] > columns[:-1]).all())
+        self.has_repeats = bool((self.ascending[1:] == self.ascending[:-1]).any())
         self._uploaded: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
     @functools.cached_property
     def tables(self) -> Tables:
-        places, ascending = self.places, self.columns[self.places]
-        dtype = np.int16 if len(places) < 2**15 else np.int32
-        first, following = np.full(self.n_columns, -1, dtype), np.full(len(places), -1, dtype)
+        places, ascending = self.places, self.ascending
+        dtype = np.int16 if self.width < 2**15 else np.int32
+        first, following = np.full(self.n_columns, -1, dtype), np.full(self.width, -1, dtype)
         repeats = np.flatnonzero(ascending[1:] == ascending[:-1])
         following[places[repeats]] = places[repeats + 1]
         first[np.delete(ascending, repeats + 1)] = np.delete(places, repeats + 1)
@@ -51,7 +58,7 @@ class Choice:
     def sorted_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return the columns in ascending order, and the place of each."""
         if device not in self._uploaded:
-            arrays = self.columns[self.places], self.places
+            arrays = self.ascending, self.places
             ascending, places = (upload(to_torch(array), device) for array in arrays)
             self._uploaded[device] = ascending, places
         return self._uploaded[device]

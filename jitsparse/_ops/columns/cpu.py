@@ -1,6 +1,7 @@
 """Numba kernels that choose columns and transpose."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +12,13 @@ from jitsparse._ops import structure
 from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
 from jitsparse._ops.rearranging import result_index
+from jitsparse._ops.rows import Request
+from jitsparse._ops.rows.cpu import entries_of, launch
+from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, WIDTH, Stack
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share_rows
-from jitsparse._runtime.interop import SIGNED, as_words, index_dtype, to_numpy, to_torch
+from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share, share_rows
+from jitsparse._runtime.interop import DTYPES, SIGNED, as_words, index_dtype, to_numpy, to_torch
 from jitsparse._runtime.simd import bit_length, load, move, prefetch, store, trailing_zeros
 
 AHEAD = 512  # entries
@@ -31,7 +35,7 @@ def take_columns(matrix: Csr, choice: Choice) -> Csr:
         for arrays in zip(*pieces, strict=True)
     )
     offsets = to_torch(_accumulated(lengths))
-    return Csr(offsets, to_torch(indices), to_torch(values), len(choice.columns))
+    return Csr(offsets, to_torch(indices), to_torch(values), choice.width)
 
 
 def _take(matrix: Csr, indptr: np.ndarray, choice: Choice) -> tuple[np.ndarray, ...]:
@@ -45,16 +49,48 @@ def _take(matrix: Csr, indptr: np.ndarray, choice: Choice) -> tuple[np.ndarray, 
     )
     if fault[0]:
         matrix.explain()
+    _, indices, values = _packed(choice, places, kept, starts, stops, lengths, result_index(matrix))
+    return lengths, indices, values.view(DTYPES[matrix.values.dtype])
+
+
+def gather_columns(
+    stack: Stack, choice: Choice, shifts: np.ndarray, rows: np.ndarray, request: Request,
+    dtype: torch.dtype,
+) -> Csr | Tensor:  # fmt: skip
+    """Return rows of a stack, reading each entry once. No column may be chosen twice.
+
+    A member's columns are numbered from its shift in `choice`. A dense batch needs no sorting, so
+    it is returned as such.
+    """
+    spans, tables = stack.measure(rows), choice.tables
+    starts, nnz = spans[:-1, OFFSET].copy(), spans.item(-1, OFFSET)
+    places, kept = memory.empty((nnz,), SIGNED[tables.first.itemsize]), memory.empty((nnz,), dtype)
+    stops = starts.copy()
+    launch(_filter_spans, 2 * nnz, stack, spans, shifts, *tables[:2], places, kept, starts, stops)
+    if request.layout == "dense":
+        out, zeroed = memory.recycled((len(rows), choice.width), dtype)
+        arrays = places, as_words(kept), starts, stops, as_words(out), not zeroed
+        _spread(parts_for(nnz + out.size // 4), *arrays)
+        return to_torch(out)
+    index = torch.promote_types(stack.index_dtype, index_dtype(choice.width))
+    offsets, indices, values = _packed(choice, places, kept, starts, stops, stops - starts, index)
+    return Csr(to_torch(offsets), to_torch(indices), to_torch(values), choice.width)
+
+
+def _packed(
+    choice: Choice, places: np.ndarray, kept: np.ndarray, starts: np.ndarray, stops: np.ndarray,
+    lengths: np.ndarray, index: torch.dtype,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # fmt: skip
+    """Return the arrays of the canonical matrix whose rows lie filtered in `places` and `kept`."""
     offsets = _accumulated(lengths)
     size = int(offsets[-1])
-    indices = memory.empty((size,), result_index(matrix))
-    values = memory.empty((size,), matrix.values.dtype)
-    arguments = parts_for(8 * size), places, kept, starts, stops, offsets, indices, as_words(values)
+    indices, values = memory.empty((size,), index), memory.empty((size,), SIGNED[kept.itemsize])
+    arguments = parts_for(8 * size), places, as_words(kept), starts, stops, offsets, indices, values
     if choice.is_ascending:
         _pack(*arguments)
     else:
-        _pack_sorted(*arguments, tables.following, len(choice.columns))
-    return lengths, indices, values
+        _pack_sorted(*arguments, choice.tables.following, choice.width)
+    return offsets, indices, values.view(kept.dtype)
 
 
 def _accumulated(lengths: np.ndarray) -> np.ndarray:
@@ -76,6 +112,26 @@ def _wanted(is_chosen: np.ndarray, indices: np.ndarray, start: int, stop: int) -
     return bits
 
 
+@helper
+def _filter_row(
+    indices: Any, values: Any, start: int, stop: int, is_chosen: np.ndarray, first: np.ndarray,
+    places: np.ndarray, kept: np.ndarray, at: int,
+) -> int:  # fmt: skip
+    """Write a canonical row's chosen values and their first places from `at` on. Return the end."""
+    for block in range(start, stop, 64):
+        for k in range(0, 64, 16):  # the hardware loses track of scattered reads
+            prefetch(indices, block + AHEAD + k)
+            prefetch(values, block + AHEAD + k)
+        wanted = _wanted(is_chosen, indices, block, stop)
+        while wanted:
+            entry = block + trailing_zeros(wanted)
+            wanted &= wanted - 1
+            store(places, at, load(first, load(indices, entry)))
+            move(values, entry, kept, at, 1)
+            at += 1
+    return at
+
+
 @kernel
 def _filter(
     parts: int, indptr: In, indices: In, values: In, is_chosen: In, first: In, following: In,
@@ -90,23 +146,48 @@ def _filter(
             if not is_canonical_row(indices, start, stop, len(first)):
                 fault[0] = True
                 continue
-            for block in range(start, stop, 64):
-                for k in range(0, 64, 16):  # the hardware loses track of scattered reads
-                    prefetch(indices, block + AHEAD + k)
-                    prefetch(values, block + AHEAD + k)
-                wanted = _wanted(is_chosen, indices, block, stop)
-                while wanted:
-                    entry = block + trailing_zeros(wanted)
-                    wanted &= wanted - 1
-                    store(places, at, load(first, load(indices, entry)))
-                    move(values, entry, kept, at, 1)
-                    at += 1
+            at = _filter_row(indices, values, start, stop, is_chosen, first, places, kept, at)
             repeats = 0
             for i in range(begin, at if len(following) else begin):
                 place = load(following, load(places, i))
                 while place >= 0:
                     repeats, place = repeats + 1, load(following, place)
             starts[row], stops[row], lengths[row] = begin, at, at - begin + repeats
+
+
+@kernel
+def _filter_spans(
+    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
+    shifts: In, is_chosen: In, first: In, places: Out, kept: Out, starts: In, stops: Out,
+) -> None:  # fmt: skip
+    """Keep the chosen entries of rows of a stack, each row from its start on."""
+    for part in prange(parts):
+        types = index_type, value_type
+        first_row, last_row = share_rows(spans[:, OFFSET], part, parts)
+        for i in range(first_row, last_row):
+            member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
+            if members[member, KIND] != kind:
+                continue
+            indices, values = entries_of(members, spans, i, types)
+            if is_canonical_row(indices, 0, length, members[member, WIDTH]):
+                own, own_first = is_chosen[shifts[member] :], first[shifts[member] :]
+                stops[i] = _filter_row(
+                    indices, values, 0, length, own, own_first, places, kept, starts[i]
+                )
+            else:
+                fault[0] = member
+
+
+@kernel
+def _spread(parts: int, places: In, kept: In, starts: In, stops: In, out: Out, clear: bool) -> None:
+    n_rows, width = out.shape
+    for part in prange(parts):
+        first, last = share(n_rows, part, parts)
+        for row in range(first, last):
+            for column in range(clear * width):
+                store(out, row * width + column, 0)
+            for i in range(starts[row], stops[row]):
+                move(kept, i, out, row * width + load(places, i), 1)
 
 
 @kernel

@@ -1,11 +1,17 @@
 """Choosing columns and transposing in torch's own operations, which run on any device."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from jitsparse._ops.columns.choice import Choice
+from jitsparse._ops.rows import Request, cut
+from jitsparse._ops.rows.stack import MEMBER, Stack
 from jitsparse._ops.structure import Csr, compress, expand
-from jitsparse._runtime.interop import gathered
+from jitsparse._runtime.cuda import upload
+from jitsparse._runtime.interop import gathered, to_torch
 
 
 def take_columns(matrix: Csr, choice: Choice) -> Csr:
@@ -19,9 +25,9 @@ def take_columns(matrix: Csr, choice: Choice) -> Csr:
     entries = torch.repeat_interleave(copies, output_size=size)
     indices = places[(first - offsets[:-1])[entries] + torch.arange(size, device=device)]
     if not choice.is_ascending:
-        order = (expand(indptr, size) * len(places) + indices).argsort()
+        order = (expand(indptr, size) * choice.width + indices).argsort()
         indices, entries = indices[order], entries[order]
-    return Csr(indptr, indices, gathered(matrix.values, entries), len(places))
+    return Csr(indptr, indices, gathered(matrix.values, entries), choice.width)
 
 
 def transpose(matrix: Csr) -> Csr:
@@ -36,3 +42,14 @@ def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tens
     columns, counts = ascending.unique_consecutive(return_counts=True)
     offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
     return columns.long(), offsets, expand(indptr, len(indices))[order], order
+
+
+def gather_columns(
+    stack: Stack, choice: Choice, shifts: np.ndarray, rows: np.ndarray, request: Request,
+    dtype: torch.dtype,
+) -> Csr:  # fmt: skip
+    """Gather rows of a stack, and choose among their columns, numbered from each member's shift."""
+    batch: Any = next(cut(stack, rows, len(rows), Request("matrix", dtype)))
+    by_row = upload(to_torch(shifts[stack.measure(rows)[:-1, MEMBER]]), stack.device)
+    columns = batch.indices + by_row[expand(batch.indptr, batch.nnz)]
+    return take_columns(batch._replace(indices=columns), choice)

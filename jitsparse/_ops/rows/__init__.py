@@ -79,7 +79,7 @@ def cut(
 
 def cut_one(stack: Stack, rows: np.ndarray, request: Request) -> Any:
     """Return `rows` as one batch, for a caller that did not know them ahead."""
-    if stack.mapped.any():
+    if stack.is_mapped:
         readahead.announce_if_needed(stack.extents, rows)
     return next(cut(stack, rows, len(rows), request))
 

@@ -51,7 +51,7 @@ def copy(stack: Stack, spans: np.ndarray, size: int, indices: Block, values: Blo
     nnz = len(values)
     large = nnz >= STREAM_ENTRIES and nnz >= STREAM_LENGTH * len(spans)
     outputs = size, writable(indices), writable(values)
-    _run(_stream_rows if large else _copy_rows, 4 * nnz, stack, spans, *outputs)
+    launch(_stream_rows if large else _copy_rows, 4 * nnz, stack, spans, *outputs)
 
 
 def spread(stack: Stack, spans: np.ndarray, block: Block, zeroed: bool) -> None:
@@ -59,9 +59,9 @@ def spread(stack: Stack, spans: np.ndarray, block: Block, zeroed: bool) -> None:
     out = writable(block)
     work = 4 * int(spans[-1, OFFSET] - spans[0, OFFSET]) + out.size // 4
     if out.nbytes >= memory.FRESH and not zeroed and out[0].nbytes <= CACHED_ROW:
-        _run(_stream_dense_rows, work, stack, spans, out)
+        launch(_stream_dense_rows, work, stack, spans, out)
     else:
-        _run(_spread_rows, work, stack, spans, out, not zeroed)
+        launch(_spread_rows, work, stack, spans, out, not zeroed)
 
 
 def indptrs(spans: np.ndarray, size: int, dtype: torch.dtype) -> np.ndarray:
@@ -71,7 +71,8 @@ def indptrs(spans: np.ndarray, size: int, dtype: torch.dtype) -> np.ndarray:
     return out
 
 
-def _run(function: Callable, work: int, stack: Stack, spans: np.ndarray, *out: object) -> None:
+def launch(function: Callable, work: int, stack: Stack, spans: np.ndarray, *out: object) -> None:
+    """Run a kernel once for each kind of member, and raise if it meets a fault."""
     parts, members, fault = parts_for(work), stack.members(), np.array([-1])
     for kind, (index, value) in enumerate(stack.kinds):
         function(parts, members, spans, kind, _TYPES[index], _TYPES[value], fault, *out)
@@ -101,7 +102,7 @@ def _member(members: np.ndarray, spans: np.ndarray, i: int, column: int) -> int:
 
 
 @helper
-def _entries(members: np.ndarray, spans: np.ndarray, i: int, types: tuple) -> tuple[Any, Any]:
+def entries_of(members: np.ndarray, spans: np.ndarray, i: int, types: tuple) -> tuple[Any, Any]:
     """Return pointers to the columns and the values of row `i`."""
     start, (index, value) = load(spans, 3 * i + START), types
     return (
@@ -113,10 +114,10 @@ def _entries(members: np.ndarray, spans: np.ndarray, i: int, types: tuple) -> tu
 @helper
 def _look_ahead(members: np.ndarray, spans: np.ndarray, i: int, types: tuple) -> tuple[Any, Any]:
     """Fetch the head of a far row, and return the entries of a near one."""
-    indices, values = _entries(members, spans, min(i + FAR, len(spans) - 1), types)
+    indices, values = entries_of(members, spans, min(i + FAR, len(spans) - 1), types)
     prefetch(indices, 0)
     prefetch(values, 0)
-    return _entries(members, spans, min(i + NEAR, len(spans) - 1), types)
+    return entries_of(members, spans, min(i + NEAR, len(spans) - 1), types)
 
 
 @helper
@@ -144,7 +145,7 @@ def _copy_rows(
             near_indices, near_values = _look_ahead(members, spans, i, types)
             if _member(members, spans, i, KIND) != kind:
                 continue
-            indices, values = _entries(members, spans, i, types)
+            indices, values = entries_of(members, spans, i, types)
             number, rows, columns = _places(spans, i, size, coordinates)
             offset = _offset(spans, i)
             length = _offset(spans, i + 1) - offset
@@ -194,7 +195,7 @@ def _stream_rows(
             _look_ahead(members, spans, i, types)
             if _member(members, spans, i, KIND) != kind:
                 continue
-            indices, values = _entries(members, spans, i, types)
+            indices, values = entries_of(members, spans, i, types)
             number, rows, columns = _places(spans, i, size, coordinates)
             offset = _offset(spans, i)
             length = _offset(spans, i + 1) - offset
@@ -215,7 +216,7 @@ def _spread_row(
 ) -> bool:  # fmt: skip
     """Write `clear` zeros from `offset` on, then row `i` if it is canonical. Tell whether it is."""
     near_indices, near_values = _look_ahead(members, spans, i, types)
-    indices, values = _entries(members, spans, i, types)
+    indices, values = entries_of(members, spans, i, types)
     length = _offset(spans, i + 1) - _offset(spans, i)
     for column in range(clear):
         store(out, offset + column, 0)

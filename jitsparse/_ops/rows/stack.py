@@ -31,8 +31,14 @@ _INT32, _INT64 = np.empty(0, np.int32), np.empty(0, np.int64)
 class Stack:
     """CSR matrices on one device, whose rows are numbered from the first matrix to the last."""
 
-    def __init__(self, matrices: Sequence[Csr]) -> None:
-        self.matrices = matrices
+    def __init__(
+        self,
+        matrices: Sequence[Csr],
+        dtype: torch.dtype | None = None,
+        index_dtype: torch.dtype | None = None,
+    ) -> None:
+        """Batches get `dtype` and `index_dtype`, by default those that hold all members'."""
+        self.matrices, self._dtype = matrices, dtype
         if any(m.values.shape != m.indices.shape for m in matrices):
             raise ValueError(
                 "the matrix changed after as_csr: its indices and values differ in number"
@@ -40,10 +46,10 @@ class Stack:
         indptrs, indices, values, widths = zip(*matrices, strict=True)
         self._indptrs = Addresses(list(map(structure.on_host, indptrs)))
         self._indices, self._values = Addresses(indices), Addresses(values)
-        self.device, self.n_columns = values[0].device, widths[0]
+        self.device, self.n_columns = values[0].device, max(widths)
         pairs = [(m.indices.dtype, m.values.dtype) for m in matrices]
         self.kinds = list(dict.fromkeys(pairs))
-        self.index_dtype = common_dtype([index for index, _ in self.kinds])
+        self.index_dtype = index_dtype or common_dtype([index for index, _ in self.kinds])
         self._members = np.array([
             (0, 0, self.kinds.index(pair), m.n_columns, m.nnz, *(a.itemsize for a in m[:3]))
             for m, pair in zip(matrices, pairs, strict=True)
@@ -51,10 +57,11 @@ class Stack:
         self._starts = np.cumsum([0, *(m.shape[0] for m in matrices)])
         self.n_rows, self.nnz = int(self._starts[-1]), int(self._members[:, NNZ].sum())
         self.mapped = np.array([file_of(array) is not None for array in indices])
+        self.is_mapped = bool(self.mapped.any())
 
     def dtype(self, wanted: torch.dtype | None = None) -> torch.dtype:
         """Return `wanted`, or else the type that holds the values of all members."""
-        return wanted or common_dtype([value for _, value in self.kinds])
+        return wanted or self._dtype or common_dtype([value for _, value in self.kinds])
 
     def members(self) -> np.ndarray:
         """Return the table of members. Its addresses hold until the caller next yields."""

@@ -1,0 +1,64 @@
+"""Cutting batches out of a stack whose members' columns are chosen, reordered or lined up."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitsparse._ops.columns import cpu, cuda
+from jitsparse._ops.columns.choice import LARGEST_TABLE, Choice
+from jitsparse._ops.rows import Request, cut
+from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.interop import index_dtype
+
+
+class ColumnMap:
+    """For each member of a stack, which of its columns each column of a batch shows, or -1.
+
+    The members' columns are numbered end to end, which makes all of them one `Choice`. Members that
+    are mapped alike share their numbers.
+    """
+
+    def __init__(self, sources: Sequence[np.ndarray], widths: Sequence[int]) -> None:
+        firsts, shifts, total = dict[tuple[int, int], int](), [], 0
+        columns, places, is_ascending = [], [], True
+        for source, width in zip(sources, widths, strict=True):
+            if (id(source), width) not in firsts:
+                firsts[id(source), width] = total
+                places.append(np.flatnonzero(source >= 0))
+                columns.append(source[places[-1]] + total)
+                is_ascending &= bool((np.diff(columns[-1]) > 0).all())
+                total += width
+            shifts.append(firsts[id(source), width])
+        self.shifts = np.array(shifts)
+        self.choice = Choice(
+            np.concatenate(columns), total, np.concatenate(places), len(sources[0])
+        )
+        self.choice.is_ascending = is_ascending
+
+
+def cut_mapped(
+    stack: Stack, columns: ColumnMap, rows: np.ndarray, size: int, request: Request
+) -> Iterator[Any]:
+    """Yield `rows` in batches of `size`, with columns mapped. No rows make one empty batch."""
+    choice, dtype = columns.choice, stack.dtype(request.dtype)
+    by_table = max(choice.n_columns, choice.width) <= LARGEST_TABLE and not choice.has_repeats
+    gather = cpu.gather_columns if by_table and not on_gpu(stack.device) else cuda.gather_columns
+    for first in range(0, max(len(rows), 1), max(size, 1)):
+        batch = gather(stack, choice, columns.shifts, rows[first : first + size], request, dtype)
+        yield _in_layout(batch, request.layout, stack) if isinstance(batch, Csr) else batch
+
+
+def _in_layout(batch: Csr, layout: str, stack: Stack) -> Any:
+    if layout not in ("matrix", "csr"):
+        return next(cut(Stack([batch]), np.arange(batch.shape[0]), batch.shape[0], Request(layout)))
+    index = torch.promote_types(stack.index_dtype, index_dtype(batch.nnz, *batch.shape))
+    batch = batch._replace(indptr=batch.indptr.to(index), indices=batch.indices.to(index))
+    if layout == "matrix":
+        return batch
+    return torch.sparse_csr_tensor(
+        *batch[:3], batch.shape, device=stack.device, check_invariants=False
+    )
