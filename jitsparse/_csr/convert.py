@@ -59,7 +59,7 @@ def as_csr(
     if dtype is not None:
         check_dtype(dtype)
     matrix = _canonical(source)
-    return matrix.to(device=device, dtype=dtype)
+    return matrix if device is dtype is None else matrix.to(device=device, dtype=dtype)
 
 
 def is_sparse(source: object) -> bool:
@@ -215,6 +215,20 @@ def sort_on_gpu(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int,
     indptr = structure.compress(rows.contiguous(), shape[0])
     values = summed.values().to(values.dtype, copy=True)
     return trusted(Csr(indptr.to(narrow), columns.to(narrow).contiguous(), values, shape[1]))
+
+
+def indicator(indptr: np.ndarray, labels: np.ndarray, width: int | None = None) -> CSRMatrix:
+    """Return the matrix that holds 1 at each row's labels."""
+    if not np.all((labels == np.floor(labels)) & (labels >= 0) & (labels < 2**53)):
+        raise ValueError(
+            "some rows have several labels or none, so all labels must be whole numbers from 0"
+        )
+    shape = len(indptr) - 1, int(labels.max(initial=-1)) + 1 if width is None else width
+    matrix = from_compressed(
+        indptr, labels.astype(np.int64), np.ones(len(labels), np.float32), shape
+    )
+    matrix.values.fill_(1)  # a label that a row repeats counts once
+    return matrix
 
 
 def from_rows(rows: Sequence[Any]) -> CSRMatrix:

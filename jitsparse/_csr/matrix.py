@@ -17,7 +17,7 @@ from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import axis, integer, is_scalar
-from jitsparse._runtime.cuda import on_gpu, upload
+from jitsparse._runtime.cuda import on_gpu
 from jitsparse._runtime.interop import (
     HALVES,
     as_operand,
@@ -27,8 +27,6 @@ from jitsparse._runtime.interop import (
     is_read_only,
     lasting_view,
     movable,
-    to_numpy,
-    to_torch,
 )
 from jitsparse._runtime.operators import is_plain
 
@@ -388,11 +386,8 @@ def arrays_of(matrix: CSRMatrix) -> Csr:
     return Csr(matrix._indptr, matrix._indices, matrix._values, matrix._n_columns)
 
 
-def stack_of(*matrices: CSRMatrix) -> Stack:
-    """Return the stack through which kernels read the rows of `matrices`."""
-    if len(matrices) > 1:
-        return Stack(list(map(arrays_of, matrices)))
-    (matrix,) = matrices
+def stack_of(matrix: CSRMatrix) -> Stack:
+    """Return the stack through which kernels read the rows of a matrix."""
     if matrix._stack is None:
         matrix._stack = Stack([arrays_of(matrix)])
     return matrix._stack
@@ -437,17 +432,3 @@ def join_values(arrays: Sequence[Tensor]) -> Tensor:
     """Concatenate arrays in their common type."""
     dtype = common_dtype([array.dtype for array in arrays])
     return torch.cat([movable(array.to(dtype)) for array in arrays]).view(dtype)
-
-
-def concatenate(matrices: Sequence[CSRMatrix]) -> CSRMatrix:
-    """Stack the rows of matrices that have the same columns."""
-    widths = sorted({matrix.shape[1] for matrix in matrices})
-    if len(widths) > 1:
-        raise ValueError(f"cannot stack sparse rows with different numbers of columns: {widths}")
-    indptrs = (to_numpy(structure.on_host(matrix._indptr)) for matrix in matrices)
-    lengths = np.concatenate(list(map(np.diff, indptrs)))
-    indptr = to_torch(np.concatenate([[0], lengths.cumsum(dtype=np.int64)]))
-    indices = torch.cat([matrix._indices for matrix in matrices])
-    values = join_values([matrix._values for matrix in matrices])
-    indptr = structure.mirrored(upload(indptr, values.device), indptr)
-    return trusted(Csr(indptr, indices, values, widths[0]))

@@ -1,15 +1,13 @@
-"""`select_rows`, and the batches of a loader's sparse fields."""
+"""`select_rows`."""
 
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from jitsparse._csr.convert import as_csr
+from jitsparse._csr.deferred import DeferredMatrix
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, stack_of, trusted
-from jitsparse._ops.rows import Request, cut, cut_one
-from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.rows import Request, cut_one
 from jitsparse._runtime.arguments import positions
 from jitsparse._runtime.interop import uncompiled
 from jitsparse._runtime.operators import is_plain
@@ -45,8 +43,8 @@ def select_rows(
             [1, 0, 2]])
     """
     request, matrix = Request.of(layout, dtype), as_csr(matrix)
-    rows, values = positions(rows, matrix.shape[0]), arrays_of(matrix).values
-    if not is_plain(values):
+    rows = positions(rows, matrix.shape[0])
+    if isinstance(matrix, DeferredMatrix) or not is_plain(arrays_of(matrix).values):
         return _convert(matrix[rows].to(dtype=dtype), request.layout)
     batch = cut_one(stack_of(matrix), rows, request)
     return trusted(batch) if request.layout == "matrix" else batch
@@ -62,11 +60,3 @@ def _convert(matrix: CSRMatrix, layout: str) -> Any:
     return torch.sparse_coo_tensor(
         coordinates, matrix.values, matrix.shape, is_coalesced=True, check_invariants=False
     )
-
-
-def batches(
-    stack: Stack, rows: np.ndarray, size: int, request: Request, pinned: bool = False
-) -> Iterator[Any]:
-    """Return checked `rows` in batches of `size`, each a tensor or a `CSRMatrix`."""
-    cuts: Iterator[Any] = cut(stack, rows, size, request, pinned)
-    return map(trusted, cuts) if request.layout == "matrix" else cuts

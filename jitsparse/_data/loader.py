@@ -14,6 +14,7 @@ from jitsparse._data.iterator import LoaderIterator
 from jitsparse._data.order import Order
 from jitsparse._data.progress import Position, Progress
 from jitsparse._data.sampler import RowSampler, Shard
+from jitsparse._data.sources import is_anndata
 from jitsparse._data.workers import Workers
 from jitsparse._data.wrappers import resolve
 from jitsparse._runtime.arguments import integer
@@ -79,6 +80,8 @@ class SparseLoader(DataLoader):
                 f"dataset must be map-style; got {type(dataset).__name__}. For an IterableDataset, "
                 "use DataLoader(dataset, collate_fn=SparseCollate())"
             )
+        if is_anndata(dataset):
+            raise TypeError("dataset is an AnnData; use from_anndata(adata, labels=...) instead")
         if is_sparse(dataset):
             raise TypeError("dataset is a bare matrix; wrap it in SparseDataset(...)")
         resolve(dataset)  # a Subset or ConcatDataset that cannot work fails here

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
+from jitsparse._data.fields import SelectedField
 from jitsparse._data.order import CHUNK, Order, Rows
 from jitsparse._data.progress import Position
 from jitsparse._data.table import Table
@@ -26,7 +27,8 @@ def stretches(
     row_bytes = 0 if table is None else sum(field.row_bytes for field in table.fields)
     step = size * max(min(STRETCH_BYTES // max(row_bytes, 1), CHUNK) // size, 1)
     # A file that is read from start to end is best left to the system's own read-ahead.
-    if table is None or not table.is_mapped or not (order.is_random or table.rows is not None):
+    selects = table is not None and any(isinstance(f, SelectedField) for f in table.fields)
+    if table is None or not table.is_mapped or not (order.is_random or selects):
         yield from (rows(first, min(first + step, stop)) for first in range(start, stop, step))
         return
     # A window's blocks are announced together, so that the disk reads each in one piece.

@@ -1,5 +1,6 @@
 """Turning what the user gives for a field into one of the few things that a dataset stores."""
 
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, arrays_of, as_csr, is_sparse
+from jitsparse._csr import CSRMatrix, DeferredMatrix, arrays_of, as_csr, is_sparse
 from jitsparse._runtime.interop import as_tensor
 
 #: A dense field stays a NumPy array where a tensor could not share its memory safely.
@@ -20,6 +21,10 @@ _NUMBERS = (*_INTEGERS, float, np.number)
 
 def as_stored(source: Any, name: str) -> Stored:
     """Return one field in the form that `SparseDataset.fields` shows."""
+    if isinstance(source, DeferredMatrix):
+        return source
+    if is_anndata(source):
+        raise TypeError(f"{name} is an AnnData; use from_anndata(adata, labels=...) instead")
     if hasattr(source, "iloc"):
         source = _from_pandas(source)
     if is_sparse(source):
@@ -47,6 +52,10 @@ def as_stored(source: Any, name: str) -> Stored:
         shared = tensor.data_ptr() == source.ctypes.data
         return np.asarray(source) if shared and not source.flags.writeable else tensor
     return as_tensor(source, name)
+
+
+def is_anndata(source: object) -> bool:
+    return isinstance(source, getattr(sys.modules.get("anndata"), "AnnData", ()))
 
 
 def _from_numbers(numbers: Sequence) -> np.ndarray:

@@ -1,65 +1,92 @@
 """`Table`: what every dataset, subset and concatenation comes down to."""
 
+import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from jitsparse._data.fields import Field, ListField, SparseField
+from jitsparse._data.fields import Field, ListField, SparseField, select_fields, unselected
+from jitsparse._data.names import Names, SelectedNames, numbers_of, take
 from jitsparse._data.samples import DictSample, Sample, TupleSample
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import readahead
+from jitsparse._runtime.arguments import positions
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Aligned fields, and which of their rows are shown.
+    """Aligned fields and their names.
 
-    However deeply selections and joins nest, they flatten into one table, so a batch copies each
-    entry once.
+    However deeply selections and joins nest, each field flattens into one selection from one stack
+    of parts, so a batch copies each entry once.
     """
 
     fields: tuple[Field, ...]
     keys: tuple[Hashable, ...] | None = None  # the fields' names, if batches are dicts
-    rows: np.ndarray | None = None  # None shows them all
+    names: Names = dataclasses.field(default_factory=Names)
 
     def __len__(self) -> int:
-        return len(self.fields[0] if self.rows is None else self.rows)
+        return len(self.fields[0])
 
     @property
     def is_mapped(self) -> bool:
         return any(field.is_mapped for field in self.fields)
 
+    @property
+    def keys_or_positions(self) -> Sequence[Hashable]:
+        return range(len(self.fields)) if self.keys is None else self.keys
+
+    def field(self, key: Hashable) -> Field:
+        return self.fields[self.keys_or_positions.index(key)]
+
+    @property
+    def main_key(self) -> Hashable:
+        """The key of the first sparse field, or `...`."""
+        return next((k for k in self.keys_or_positions if _is_a(self.field(k), SparseField)), ...)
+
+    @property
+    def main(self) -> Field:
+        if self.main_key is ...:
+            raise ValueError("only a dataset with a sparse field has columns")
+        return self.field(self.main_key)
+
+    @property
+    def coded_keys(self) -> list[Hashable]:
+        """The keys of the fields that hold one integer a row."""
+        pairs = zip(self.keys_or_positions, self.fields, strict=True)
+        vectors = ((k, f.dtype) for k, f in pairs if getattr(unselected(f), "row_shape", 0) == ())
+        return [
+            k for k, t in vectors if not (t.is_floating_point or t.is_complex or t is torch.bool)
+        ]
+
     def select(self, rows: np.ndarray) -> "Table":
         """Return the table that shows checked `rows` of this one."""
-        return replace(self, rows=self._stored(rows))
+        shown = None if self.names.rows is None else SelectedNames(self.names.rows, rows)
+        return Table(select_fields(self.fields, rows), self.keys, replace(self.names, rows=shown))
 
-    @staticmethod
-    def join(tables: Sequence["Table"]) -> "Table":
-        """Return the table that shows the rows of all `tables`, which must have like fields."""
-        first = tables[0]
-        schema = first._schema()
-        for table in tables:
-            if table._schema() != schema:
-                raise ValueError(
-                    f"concatenated datasets need the same fields: {schema} != {table._schema()}"
-                )
-        groups = zip(*(table._fields_in_order(first.keys) for table in tables), strict=True)
-        joined = Table(tuple(group[0].join(group) for group in groups), first.keys)
-        if all(table.rows is None for table in tables):
-            return joined
-        starts = np.cumsum([0, *(len(table.fields[0]) for table in tables[:-1])])
-        shown = (table._stored(np.arange(len(table))) for table in tables)
-        return joined.select(np.concatenate(list(map(np.add, shown, starts))))
+    def select_columns(self, columns: Any) -> "Table":
+        """Return the table that shows some columns of the first sparse field."""
+        main, known = self.main, self.names.columns
+        columns = [columns] if isinstance(columns, str) else columns
+        if not isinstance(columns, slice) and len(columns) and isinstance(next(iter(columns)), str):
+            columns = numbers_of(list(columns), known)
+        sources = positions(columns, main.width, "column").copy()
+        fields = list(self.fields)
+        fields[self.keys_or_positions.index(self.main_key)] = main.with_columns(sources)
+        shown, open_ended = known and take(known, sources), self.names.open_ended - {self.main_key}
+        return Table(
+            tuple(fields), self.keys, replace(self.names, columns=shown, open_ended=open_ended)
+        )
 
     def batches(
         self, rows: np.ndarray, size: int, request: Request, pinned: bool = False
     ) -> Iterator[Any]:
         """Return checked `rows` in batches of `size`. No rows make one empty batch."""
-        rows = self._stored(rows)
         columns = zip(*[f.batches(rows, size, request, pinned) for f in self.fields], strict=True)
-        return columns if self.keys is None else map(self._record, columns)
+        return columns if self.keys is None else map(self.record, columns)
 
     def read(self, rows: np.ndarray, request: Request) -> Any:
         """Return checked `rows` as one batch, for a caller that did not know them ahead."""
@@ -69,37 +96,31 @@ class Table:
     def samples(self, rows: np.ndarray) -> list[Sample]:
         """Return each of checked `rows` as a sample, in which a sparse row is a COO vector."""
         self._announce(rows)
-        keys = range(len(self.fields)) if self.keys is None else self.keys
+        keys = self.keys_or_positions
         listed = frozenset(
-            key for key, f in zip(keys, self.fields, strict=True) if isinstance(f, ListField)
+            key for key, f in zip(keys, self.fields, strict=True) if _is_a(f, ListField)
         )
-        rows, samples = self._stored(rows), list[Sample]()
+        samples = list[Sample]()
         for values in zip(*[_elements(field, rows) for field in self.fields], strict=True):
-            sample = TupleSample(values) if self.keys is None else DictSample(self._record(values))
+            sample = TupleSample(values) if self.keys is None else DictSample(self.record(values))
             sample.listed = listed
             samples.append(sample)
         return samples
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         """Return the address ranges in mapped files that hold checked `rows`."""
-        rows = self._stored(rows)
         return np.concatenate([field.extents(rows) for field in self.fields if field.is_mapped])
 
     def _announce(self, rows: np.ndarray) -> None:
         if self.is_mapped:
             readahead.announce_if_needed(self.extents, rows)
 
-    def _stored(self, rows: np.ndarray) -> np.ndarray:
-        return rows if self.rows is None else self.rows[rows]
-
-    def _record(self, values: Iterable[Any]) -> Any:
+    def record(self, values: Iterable[Any]) -> Any:
         return tuple(values) if self.keys is None else dict(zip(self.keys, values, strict=True))
 
-    def _schema(self) -> Any:
-        return self._record(field.schema for field in self.fields)
 
-    def _fields_in_order(self, keys: tuple[Hashable, ...] | None) -> Sequence[Field]:
-        return self.fields if keys is None else list(map(self._record(self.fields).get, keys))
+def _is_a(field: Field, kind: type) -> bool:
+    return isinstance(unselected(field), kind)
 
 
 def _elements(field: Field, rows: np.ndarray) -> Iterable[Any]:
@@ -107,4 +128,4 @@ def _elements(field: Field, rows: np.ndarray) -> Iterable[Any]:
     if not len(rows):
         return ()
     batches = field.batches(rows, 1, Request("vectors"), False)
-    return batches if isinstance(field, SparseField) else (batch[0] for batch in batches)
+    return batches if _is_a(field, SparseField) else (batch[0] for batch in batches)
