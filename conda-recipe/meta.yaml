@@ -24,6 +24,7 @@ requirements:
     - {{ dependency | replace("torch", "pytorch") | replace(">=", " >=") }}
     {% endfor %}
   run_constrained:
+    - anndata >=0.11
     - cupy >=14
 
 test:

@@ -4,9 +4,9 @@ from jitsparse._config import show_config
 from jitsparse._csr import CSRMatrix, as_csr, matmul, sampled_matmul, select_rows
 from jitsparse._data.collate import SparseCollate
 from jitsparse._data.combinations import CombinationsDataset
-from jitsparse._data.dataset import SparseDataset
+from jitsparse._data.dataset import SparseDataset, concat
 from jitsparse._data.loader import SparseLoader
-from jitsparse._io import load, save
+from jitsparse._io import convert, from_anndata, load, save
 from jitsparse._nn import SparseAdam, SparseEmbeddingBag, SparseLinear
 from jitsparse._ops.combinations import (
     combinations,
@@ -27,6 +27,9 @@ __all__ = [
     "SparseLoader",
     "as_csr",
     "combinations",
+    "concat",
+    "convert",
+    "from_anndata",
     "iter_combinations",
     "load",
     "matmul",

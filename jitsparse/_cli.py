@@ -6,13 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jitsparse._config import show_config
-from jitsparse._io import load
-from jitsparse._io.contents import Request
-from jitsparse._io.convert import convert
+from jitsparse._data.joining import JOINS
+from jitsparse._io import convert, load
 from jitsparse._runtime.cpu import cache_folder
 from jitsparse._warmup import warm_up
-
-BAR = 30  # characters
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,8 +31,13 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("convert", help="join files into one .npz that load() maps")
     command.add_argument("inputs", nargs="+", type=Path, metavar="INPUT")
     command.add_argument("output", type=Path, metavar="OUTPUT.npz")
-    command.add_argument("--labels", metavar="COLUMN", help=".h5ad: the column of obs to keep")
-    command.add_argument("--layer", metavar="NAME", help=".h5ad: a layer, or raw, instead of X")
+    command.add_argument("--join", choices=JOINS, default="exact", help="which columns to keep")
+    command.add_argument("--compact", action="store_true", help="store in the narrowest types")
+    command.add_argument(
+        "--labels", action="append", metavar="COLUMN", help="AnnData: a column of obs; may repeat"
+    )
+    command.add_argument("--layer", metavar="NAME", help="a layer, raw, obsm/NAME or a genome")
+    command.add_argument("--feature-type", metavar="TYPE", help="10x: the kind of columns to keep")
     command.add_argument("--n-features", type=int, metavar="N", help="svmlight: the columns")
     command.add_argument("--one-based", action="store_true", help="svmlight: indices start at 1")
     command.add_argument("--force", action="store_true", help="replace OUTPUT if it exists")
@@ -52,22 +54,18 @@ def _parser() -> argparse.ArgumentParser:
 def _convert(options: argparse.Namespace) -> None:
     if options.output.suffix.lower() != ".npz":  # a forgotten OUTPUT must not cost an input
         raise ValueError(f"the last argument is the output, and must end in .npz: {options.output}")
-    request = Request(options.labels, options.layer, options.n_features, not options.one_based)
-    done, shown = 0.0, -1
-
-    def report(share: float) -> None:
-        nonlocal done, shown
-        done += share / len(options.inputs)
-        if round(100 * done) > shown:
-            shown, bar = round(100 * done), "#" * round(BAR * done)
-            stage = "writing" if shown == 100 else "reading"
-            print(f"\r{stage} |{bar:<{BAR}}| {shown:3}%", end="", file=sys.stderr, flush=True)
-
-    try:
-        convert(options.inputs, options.output, request, options.force, report)
-    finally:
-        if shown >= 0:
-            print(file=sys.stderr)
+    convert(
+        options.inputs,
+        options.output,
+        join=options.join,
+        compact=options.compact,
+        force=options.force,
+        labels=options.labels,
+        layer=options.layer,
+        n_features=options.n_features,
+        zero_based=not options.one_based,
+        feature_type=options.feature_type,
+    )
     matrix = load(options.output).fields[0]
     print(f"{options.output}: {matrix.shape[0]:,} x {matrix.shape[1]:,}, {matrix.nnz:,} entries")
 

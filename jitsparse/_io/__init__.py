@@ -1,41 +1,50 @@
-"""`load` and `save`. Each format has a module of its own."""
+"""`load`, `from_anndata`, `save` and `convert`. Each format has a module of its own."""
 
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from jitsparse._csr import concatenate
-from jitsparse._data.dataset import SparseDataset
-from jitsparse._io import npz
-from jitsparse._io.contents import Request, labelled
+from jitsparse._data.dataset import SparseDataset, table_of
+from jitsparse._data.sources import is_anndata
+from jitsparse._io import annotated, conversion, npz
+from jitsparse._io.contents import Contents, Options
 from jitsparse._io.formats import opened
-from jitsparse._runtime.arguments import integer
+
+PathLike = str | os.PathLike[str]
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: PathLike,
     *,
-    labels: str | None = None,
+    labels: str | Sequence[str] | None = None,
     layer: str | None = None,
     n_features: int | None = None,
     zero_based: bool = True,
+    feature_type: str | None = None,
 ) -> SparseDataset:
-    """Read a matrix, and its labels if it has any, from a file.
+    """Read a matrix from a file, with its labels and the names of its rows and columns.
 
-    The format is told from the content: SciPy ``.npz``, Matrix Market, svmlight, ``.h5ad``, or a
-    10x folder or ``.h5``. Text may be gzip or bzip2. A file written by `save` is mapped, not read.
+    The format is told from the content: SciPy ``.npz``, Matrix Market, svmlight, ``.h5ad``, zarr,
+    10x ``.h5`` or a count folder. Text may be gzip, bzip2 or xz. A file that `save` or `convert`
+    wrote is mapped, not read.
 
     Parameters
     ----------
     path : path
-    labels : str, optional
-        For ``.h5ad``: the column of ``obs`` to use. Strings and categories become integer codes,
-        named in ``dataset.classes``.
+        Also the prefix of one sample's files in a count folder, such as ``"folder/GSM1_"``.
+    labels : str or list of str, optional
+        Columns of an AnnData's ``obs``, or labels of a converted file: one field each. Strings and
+        categories become integer codes, named in ``dataset.categories``.
     layer : str, optional
-        For ``.h5ad``: a layer, or ``"raw"``, to read instead of ``X``.
+        For AnnData: a layer, ``"raw"`` or ``"obsm/NAME"`` to read instead of ``X``. For 10x files
+        and count folders: the genome or matrix, if there are several.
     n_features : int, optional
         For svmlight: the number of columns. By default, just enough for the indices.
     zero_based : bool
         For svmlight: indices stay as written, unless this is False, which subtracts one.
+    feature_type : str, optional
+        For 10x: keep only these columns, such as ``"Gene Expression"``.
 
     Returns
     -------
@@ -48,28 +57,49 @@ def load(
     >>> js.load("tiny.svm", n_features=4).fields[0].to_scipy().toarray()
     array([[0., 0., 5., 0.]])
     """
-    if not isinstance(zero_based, bool):
-        raise TypeError(f"zero_based must be True or False; got {zero_based!r}")
-    if n_features is not None:
-        n_features = integer(n_features, "n_features", 1)
-    with opened(Path(path), Request(labels, layer, n_features, zero_based)) as contents:
-        if isinstance(contents, SparseDataset):
-            return contents
-        blocks = list(contents.blocks)
-        matrix = blocks[0] if len(blocks) == 1 else concatenate(blocks)
-        return labelled(matrix, contents.labels, contents.classes)
+    with opened(Path(path), Options(labels, layer, n_features, zero_based, feature_type)) as found:
+        return found.dataset() if isinstance(found, Contents) else found
 
 
-def save(dataset: SparseDataset, path: str | os.PathLike[str]) -> None:
+def from_anndata(
+    adata: Any, *, labels: str | Sequence[str] | None = None, layer: str | None = None
+) -> SparseDataset:
+    """Make a dataset of an `AnnData`, with its names.
+
+    A canonical CSR matrix in memory is shared. A backed one is read into memory, so `convert` its
+    file instead if it does not fit.
+
+    Parameters
+    ----------
+    adata : AnnData
+    labels, layer
+        As for `load`.
+
+    Examples
+    --------
+    >>> import anndata
+    >>> cells = js.from_anndata(anndata.AnnData(np.eye(2), {"type": ["T", "B"]}), labels="type")
+    >>> cells.row_names, cells.fields[1], cells.categories
+    (['0', '1'], tensor([1, 0]), {'type': ['B', 'T']})
+    """
+    if not is_anndata(adata):
+        raise TypeError(f"adata must be an AnnData; got {type(adata).__name__}. load reads files")
+    return annotated.from_object(adata, Options(labels, layer)).dataset()
+
+
+def save(dataset: SparseDataset, path: PathLike, *, compact: bool = False) -> None:
     """Write a dataset as an ``.npz`` file that `load` maps and `scipy.sparse.load_npz` opens.
 
-    An existing file is replaced, but only once the new one is whole.
+    A view is streamed. An existing file is replaced, but only once the new one is whole.
 
     Parameters
     ----------
     dataset : SparseDataset
         With at least one sparse field. Lists may hold what JSON can.
     path : path
+    compact : bool
+        Store indices and whole-number values in the narrowest types that lose nothing. Batches keep
+        their types.
 
     Examples
     --------
@@ -77,6 +107,40 @@ def save(dataset: SparseDataset, path: str | os.PathLike[str]) -> None:
     >>> js.load("tiny.npz")[2][1]
     tensor(6)
     """
-    if not isinstance(dataset, SparseDataset):
-        raise TypeError(f"dataset must be a SparseDataset; got {type(dataset).__name__}")
-    npz.write(dataset, Path(path))
+    npz.write(table_of(dataset), Path(path), bool(compact))
+
+
+def convert(
+    inputs: PathLike | Iterable[PathLike],
+    output: PathLike,
+    *,
+    join: str = "exact",
+    compact: bool = False,
+    force: bool = False,
+    **load_options: Any,
+) -> None:
+    """Join files into one that `load` maps, without holding their matrices in memory.
+
+    Parameters
+    ----------
+    inputs : path or paths
+        Anything that `load` reads.
+    output : path
+    join
+        As for `concat`.
+    compact
+        As for `save`.
+    force : bool
+        Replace `output` if it exists.
+    **load_options
+        As for `load`, applied to every input.
+
+    Examples
+    --------
+    >>> js.save(js.SparseDataset(scipy.sparse.eye_array(3)), "part.npz")
+    >>> js.convert(["part.npz", "part.npz"], "both.npz", compact=True)
+    >>> js.load("both.npz").fields[0].shape
+    (6, 3)
+    """
+    paths = [Path(inputs)] if isinstance(inputs, str | os.PathLike) else list(map(Path, inputs))
+    conversion.convert(paths, Path(output), join, bool(compact), force, Options(**load_options))

@@ -8,9 +8,9 @@ import secrets
 import shutil
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -18,7 +18,6 @@ from numpy.lib import format as npy
 from jitsparse._runtime.mapping import MappedFile
 
 ALIGNMENT = 64  # NumPy pads its own header to a multiple of this
-CHUNK = 1 << 24  # bytes written at a time
 VERIFIED = 1 << 20  # a mapped member up to this size is still read once, for its checksum
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
@@ -27,7 +26,31 @@ _PADDING_FIELD = struct.Struct("<HH")  # an identifier and a length
 _PADDING_ID = 0xD935
 
 
-def write(path: Path, members: Mapping[str, np.ndarray], overwrite: bool = True) -> None:
+class Member(NamedTuple):
+    """An array that comes as runs of its rows, in any types that convert to its own."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    runs: Iterable[np.ndarray]
+
+
+def whole(array: np.ndarray) -> Member:
+    return Member(array.shape, array.dtype, [array])
+
+
+def check_target(path: Path) -> None:
+    """Raise unless `path` is a file or could become one. A device must not be replaced."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"cannot write {path}: it is a folder, pipe or device; give a file's path")
+    if not path.resolve().parent.is_dir():
+        raise NoFolderError(f"cannot write {path}: it must be a file in a folder that exists")
+
+
+class NoFolderError(ValueError, FileNotFoundError):
+    """`save` has always raised the latter for this, and the command the former."""
+
+
+def write(path: Path, members: Mapping[str, Member], overwrite: bool = True) -> None:
     """Write an uncompressed archive. `path` changes only once all of it is on the disk."""
     with _replacing(path, overwrite) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in members.items():
@@ -39,13 +62,11 @@ def write(path: Path, members: Mapping[str, np.ndarray], overwrite: bool = True)
                 _write_array(member, array)
 
 
-def _write_array(member: IO[bytes], array: np.ndarray) -> None:
+def _write_array(member: IO[bytes], array: Member) -> None:
     header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
     npy.write_array_header_1_0(member, header)
-    rows = np.atleast_1d(array)
-    step = max(CHUNK // max(rows[:1].nbytes, 1), 1)
-    for first in range(0, len(rows), step):
-        member.write(rows[first : first + step].tobytes())
+    for run in map(np.atleast_1d, array.runs):
+        member.write(np.ascontiguousarray(run, array.dtype).reshape(-1).view(np.uint8).data)
 
 
 @contextlib.contextmanager

@@ -2,66 +2,138 @@
 
 import contextlib
 import importlib
+import lzma
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from tokenize import TokenError
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitsparse._csr import CSRMatrix
-from jitsparse._data.dataset import SparseDataset
+from jitsparse._csr import CSRMatrix, borrowed
+from jitsparse._data.dataset import SparseDataset, named
+from jitsparse._data.names import Names
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime.arguments import integer
+from jitsparse._runtime.interop import as_tensor, index_type
+
+#: About how many entries a reader that can stream puts in one block.
+BLOCK_ENTRIES = 1 << 22
 
 # How parsers and decompressors report damage.
 _DAMAGE = (
     ArithmeticError, EOFError, LookupError, MemoryError, OSError, RuntimeError, SyntaxError,
-    TokenError, TypeError, ValueError, zipfile.BadZipFile, zlib.error,
+    TokenError, TypeError, ValueError, lzma.LZMAError, zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Request:
+class Options:
     """The options of `load`."""
 
-    labels: str | None = None
+    labels: str | Sequence[str] | None = None
     layer: str | None = None
     n_features: int | None = None
     zero_based: bool = True
-    #: About how many entries a block should hold. Readers that cannot stream ignore it.
-    block_entries: int | None = None
+    feature_type: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.zero_based, bool):
+            raise TypeError(f"zero_based must be True or False; got {self.zero_based!r}")
+        if self.n_features is not None:
+            integer(self.n_features, "n_features", 1)
+        if len(set(self.label_columns)) < len(self.label_columns):
+            raise ValueError(f"labels names a column twice: {self.labels}")
+
+    @property
+    def label_columns(self) -> list[str]:
+        labels = self.labels
+        return [] if labels is None else [labels] if isinstance(labels, str) else list(labels)
 
     def allow(self, format: str, *names: str) -> None:
         """Raise if an option was set that `format` has no use for."""
-        for name in ("labels", "layer", "n_features", "zero_based"):
-            if name not in names and getattr(self, name) != getattr(Request, name):
-                raise ValueError(f"{name}={getattr(self, name)!r} does not apply to {format}")
+        for name, value in vars(self).items():
+            if name not in names and value is not getattr(Options, name):
+                raise ValueError(f"{name}={value!r} does not apply to {format}")
+
+
+class Label(NamedTuple):
+    values: np.ndarray | CSRMatrix
+    name: str | None = None
+    categories: list | None = None
 
 
 @dataclass
 class Contents:
-    """A matrix, as one or more blocks of rows, and what the file says about it."""
+    """A matrix, as blocks of rows, and what the file says about it.
+
+    A file that does not state its size or keeps its labels among its rows fills those in as its
+    blocks are read, and its blocks may be narrower than the matrix.
+    """
 
     blocks: Iterable[CSRMatrix]
     shape: tuple[int, int]
-    labels: np.ndarray | CSRMatrix | None = None
-    classes: list | None = None
-    columns: list[str] | None = None  # their names
-    open_ended: bool = False  # the file does not declare its width: it may have more columns
+    labels: list[Label] = field(default_factory=list)
+    rows: Sequence[str] | None = None  # their names
+    columns: list[str] | None = None
+    open_ended: frozenset[int] = frozenset()  # the fields whose width the file does not state
 
     @classmethod
     def of(cls, matrix: CSRMatrix, **rest: Any) -> "Contents":
         return cls([matrix], matrix.shape, **rest)
 
+    def dataset(self, matrix: CSRMatrix | None = None) -> SparseDataset:
+        """Return the dataset of `matrix`, by default all blocks in memory, and the labels."""
+        if matrix is None:
+            matrix = self._collect()
+        for axis, own in enumerate((self.rows, self.columns)):
+            if own is not None and len(own) != (count := self.shape[axis]):
+                what = "columns" if axis else "rows"
+                raise ValueError(f"it names {len(own)} {what}, but the matrix has {count}")
+        labels = dict(enumerate(self.labels, 1))
+        names = Names(
+            self.rows,
+            self.columns,
+            {key: label.name for key, label in labels.items() if label.name is not None},
+            {key: lab.categories for key, lab in labels.items() if lab.categories is not None},
+            open_ended=self.open_ended,
+        )
+        return named((matrix, *(label.values for label in self.labels)), names)
 
-def labelled(matrix: CSRMatrix, labels: Any, classes: list | None) -> SparseDataset:
-    """Return the dataset of a matrix and, unless they are None, its labels."""
-    dataset = SparseDataset(matrix) if labels is None else SparseDataset(matrix, labels)
-    dataset.classes = classes
-    return dataset
+    def _collect(self) -> CSRMatrix:
+        """Stack the blocks in arrays that grow in place, so that only one copy ever exists."""
+        if isinstance(self.blocks, list) and len(self.blocks) == 1:
+            return self.blocks[0]
+        lengths, indices, values = [np.zeros(1, np.int64)], Growing(), Growing()
+        for block in self.blocks:
+            lengths.append(block.indptr.diff().numpy())
+            indices.append(block.indices.numpy().astype(index_type(block.shape[1]), copy=False))
+            values.append(block.values.numpy())
+        indptr = np.concatenate(lengths).cumsum()
+        arrays = indptr.astype(index_type(indptr[-1])), indices.array(), values.array()
+        indptr_, indices_, values_ = (as_tensor(array, "the matrix") for array in arrays)
+        return borrowed(Csr(indptr_, indices_, values_, self.shape[1]), read_only=False)
+
+
+class Growing:
+    """A vector that is appended to without being copied, and widens its type when it must."""
+
+    def __init__(self, dtype: Any = None) -> None:
+        self._bytes, self._dtype = bytearray(), dtype
+
+    def append(self, array: np.ndarray) -> None:
+        dtype = array.dtype if self._dtype is None else np.result_type(self._dtype, array.dtype)
+        if self._bytes and dtype != self._dtype:
+            self._bytes = bytearray(self.array().astype(dtype).data)
+        self._dtype = dtype
+        self._bytes += np.ascontiguousarray(array, dtype).data
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self._bytes, self._dtype) if self._bytes else np.empty(0, self._dtype)
 
 
 @contextlib.contextmanager
@@ -84,17 +156,3 @@ def optional(module: str, package: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"this format needs {package}: run `pip install {package}`") from error
-
-
-def encode_labels(values: Any) -> tuple[np.ndarray, list | None]:
-    """Return numbers as they are, and strings as codes with their sorted names."""
-    values = np.asarray(values)
-    if values.dtype.kind in "biuf":
-        return values, None
-    names, codes = np.unique(np.array(strings(values), object), return_inverse=True)
-    return codes, names.tolist()
-
-
-def strings(values: np.ndarray) -> list:
-    """Return an array's elements as a list, with bytes decoded."""
-    return [value.decode() if isinstance(value, bytes) else value for value in values.tolist()]

@@ -1,142 +1,126 @@
 """Joining files into one that `load` maps, without holding their matrices in memory."""
 
-import dataclasses
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, arrays_of, borrowed, concatenate, trusted
-from jitsparse._data.dataset import SparseDataset
-from jitsparse._io import npz
-from jitsparse._io.contents import Contents, Request, encode_labels, labelled
-from jitsparse._io.formats import opened
+from jitsparse._csr import arrays_of
+from jitsparse._data import joining, names
+from jitsparse._data.dataset import SparseDataset, table_of
+from jitsparse._data.fields import SparseField
+from jitsparse._data.lazy import FieldMatrix
+from jitsparse._data.table import Table
+from jitsparse._io import archive, formats, npz
+from jitsparse._io.contents import Contents, Options
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.interop import from_numpy, index_type
-
-BLOCK_ENTRIES = 1 << 22
+from jitsparse._runtime.interop import as_tensor, index_dtype, lossless_dtype
+from jitsparse._runtime.mapping import MappedFile
 
 
 def convert(
-    inputs: Sequence[Path],
-    output: Path,
-    request: Request,
-    force: bool,
-    report: Callable[[float], object],
+    inputs: Sequence[Path], output: Path, join: str, compact: bool, force: bool, options: Options
 ) -> None:
-    """Stack the rows of `inputs` into `output`, calling `report` with each share of a file read."""
+    """Spill each input into a temporary file, join the mapped spills, and stream that view out."""
+    from tqdm import tqdm
+
+    joining.check_join(join)
+    if not inputs:
+        raise ValueError("convert needs at least one input")
+    archive.check_target(output)
     if output.exists() and not force:
-        raise FileExistsError(f"{output} exists; pass --force to replace it")
-    folder = output.resolve().parent
-    if output.is_dir() or not folder.is_dir():
-        raise ValueError(f"cannot write {output}: it must be a file in a folder that exists")
+        raise FileExistsError(f"{output} exists; pass --force, or force=True, to replace it")
     for path in inputs:
-        path.stat()  # a mistyped name should fail before hours of work
+        formats.check_readable(path)  # a mistyped name should fail before hours of work
 
-    with tempfile.TemporaryFile(dir=folder) as first, tempfile.TemporaryFile(dir=folder) as second:
-        indices, values = _Spill(first), _Spill(second)
-        lengths, parts = [np.zeros(1, np.int64)], list[Contents]()
-        for path in inputs:
-            for block in _read(path, request, parts):
-                rows = block.to_scipy()
-                lengths.append(np.diff(rows.indptr))
-                indices.append(rows.indices, index_type(rows.shape[1]))
-                values.append(rows.data, rows.dtype)
-                report(rows.shape[0] / parts[-1].shape[0] if rows.shape[0] else 0)
-        indptr, width = np.concatenate(lengths).cumsum(), max(part.shape[1] for part in parts)
-        indptr = indptr.astype(index_type(indptr[-1]))
-        arrays = from_numpy(indptr), from_numpy(indices.map()), from_numpy(values.map())
-        matrix = borrowed(Csr(*arrays, width), read_only=True)
-        npz.write(labelled(matrix, *_join_labels(parts)), output, overwrite=force)
+    folder, shown = output.resolve().parent, "{l_bar}{bar}| {elapsed}<{remaining}"
+    with (
+        tqdm(desc="reading", total=2000 * len(inputs), bar_format=shown) as bar,
+        tempfile.TemporaryDirectory(
+            dir=folder, prefix=".jitsparse-", ignore_cleanup_errors=True
+        ) as spills,
+    ):
+        tables = []
+        for number, path in enumerate(inputs):
 
+            def report(share: float, done: int = number) -> None:
+                bar.update(int(1000 * (done + share)) - bar.n)
 
-def _read(path: Path, request: Request, parts: list[Contents]) -> Iterator[CSRMatrix]:
-    """Yield a file's blocks, having checked it against `parts` and added the rest of it to them."""
-    with opened(path, dataclasses.replace(request, block_entries=BLOCK_ENTRIES)) as found:
-        part = found if isinstance(found, Contents) else _unpack(found)
-        for earlier in parts:
-            _check_alike(earlier, part)
-        named = any(earlier.columns for earlier in parts)  # one copy of the names is enough
-        parts.append(dataclasses.replace(part, blocks=(), columns=None if named else part.columns))
-        yield from part.blocks
-
-
-def _unpack(dataset: SparseDataset) -> Contents:
-    fields = dataset.fields
-    if isinstance(fields, dict) or len(fields) > 2 or not isinstance(fields[0], CSRMatrix):
-        raise ValueError("only a matrix, alone or followed by its labels, can be joined")
-    contents = Contents.of(fields[0], classes=dataset.classes)
-    if len(fields) == 2 and isinstance(fields[1], CSRMatrix):
-        arrays_of(fields[1]).verify()
-        contents.labels = fields[1]
-    elif len(fields) == 2:
-        contents.labels, names = encode_labels(fields[1])
-        contents.classes = names or dataset.classes
-    return contents
-
-
-def _check_alike(earlier: Contents, part: Contents) -> None:
-    narrow, wide = sorted((earlier, part), key=lambda contents: contents.shape[1])
-    if narrow.shape[1] != wide.shape[1] and not narrow.open_ended:
-        raise ValueError(
-            f"it has {part.shape[1]} columns, but an earlier file has {earlier.shape[1]}"
+            with formats.opened(path, options) as found:
+                if isinstance(found, Contents):
+                    found = _spilled(found, Path(spills, str(number)), report)
+            tables.append(_with_codes(found))
+            report(1)
+        table = joining.join(tables, join, list(map(str, inputs)))
+        bar.set_description("writing")
+        npz.write(
+            table, output, compact, force, lambda share: report(len(inputs) * share, len(inputs))
         )
-    if earlier.columns and part.columns and earlier.columns != part.columns:
-        theirs, ours = next(
-            p for p in zip(earlier.columns, part.columns, strict=True) if p[0] != p[1]
-        )
-        raise ValueError(f"it has the column {ours!r} where an earlier file has {theirs!r}")
-    if _label_kind(earlier) != _label_kind(part):
-        raise ValueError(
-            f"it has {_label_kind(part)}, but an earlier file has {_label_kind(earlier)}"
-        )
+        bar.update(bar.total - bar.n)
 
 
-def _label_kind(part: Contents) -> str:
-    if part.labels is None:
-        return "no labels"
-    if isinstance(part.labels, CSRMatrix):
-        return "several labels a row"
-    return "numeric labels" if part.classes is None else "named classes"
+def _spilled(found: Contents, path: Path, report: Callable[[float], None]) -> SparseDataset:
+    """Return a dataset whose matrix and row names lie in a new file at `path`."""
+    with open(path, "w+b") as file:
+        spill, blocks, done = _Spill(file), [], 0
+        for block in found.blocks:
+            indptr, indices, values, width = arrays_of(block)
+            narrow = index_dtype(block.nnz, width)
+            blocks.append(list(map(spill.add, (indptr.to(narrow), indices.to(narrow), values))))
+            done += block.shape[0]
+            report(done / found.shape[0] if found.shape[0] > done else 0)
+        encoded = None
+        if found.rows is not None and len(found.rows):
+            lengths, text = map(np.concatenate, zip(*names.encode(found.rows), strict=True))
+            offsets = np.concatenate([[0], lengths.cumsum()])
+            encoded = [spill.add(torch.from_numpy(array)) for array in (offsets, text)]
+        view = spill.map()
+    parts = [Csr(view(a), view(b), view(c), found.shape[1]) for a, b, c in blocks]
+    if encoded is not None:
+        found.rows = names.EncodedNames(*map(view, encoded))
+    dtype = lossless_dtype([part.values.dtype for part in parts])
+    return found.dataset(FieldMatrix(SparseField(parts, dtype=dtype)))
 
 
-def _join_labels(parts: list[Contents]) -> tuple[Any, list | None]:
-    labels: list[Any] = [part.labels for part in parts]
-    if labels[0] is None:
-        return None, None
-    if isinstance(labels[0], CSRMatrix):
-        width = max(matrix.shape[1] for matrix in labels)
-        return concatenate([trusted(Csr(*arrays_of(m)[:3], width)) for m in labels]), None
-    if parts[0].classes is None:
-        return np.concatenate(labels), None
-    codes: dict[Any, int] = {}  # files number the same classes differently
-    for i, part in enumerate(parts):
-        renumbered = [codes.setdefault(name, len(codes)) for name in part.classes or ()]
-        labels[i] = np.array([*renumbered, -1])[labels[i]]
-    return np.concatenate(labels), list(codes)
+def _with_codes(dataset: SparseDataset) -> Table:
+    """Return a dataset's table. Labels that were saved as a list of strings become codes."""
+    table = table_of(dataset)
+    if table.keys is None and len(table.fields) == 2 and table.fields[1].schema == "list":
+        matrix, labels = dataset.fields
+        if all(isinstance(label, str) for label in labels):
+            classes, codes = np.unique(np.array(labels, object), return_inverse=True)
+            coded = table_of(SparseDataset(matrix, codes))
+            return replace(coded, names=replace(table.names, categories={1: classes.tolist()}))
+    return table
 
 
 class _Spill:
-    """An array that grows in a file, and widens its type when it must."""
+    """Vectors written one after another, and then mapped."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.dtype, self.start, self.size = file, np.dtype(bool), 0, 0
+        self.file = file
 
-    def append(self, array: np.ndarray, dtype: Any) -> None:
-        wider = np.result_type(self.dtype, dtype)
-        if wider != self.dtype:
-            narrow = self.map()
-            self.file.write(bytes(-self.file.tell() % 64))
-            self.dtype, self.start, self.size = wider, self.file.tell(), 0
-            self.append(narrow, wider)
-        for first in range(0, len(array), BLOCK_ENTRIES):
-            self.file.write(np.ascontiguousarray(array[first : first + BLOCK_ENTRIES], wider).data)
-        self.size += len(array)
+    def add(self, vector: Tensor) -> tuple[int, int, torch.dtype]:
+        """Write a vector, and return where it lies."""
+        self.file.write(bytes(archive.ALIGNMENT - self.file.tell() % archive.ALIGNMENT))
+        start = self.file.tell()
+        self.file.write(vector.view(torch.uint8).numpy().data if len(vector) else b"")
+        return start, self.file.tell(), vector.dtype
 
-    def map(self) -> np.ndarray:
+    def map(self) -> Callable[[tuple[int, int, torch.dtype]], Tensor]:
+        """Return a function that views a vector, given where it lies."""
         self.file.flush()
-        if not self.size:
-            return np.empty(0, self.dtype)
-        return np.asarray(np.memmap(self.file, self.dtype, "r", self.start, (self.size,)))
+        whole: Any = np.asarray(MappedFile(self.file))
+
+        def view(place: tuple[int, int, torch.dtype]) -> Tensor:
+            start, stop, dtype = place
+            if start == stop:
+                return torch.empty(0, dtype=dtype)
+            return as_tensor(whole[start:stop], "a spill").view(dtype)
+
+        return view

@@ -1,87 +1,126 @@
 """Matrix Market files, parsed by SciPy.
 
 SciPy stops reading a line at the first character that it does not expect, so it takes `1,5` for 1.
-It also allocates whatever the header promises. So the text is checked before SciPy sees it.
+It also allocates whatever the header promises. So it gets the text in checked chunks.
 """
 
 import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
+
+import numpy as np
 
 from jitsparse._csr import as_csr
-from jitsparse._io.contents import Contents, Request
-from jitsparse._io.text import read_text
+from jitsparse._io.contents import Contents, Growing, Options
+from jitsparse._io.entry_lines import count_entries
+from jitsparse._io.text import chunks, open_text
 
-BANNER = re.compile(rb"\s*+%%?MatrixMarket[ \t]([^\n]*)\n", re.IGNORECASE)
+BANNER = re.compile(r"\s*+%%?MatrixMarket[ \t]([^\n]*)", re.IGNORECASE)
+LONGEST_LINE = 1 << 24
 
-_SIZES = re.compile(rb"(?:\s++|[%#][^\n]*)*+([^\n%#]*)[^\n]*\n")
 _FORMATS = ("coordinate", "array")
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
-_INTEGER = rb"-?[0-9]++"
-_REAL = rb"-?(?:(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?|(?i:nan|inf(?:inity)?))"
-_VALUES = {"pattern": [], "real": [_REAL], "double": [_REAL]}
-_VALUES |= {"integer": [_INTEGER], "unsigned-integer": [_INTEGER]}
+_VALUES = {"pattern": (), "real": ("real",), "double": ("real",)}
+_VALUES |= {"integer": ("integer",), "unsigned-integer": ("integer",)}
 
 
-def read(path: Path, request: Request) -> Contents:
-    request.allow("Matrix Market files")
+class _Header(NamedTuple):
+    format: str
+    field: str
+    symmetry: str
+    shape: tuple[int, int]
+    entries: int
+
+    def entries_in(self, text: bytes) -> int | None:
+        indices = ("index", "index") if self.format == "coordinate" else ()
+        return count_entries(text, indices + _VALUES[self.field])
+
+    def parse(self, text: bytes) -> Any:
+        from scipy.io import mmread
+
+        sizes = *self.shape, *[self.entries] * (self.format == "coordinate")
+        lines = f"%%MatrixMarket matrix {' '.join(self[:3])}\n{' '.join(map(str, sizes))}\n"
+        return mmread(io.BytesIO(lines.encode() + text), spmatrix=False)
+
+
+def read(path: Path, options: Options) -> Contents:
+    options.allow("Matrix Market files")
     return Contents.of(as_csr(read_matrix(path)))
 
 
 def read_matrix(path: Path) -> Any:
     """Return the file's matrix as SciPy does: sparse, or dense for the `array` format."""
-    from scipy.io import mmread
+    from scipy.sparse import coo_array
 
-    words, sizes, body = _split(read_text(path))
-    _, format, field, symmetry = words
-    indices = [rb"[0-9]++"] * (2 if format == "coordinate" else 0)
-    if _first_bad_line(body, indices + _VALUES[field]) is not None:
-        body = _tidy(body)
-        if "integer" in field and _first_bad_line(body, [*indices, _INTEGER]) is not None:
-            words[2] = field = "real"  # some programs write 100000 as 1e+05
-        if (line := _first_bad_line(body, indices + _VALUES[field])) is not None:
-            raise ValueError(f"{line[:80]!r} is not an entry of a {format} {field} matrix")
+    with open_text(path) as file:
+        header = _read_header(file)
+        pieces = _checked(file, header)
+        if header.format == "array":
+            found = list(pieces)
+            if not header.entries:  # SciPy would divide by zero
+                return np.zeros(header.shape, np.int64 if "integer" in header.field else np.float64)
+            whole = found[-1][0]._replace(entries=header.entries)
+            return whole.parse(_tidy(b"".join(text for _, text in found)))
+        empty = header._replace(entries=0).parse(b"")
+        arrays = [Growing(array.dtype) for array in (empty.data, *empty.coords)]
+        for own, text in pieces:
+            piece = own.parse(text)
+            for growing, array in zip(arrays, (piece.data, *piece.coords), strict=True):
+                growing.append(array)
+    values, rows, columns = (growing.array() for growing in arrays)
+    return coo_array((values, (rows, columns)), shape=header.shape)
 
-    rows, columns = sizes[:2]
-    triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
-    promised = sizes[2] if indices else rows * columns if symmetry == "general" else triangle
-    if promised != (held := body.count(b"\n")):
-        raise ValueError(f"the header promises {promised} entries, but the file holds {held}")
-    header = f"%%MatrixMarket {' '.join(words)}\n{' '.join(map(str, sizes))}\n"
-    return mmread(io.BytesIO(header.encode() + body), spmatrix=False)
+
+def _checked(file: IO[str], header: _Header) -> Iterator[tuple[_Header, bytes]]:
+    """Yield chunks of entries that SciPy reads rightly, each with a header of its own."""
+    held = 0
+    for text in chunks(file, LONGEST_LINE):
+        count = header.entries_in(text)
+        if count is None:
+            count = header.entries_in(text := _tidy(text))
+        if count is None and "integer" in header.field:  # some programs write 100000 as 1e+05
+            count = (header := header._replace(field="real")).entries_in(text)
+        if count is None:
+            line = next(x for x in text.splitlines(True) if header.entries_in(x) is None)
+            shown = line.strip()[:80].decode(errors="replace")
+            raise ValueError(
+                f"{shown!r} is not an entry of a {header.format} {header.field} matrix"
+            )
+        if (held := held + count) > header.entries:
+            raise ValueError(
+                f"the header promises {header.entries} entries, but the file holds more"
+            )
+        if count:
+            yield header._replace(entries=count), text
+    if held != header.entries:
+        raise ValueError(f"the header promises {header.entries} entries, but the file holds {held}")
 
 
-def _split(text: bytes) -> tuple[list[str], list[int], bytes]:
-    """Return the banner's four words, the sizes, and the lines of entries."""
-    banner = BANNER.match(text)
-    words = banner[1].decode(errors="replace").lower().split() if banner else []
-    if banner is None or len(words) != 4 or words[1] not in _FORMATS or words[3] not in _SYMMETRIES:
+def _read_header(file: IO[str]) -> _Header:
+    lines = filter(None, map(str.strip, iter(lambda: file.readline(LONGEST_LINE), "")))
+    banner = BANNER.match(next(lines, ""))
+    words = banner[1].lower().split() if banner else []
+    if len(words) != 4 or words[1] not in _FORMATS or words[3] not in _SYMMETRIES:
         raise ValueError(
             "the first line is not like '%%MatrixMarket matrix coordinate real general'"
         )
-    if words[2] not in _VALUES:
-        raise ValueError(f"{words[2]} values are not supported; only {', '.join(_VALUES)}")
-    line = _SIZES.match(text, banner.end())
-    sizes = line[1].split() if line else []
-    if (
-        line is None
-        or len(sizes) != 2 + (words[1] == "coordinate")
-        or not b"".join(sizes).isdigit()
-    ):
+    _, format, field, symmetry = words
+    if field not in _VALUES or (format, field) == ("array", "pattern"):
+        raise ValueError(f"{field} values are not supported; only {', '.join(_VALUES)}")
+    sizes = next(filter(None, (re.split("[%#]", line)[0].split() for line in lines)), [])
+    if len(sizes) != 2 + (format == "coordinate") or not "".join(sizes).isdigit():
         raise ValueError("the line with the numbers of rows, columns and entries is missing or bad")
-    if words[3] != "general" and int(sizes[0]) != int(sizes[1]):
-        raise ValueError(f"a {words[3]} matrix must be square")
-    return words, list(map(int, sizes)), text[line.end() :]
+    rows, columns, *stated = map(int, sizes)
+    if symmetry != "general" and rows != columns:
+        raise ValueError(f"a {symmetry} matrix must be square")
+    triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
+    entries = stated[0] if stated else rows * columns if symmetry == "general" else triangle
+    return _Header(format, field, symmetry, (rows, columns), entries)
 
 
-def _first_bad_line(body: bytes, fields: list[bytes]) -> str | None:
-    good = re.match(rb"(?:[ \t]*+" + rb"[ \t]++".join(fields) + rb"[ \t]*+\n)*+", body)
-    at = good.end() if good else 0
-    return body[at : body.index(b"\n", at)].decode(errors="replace") if at < len(body) else None
-
-
-def _tidy(body: bytes) -> bytes:
+def _tidy(text: bytes) -> bytes:
     """Drop comments, blank lines and plus signs, and respell Fortran's exponents."""
-    body = re.sub(rb"[%#][^\n]*|(?<!\S)\+", b"", body)
-    return re.sub(rb"(?m)^\s*\n", b"", body).translate(bytes.maketrans(b"dD", b"ee"))
+    text = re.sub(rb"[%#][^\n]*|\+(?<!\S\+)", b"", text)
+    return re.sub(rb"\n\s*\n", b"\n", text).lstrip().translate(bytes.maketrans(b"dD", b"ee"))

@@ -1,129 +1,148 @@
 """SciPy's `.npz` files, and the members that `save` adds. docs/files.md gives the format."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, arrays_of, borrowed
+from jitsparse._csr import borrowed
 from jitsparse._csr.convert import as_index, as_values
-from jitsparse._data.dataset import SparseDataset
-from jitsparse._data.samples import keys_of
+from jitsparse._data.dataset import SparseDataset, named
+from jitsparse._data.fields import SparseField
+from jitsparse._data.lazy import FieldMatrix
+from jitsparse._data.names import EncodedNames, Names
+from jitsparse._data.table import Table
 from jitsparse._io import archive
+from jitsparse._io.contents import Options
+from jitsparse._io.npz_writing import encode_field, encode_names, to_json
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
-from jitsparse._runtime.interop import HALVES, as_tensor, literal
+from jitsparse._runtime.interop import DTYPES, as_tensor
 
-VERSION = 1
+VERSIONS = (1, 2)
 MANIFEST = "jitsparse"
 
-_HALVES = {str(dtype): dtype for dtype in HALVES}
+_DTYPES = {str(dtype): dtype for dtype in DTYPES}
+_INDEX_TYPES = (torch.uint8, torch.uint16, torch.int32, torch.int64)
 
 
-def write(dataset: SparseDataset, path: Path, overwrite: bool = True) -> None:
-    fields, members, described = dataset.fields, dict[str, np.ndarray](), []
-    main = next((key for key in keys_of(fields) if isinstance(fields[key], CSRMatrix)), ...)
-    if main is ...:
+def write(
+    table: Table,
+    path: Path,
+    compact: bool = False,
+    overwrite: bool = True,
+    report: Callable[[float], object] = lambda _: None,
+) -> None:
+    """Write version 2, or version 1 if that holds everything, so that older releases open it."""
+    archive.check_target(path)
+    if table.main_key is ...:
         raise ValueError("only a dataset with a sparse field can be saved")
-    for number, key in enumerate(keys_of(fields)):
-        field, prefix = fields[key], "" if key == main else f"field{number}_"
-        kind, arrays = _encode(field, f"field {key!r}")
-        members |= {prefix + name: array for name, array in arrays.items()}
-        half = str(field.dtype) if getattr(field, "dtype", None) in HALVES else None
-        described.append({"name": key, "kind": kind, "prefix": prefix, "half": half})
+    names, members, described = table.names, dict[str, archive.Member](), []
+    for number, (key, field) in enumerate(zip(table.keys_or_positions, table.fields, strict=True)):
+        is_main = key == table.main_key
+        prefix, progress = ("", report) if is_main else (f"field{number}_", lambda _: None)
+        facts, own = encode_field(field, f"field {key!r}", compact, progress)
+        members |= {prefix + name: member for name, member in own.items()}
+        facts |= {"label": names.labels.get(key), "categories": names.categories.get(key)}
+        described.append({"name": key, "prefix": prefix} | facts)
+    for axis, strings in ("row", names.rows), ("column", names.columns):
+        if strings is not None:
+            members |= {f"{axis}_names_{k}": v for k, v in encode_names(strings).items()}
+    implied = not names.categories or list(names.categories) == table.coded_keys == [1]
+    plain = names.rows is names.columns is None and not (compact or names.labels) and implied
     manifest = {
-        "version": VERSION,
-        "named": isinstance(fields, dict),
+        "version": 1 if plain else 2,
+        "named": table.keys is not None,
         "fields": described,
-        "classes": dataset.classes,
+        "classes": names.categories.get(1, names.classes) if plain else names.classes,
     }
     # It comes first: were the directory cut short, the rest must not pass for a plain SciPy file.
-    first = {MANIFEST: _to_json(manifest, "the names of the fields and classes")}
+    first = {MANIFEST: archive.whole(to_json(manifest, "the names of the fields and classes"))}
     archive.write(path, first | members, overwrite)
 
 
-def _encode(field: Any, name: str) -> tuple[str, dict[str, np.ndarray]]:
-    if isinstance(field, list):
-        return "list", {"json": _to_json(field, name)}
-    if not isinstance(field, CSRMatrix):
-        return "dense", {"array": _to_array(as_tensor(field, name))}
-    arrays_of(field).verify()
-    indptr, indices, data = map(_to_array, arrays_of(field)[:3])
-    arrays = {
-        "format": np.array(b"csr"),
-        "shape": np.array(field.shape),
-        "_is_array": np.array(True),
-    }
-    return "sparse", arrays | {"indptr": indptr, "indices": indices, "data": data}
-
-
-def _to_array(tensor: Tensor) -> np.ndarray:
-    tensor = literal(tensor.detach().cpu())
-    return np.from_dlpack(tensor.float() if tensor.dtype in HALVES else tensor)
-
-
-def _to_json(value: Any, name: str) -> np.ndarray:
-    try:
-        text = json.dumps(value)
-        faithful = _same(json.loads(text), value)
-    except (TypeError, ValueError):
-        faithful = False
-    if not faithful:
-        raise TypeError(
-            f"cannot save {name}: nothing is pickled, so only strings, numbers, None, and lists "
-            "and string-keyed dicts of them can be stored"
-        )
-    return np.frombuffer(text.encode(), np.uint8)
-
-
-def _same(loaded: Any, value: Any) -> bool:
-    """Tell whether JSON kept a value. It turns tuples into lists, and keys into strings."""
-    if isinstance(loaded, list):
-        return isinstance(value, list) and all(map(_same, loaded, value))
-    if isinstance(loaded, dict):
-        return list(loaded) == list(value) and all(map(_same, loaded.values(), value.values()))
-    return True
-
-
-def read(path: Path) -> SparseDataset:
+def read(path: Path, options: Options) -> SparseDataset:
     with open(path, "rb") as file, torch.inference_mode(False):  # so that writes are counted
         reader = archive.Reader(file)
         if MANIFEST not in reader.headers:
             from scipy.sparse import load_npz
 
+            options.allow("SciPy's .npz files")
             file.seek(0)
             return SparseDataset(load_npz(file))
+        options.allow(".npz files", "labels")
         manifest = json.loads(reader.read(MANIFEST).tobytes())
-        if manifest["version"] != VERSION:
+        if manifest["version"] not in VERSIONS:
             raise ValueError(
-                f"it has format version {manifest['version']}, and this jitsparse reads version "
-                f"{VERSION}; upgrade jitsparse"
+                f"it has format version {manifest['version']}, and this jitsparse reads up to "
+                f"version {VERSIONS[-1]}; upgrade jitsparse"
             )
-        fields = {field["name"]: _decode(reader, field, path) for field in manifest["fields"]}
-        dataset = SparseDataset(fields) if manifest["named"] else SparseDataset(*fields.values())
-    dataset.classes = manifest["classes"]
+        described = manifest["fields"]
+        if options.labels is not None:
+            described = _with_labels(described, options.label_columns, manifest["named"])
+        keys = [field["name"] if manifest["named"] else i for i, field in enumerate(described)]
+        fields = {k: _decode(reader, f, path) for k, f in zip(keys, described, strict=True)}
+        labels, categories = (
+            {k: f[fact] for k, f in zip(keys, described, strict=True) if f.get(fact) is not None}
+            for fact in ("label", "categories")
+        )
+        names = Names(labels=labels, categories=categories)
+        dataset = named(fields if manifest["named"] else tuple(fields.values()), names)
+        dataset.row_names, dataset.column_names = (_names(reader, a) for a in ("row", "column"))
+    if manifest["classes"] is not None:
+        dataset.classes = manifest["classes"]
     return dataset
 
 
+def _with_labels(described: list[dict], wanted: list[str], is_named: bool) -> list[dict]:
+    """Return the first field and those of the `wanted` label columns."""
+    first, *others = described
+    known = {f.get("label") or (f["name"] if is_named else None): f for f in others}
+    if list(known) == [None] and len(others) == len(wanted) == 1:  # it was saved without its name
+        return described
+    if missing := [name for name in wanted if name not in known]:
+        raise ValueError(
+            f"it has no label {missing[0]!r}, only {[name for name in known if name]}; convert its "
+            "source again with that label"
+        )
+    return [first, *map(known.__getitem__, wanted)]
+
+
+def _names(reader: archive.Reader, axis: str) -> EncodedNames | None:
+    if f"{axis}_names_offsets" not in reader.headers:
+        return None
+    offsets, text = (as_tensor(reader.map(f"{axis}_names_{n}"), n) for n in ("offsets", "text"))
+    return EncodedNames(offsets, text)
+
+
 def _decode(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
-    prefix, half = field["prefix"], field["half"] and _HALVES[field["half"]]
+    prefix, half = field["prefix"], field["half"] and _DTYPES[field["half"]]
     if field["kind"] == "list":
         return json.loads(reader.read(f"{prefix}json").tobytes())
     if field["kind"] == "dense":
         dense = reader.map(f"{prefix}array")
         return as_tensor(dense, "a dense field").to(half) if half else dense
     n_rows, n_columns = map(int, reader.read(f"{prefix}shape"))
-    indptr, indices = (as_index(reader.map(prefix + n), n) for n in ("indptr", "indices"))
-    values = as_values(reader.map(f"{prefix}data"), indices)
+    indptr, stored = (
+        as_index(reader.map(f"{prefix}indptr"), "indptr"),
+        reader.map(f"{prefix}indices"),
+    )
+    indices = as_tensor(stored, "indices")
+    if "index" not in field or indices.dtype not in _INDEX_TYPES or indices.ndim != 1:
+        indices = as_index(stored, "indices")
+    arrays = Csr(indptr, indices, as_values(reader.map(f"{prefix}data"), indices), n_columns)
     structure.check_ends(indptr, n_rows, len(indices))
-    return borrowed(Csr(indptr, indices, values, n_columns), True, str(path)).to(dtype=half)
+    if "index" in field:  # compact: batches are widened as they are cut
+        return FieldMatrix(
+            SparseField([arrays], None, _DTYPES[field["dtype"]], _DTYPES[field["index"]])
+        )
+    return borrowed(arrays, True, str(path)).to(dtype=half)
 
 
 def _reopen(path: Path, stamp: tuple[int, int]) -> SparseDataset:
     """Release 0.1 pickled a mapped dataset as a call of this function."""
     mapping.check_unchanged(path, stamp)
-    return read(path)
+    return read(path, Options())

@@ -1,42 +1,95 @@
-"""svmlight and libsvm files, parsed by scikit-learn."""
+"""svmlight and libsvm files, with or without an Extreme Classification header.
 
+scikit-learn parses them, a chunk at a time.
+"""
+
+import bisect
 import io
 import itertools
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jitsparse._csr import CSRMatrix, as_csr
-from jitsparse._csr.convert import from_compressed
-from jitsparse._io.contents import Contents, Request, optional
-from jitsparse._io.text import read_text
-from jitsparse._runtime.interop import index_type
+from jitsparse._csr.convert import indicator
+from jitsparse._io.contents import Contents, Label, Options, optional
+from jitsparse._io.text import chunks, open_text
 
 #: The start of a line that has features.
-LINE = re.compile(rb"^[ \t]*+(?:[^\s#:]++[ \t]++)?(?:qid|[0-9]++):", re.MULTILINE)
+LINE = re.compile(r"^[ \t]*+(?:[^\s#:]++[ \t]++)*?(?:qid|[0-9]++):", re.MULTILINE)
+LONGEST_LINE = 1 << 30
+
+#: The numbers of rows, features and labels.
+_HEADER = re.compile(rb"(?:\s|#[^\n]*+)*+([0-9]+)[ \t]+([0-9]+)[ \t]+([0-9]+)[ \t]*(?:#.*)?(?=\n)")
 
 
-def read(path: Path, request: Request) -> Contents:
-    request.allow("svmlight files", "n_features", "zero_based")
-    parse = optional("sklearn.datasets", "scikit-learn").load_svmlight_file
-    options = {
-        "n_features": request.n_features,
-        "zero_based": request.zero_based,
-        "multilabel": True,
-    }
-    text = read_text(path)
-    try:
-        matrix, labels = parse(io.BytesIO(text), **options)
-    except ValueError as error:
-        if "sorted" not in str(error):
-            raise
-        matrix, labels = parse(io.BytesIO(b"\n".join(map(_sorted, text.splitlines()))), **options)
-    narrow = index_type(matrix.nnz, *matrix.shape)
-    matrix.indptr, matrix.indices = matrix.indptr.astype(narrow), matrix.indices.astype(narrow)
-    return Contents.of(
-        as_csr(matrix), labels=_labels(labels), open_ended=request.n_features is None
-    )
+def read(path: Path, options: Options) -> Contents:
+    options.allow("svmlight files", "n_features", "zero_based")
+    load = optional("sklearn.datasets", "scikit-learn").load_svmlight_file
+    found = Contents((), (0, 0))
+    found.blocks = _blocks(path, options, load, found)
+    return found
+
+
+def _blocks(path: Path, options: Options, load: Callable, found: Contents) -> Iterator[CSRMatrix]:
+    """Yield the rows, and then fill in the shape and the labels of `found`."""
+    n_features, promised, n_labels = options.n_features, None, None
+    counts, labels, line = [], [], 1
+
+    def parse(text: bytes) -> Any:
+        arguments = {"n_features": n_features, "zero_based": options.zero_based, "multilabel": True}
+        try:
+            return load(io.BytesIO(text), **arguments)
+        except ValueError as error:
+            if "sorted" not in str(error):
+                raise
+        return load(io.BytesIO(b"\n".join(map(_sorted, text.splitlines()))), **arguments)
+
+    with open_text(path) as file:
+        for text in chunks(file, LONGEST_LINE):
+            if line == 1 and (header := _HEADER.match(text)):
+                promised, width, n_labels = map(int, header.groups())
+                n_features, line = n_features or width, line + header[0].count(b"\n")
+                text = text[header.end() :]
+            try:
+                matrix, own = parse(text)
+            except (OverflowError, ValueError):
+                raise _explained(parse, text, line) from None
+            line += text.count(b"\n")
+            found.shape = found.shape[0] + len(own), max(found.shape[1], matrix.shape[1])
+            if promised is not None and found.shape[0] > promised:
+                raise ValueError(f"the header promises {promised} rows, but the file holds more")
+            counts.append(np.fromiter(map(len, own), np.int64))
+            labels.append(np.fromiter(itertools.chain.from_iterable(own), np.float64))
+            yield as_csr(matrix)
+    if promised not in (None, found.shape[0]):
+        raise ValueError(
+            f"the header promises {promised} rows, but the file holds {found.shape[0]}"
+        )
+    found.labels = _labels(np.concatenate(counts), np.concatenate(labels), n_labels)
+    found.open_ended = frozenset(i for i, n in enumerate((n_features, n_labels)) if n is None)
+
+
+def _explained(parse: Callable[[bytes], Any], text: bytes, first_line: int) -> ValueError:
+    """Return an error that gives the first line of `text` that cannot be parsed."""
+    lines, errors = text.splitlines(True), {}
+
+    def fails(last: int) -> bool:
+        try:
+            parse(b"".join(lines[: last + 1]))
+        except OverflowError:
+            errors[last] = "an index is past 2**31 - 1, which scikit-learn's parser cannot hold"
+        except ValueError as error:
+            spaced = re.match(rb"[^:]*,\s", lines[last])
+            errors[last] = "write its labels with no space after a comma" if spaced else str(error)
+        return last in errors
+
+    number = bisect.bisect_left(range(len(lines)), True, key=fails)
+    shown = lines[number].strip()[:60].decode(errors="replace")
+    return ValueError(f"line {first_line + number}, {shown!r}: {errors[number]}")
 
 
 def _sorted(line: bytes) -> bytes:
@@ -51,21 +104,11 @@ def _sorted(line: bytes) -> bytes:
     return b" ".join(words[:lead] + sorted(words[lead:], key=index))
 
 
-def _labels(rows: list[tuple[float, ...]]) -> np.ndarray | CSRMatrix | None:
+def _labels(counts: np.ndarray, values: np.ndarray, width: int | None) -> list[Label]:
     """Return one label a row, or an indicator matrix if any row has more or fewer."""
-    values = np.fromiter(itertools.chain.from_iterable(rows), np.float64)
-    whole = bool(np.all((values == np.floor(values)) & (np.abs(values) < 2**53)))
-    if not len(values):
-        return None
-    if all(len(row) == 1 for row in rows):
-        return values.astype(np.int64) if whole else values
-    if not whole or values.min() < 0:
-        raise ValueError(
-            "some rows have several labels or none, so all labels must be whole numbers from 0"
-        )
-    indptr, shape = np.cumsum([0, *map(len, rows)]), (len(rows), int(values.max()) + 1)
-    matrix = from_compressed(
-        indptr, values.astype(np.int64), np.ones(len(values), np.float32), shape
-    )
-    matrix.values.fill_(1)  # a label that a row repeats counts once
-    return matrix
+    if width is None and not len(values):
+        return []
+    if width is None and (counts == 1).all():
+        whole = np.all((values == np.floor(values)) & (np.abs(values) < 2**53))
+        return [Label(values.astype(np.int64) if whole else values)]
+    return [Label(indicator(np.concatenate([[0], counts.cumsum()]), values, width))]

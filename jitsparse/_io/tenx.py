@@ -1,58 +1,75 @@
-"""Cell Ranger's folders and `.h5` files. Both store genes × cells; we return cells × genes."""
+"""Cell Ranger's `.h5` files, which store features × cells, and its choice of feature types."""
 
-import re
-from pathlib import Path
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jitsparse._csr import as_csr
-from jitsparse._io import hdf5
-from jitsparse._io.contents import Contents, Request, strings
-from jitsparse._io.matrix_market import read_matrix
-from jitsparse._io.text import read_text
+import numpy as np
+import torch
+
+from jitsparse._csr import CSRMatrix
+from jitsparse._csr.convert import from_compressed
+from jitsparse._io import contents, hdf5
+from jitsparse._io.contents import Contents, Options
+from jitsparse._ops import structure
+from jitsparse._runtime.interop import index_type
 
 
-def read_folder(folder: Path, request: Request) -> Contents:
-    request.allow("10x folders")
-    path = _find(folder, r"matrix\.mtx")
-    if path is None:
-        raise ValueError("unknown format: a folder must hold 10x's matrix.mtx, compressed or not")
-    matrix = as_csr(read_matrix(path).T)
-    _first_column(_find(folder, r"barcodes\.tsv"), matrix.shape[0])
-    genes = _first_column(_find(folder, r"(features|genes)\.tsv"), matrix.shape[1])
-    return Contents.of(matrix, columns=genes)
+def read(file: Any, options: Options) -> Contents:
+    options.allow("10x .h5 files", "layer", "feature_type")
+    groups = [name for name, node in file.items() if hasattr(node, "keys") and "indptr" in node]
+    if not groups:  # version 3 has "matrix", and version 2 a group for each genome
+        raise ValueError(f"unknown format: neither .h5ad nor a 10x file; it holds {list(file)}")
+    if options.layer not in groups and (options.layer is not None or len(groups) > 1):
+        raise ValueError(f"choose one of its genomes with layer=: {groups}")
+    group = file[options.layer or groups[0]]
+    n_features, n_cells = map(int, group["shape"][()])
+    barcodes, features, types = (
+        _strings(group, *names)
+        for names in (["barcodes"], ["features/id", "genes"], ["features/feature_type"])
+    )
+    shape = n_cells, n_features
+    found = Contents(_blocks(group, shape), shape, rows=barcodes, columns=features)
+    return keep_type(found, types, options.feature_type)
 
 
-def _find(folder: Path, name: str) -> Path | None:
-    """Return the file called `name`, allowing a sample's prefix and a compressed copy beside it."""
-    pattern = re.compile(rf"((?!\.).*{name})(\.gz|\.bz2)?", re.IGNORECASE)
-    found = {m[1]: path for path in sorted(folder.iterdir()) if (m := pattern.fullmatch(path.name))}
-    if len(found) > 1:
-        raise ValueError(
-            f"the folder holds several samples ({', '.join(found)}); give each its own"
-        )
-    return next(iter(found.values()), None)
+def keep_type(found: Contents, types: Sequence[str] | None, wanted: str | None) -> Contents:
+    """Keep the columns of one feature type, or all with a warning if they are of several."""
+    present = list(dict.fromkeys(types or ()))
+    if wanted is None:
+        if len(present) > 1:
+            warnings.warn(
+                f"the columns are of several types, {present}; keep one with feature_type=",
+                stacklevel=2,
+            )
+        return found
+    if wanted not in present:
+        raise ValueError(f"it has no feature_type {wanted!r}; choose from {present}")
+    kept = np.array(types) == wanted
+    return dataclasses.replace(
+        found,
+        blocks=(block[:, kept] for block in found.blocks),
+        shape=(found.shape[0], int(kept.sum())),
+        columns=found.columns and list(itertools.compress(found.columns, kept)),
+    )
 
 
-def _first_column(path: Path | None, count: int) -> list[str] | None:
-    if path is None:
-        return None
-    lines = map(str.strip, read_text(path).decode().splitlines())
-    names = [line.split("\t")[0] for line in lines if line and not line.startswith("#")]
-    if len(names) != count:
-        raise ValueError(f"{path.name} has {len(names)} lines, but the matrix needs {count}")
-    return names
+def _strings(group: Any, *names: str) -> list[str] | None:
+    present = [name for name in names if name in group]
+    return hdf5.checked(group[present[0]]).asstr("utf-8")[()].tolist() if present else None
 
 
-def read_h5(file: Any, request: Request) -> Contents:
-    request.allow("10x .h5 files")
-    groups = [node for node in file.values() if hasattr(node, "keys") and "indptr" in node]
-    if len(groups) != 1:  # version 3 has "matrix", and version 2 a group for each genome
-        raise ValueError(
-            f"unknown format: neither .h5ad nor a 10x file of one genome; it holds {list(file)}"
-        )
-    (group,) = groups
-    n_genes, n_cells = map(int, group["shape"][()])
-    genes = group.get("features/id", group.get("genes"))
-    blocks = hdf5.sparse_blocks(group, (n_cells, n_genes), "csr", request.block_entries)
-    columns = None if genes is None else strings(hdf5.checked(genes)[()])
-    return Contents(blocks, (n_cells, n_genes), columns=columns)
+def _blocks(group: Any, shape: tuple[int, int]) -> Iterator[CSRMatrix]:
+    indptr, indices, data = (hdf5.checked(group[name]) for name in ("indptr", "indices", "data"))
+    if indices.shape != data.shape:
+        raise ValueError(f"{group.name} has {len(indices)} indices but {len(data)} values")
+    indptr, step = indptr[()].astype(np.int64, casting="same_kind"), contents.BLOCK_ENTRIES
+    structure.check_indptr(torch.from_numpy(indptr), shape[0], len(data))
+    cuts = np.searchsorted(indptr, np.arange(step, len(data), step)).tolist()
+    for first, last in itertools.pairwise([0, *cuts, shape[0]]):
+        bounds = indptr[first : last + 1]
+        entries = slice(bounds[0], bounds[-1])
+        arrays = (bounds - bounds[0]).astype(index_type(len(data))), indices[entries], data[entries]
+        yield from_compressed(*arrays, (last - first, shape[1]))

@@ -1,18 +1,30 @@
-"""Reading text files, compressed or not."""
+"""Reading text files, compressed or not, a bounded amount at a time."""
 
 import bz2
-import codecs
 import gzip
+import lzma
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
+
+CHUNK = 1 << 22  # characters
+
+_OPENERS: dict[bytes, Callable] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
-def read_text(path: Path, size: int = -1) -> bytes:
-    """Return up to `size` bytes of text, with no byte-order mark and each line ending in `\\n`."""
+def open_text(path: Path) -> IO[str]:
+    """Open UTF-8 text with any line ends. Other bytes, which only comments may hold, survive."""
     with open(path, "rb") as file:
-        magic = file.read(3)
-    opener = gzip.open if magic[:2] == b"\x1f\x8b" else bz2.open if magic == b"BZh" else open
-    with opener(path, "rb") as file:
-        text = file.read(size).removeprefix(codecs.BOM_UTF8)
-    if b"\r" in text:
-        text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return text if text.endswith(b"\n") else text + b"\n"
+        magic = file.read(5)
+    opener = next((opener for start, opener in _OPENERS.items() if magic.startswith(start)), open)
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+
+
+def chunks(file: IO[str], longest_line: int) -> Iterator[bytes]:
+    """Yield the rest of a file as runs of whole lines, each ending in a line feed."""
+    while text := file.read(CHUNK):
+        rest = file.readline(longest_line)
+        if len(rest) == longest_line and not rest.endswith("\n"):
+            raise ValueError(f"a line is longer than {longest_line:,} characters")
+        text += rest
+        yield (text if text.endswith("\n") else text + "\n").encode(errors="surrogateescape")

@@ -1,0 +1,122 @@
+"""Turning a table into the members of an `.npz` file, none of which need fit in memory."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from jitsparse._csr import arrays_of
+from jitsparse._data import lazy, names
+from jitsparse._data.fields import Field, SparseField, unselected
+from jitsparse._io.archive import Member, whole
+from jitsparse._runtime.interop import DTYPES, HALVES, index_type, literal
+
+_WHOLE_TYPES = [np.dtype(f"{kind}{size}") for size in (1, 2, 4) for kind in "ui"]
+
+
+def encode_field(
+    field: Field, name: str, compact: bool, report: Callable[[float], object]
+) -> tuple[dict[str, Any], dict[str, Member]]:
+    """Return what the manifest says about a field, and its members. `report` gets progress."""
+    if field.schema == "list":
+        items = lazy.read(field, np.arange(len(field)))
+        return {"kind": "list", "half": None}, {"json": whole(to_json(items, name))}
+    described: dict[str, Any] = {"half": str(field.dtype) if field.dtype in HALVES else None}
+    if isinstance(unselected(field), SparseField):
+        narrowed, members = _encode_sparse(field, compact, report)
+        return described | {"kind": "sparse"} | narrowed, members
+    empty = _to_array(lazy.read(field, np.arange(0)))
+    array = Member((len(field), *empty.shape[1:]), empty.dtype, map(_to_array, lazy.blocks(field)))
+    return described | {"kind": "dense"}, {"array": array}
+
+
+def _encode_sparse(
+    field: Field, compact: bool, report: Callable[[float], object]
+) -> tuple[dict[str, str], dict[str, Member]]:
+    """Read the field once to size it, and again for each of its two long arrays."""
+    rows_read = 0
+
+    def each(array: int) -> Iterator[Any]:
+        nonlocal rows_read
+        for block in lazy.blocks(field):
+            yield arrays_of(block) if array < 0 else _to_array(arrays_of(block)[:3][array])
+            rows_read += block.shape[0]
+            report(rows_read / max(3 * len(field), 1))
+
+    value_type = np.dtype(np.float32) if field.dtype in HALVES else DTYPES[field.dtype]
+    index = np.dtype(np.int32)
+    fitting = [t for t in _WHOLE_TYPES if compact and t.itemsize < value_type.itemsize]
+    lengths = [np.zeros(1, np.int64)]
+    for block in each(-1):
+        lengths.append(np.diff(_to_array(block.indptr)))
+        index = np.promote_types(index, DTYPES[block.indices.dtype])
+        while fitting and not _holds(fitting[0], _to_array(block.values)):
+            del fitting[0]
+        fitting[1:] = [t for t in fitting[1:] if _spans(t, _to_array(block.values))]
+    indptr = np.concatenate(lengths).cumsum()
+    nnz, narrowed = int(indptr[-1]), {}
+    indptr = indptr.astype(np.promote_types(index, index_type(nnz)))
+    if compact:
+        narrowed = {"dtype": str(field.dtype), "index": f"torch.{index}"}
+        last = np.array([max(field.width - 1, 0)])
+        index = next((t for t in _WHOLE_TYPES[:3:2] if _spans(t, last)), index_type(field.width))
+    return narrowed, {
+        "format": whole(np.array(b"csr")),
+        "shape": whole(np.array([len(field), field.width])),
+        "_is_array": whole(np.array(True)),
+        "indptr": whole(indptr),
+        "indices": Member((nnz,), index, each(1)),
+        "data": Member((nnz,), fitting[0] if fitting else value_type, each(2)),
+    }
+
+
+def _spans(dtype: np.dtype, values: np.ndarray) -> bool:
+    limits = np.iinfo(dtype)
+    return limits.min <= values.min(initial=0).item() and values.max(initial=0).item() <= limits.max
+
+
+def _holds(dtype: np.dtype, values: np.ndarray) -> bool:
+    """Tell whether values come back from an integer type bit for bit, as -0.0 does not."""
+    return _spans(dtype, values) and (
+        values.astype(dtype).astype(values.dtype).tobytes() == values.tobytes()
+    )
+
+
+def encode_names(strings: Any) -> dict[str, Member]:
+    lengths = [np.zeros(1, np.int64), *(own for own, _ in names.encode(strings))]
+    offsets = np.concatenate(lengths).cumsum()
+    text = (own for _, own in names.encode(strings))
+    return {
+        "offsets": whole(offsets),
+        "text": Member((int(offsets[-1]),), np.dtype(np.uint8), text),
+    }
+
+
+def _to_array(tensor: Tensor) -> np.ndarray:
+    tensor = literal(tensor.detach().cpu())
+    return np.from_dlpack(tensor.float() if tensor.dtype in HALVES else tensor)
+
+
+def to_json(value: Any, name: str) -> np.ndarray:
+    try:
+        text = json.dumps(value)
+        faithful = _same(json.loads(text), value)
+    except (TypeError, ValueError):
+        faithful = False
+    if not faithful:
+        raise TypeError(
+            f"cannot save {name}: nothing is pickled, so only strings, numbers, None, and lists "
+            "and string-keyed dicts of them can be stored"
+        )
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def _same(loaded: Any, value: Any) -> bool:
+    """Tell whether JSON kept a value. It turns tuples into lists, and keys into strings."""
+    if isinstance(loaded, list):
+        return isinstance(value, list) and all(map(_same, loaded, value))
+    if isinstance(loaded, dict):
+        return list(loaded) == list(value) and all(map(_same, loaded.values(), value.values()))
+    return True
