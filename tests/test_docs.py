@@ -37,8 +37,8 @@ def test_the_code_on_each_page_runs(page):
 
 @pytest.mark.parametrize("name", js.__all__)
 def test_each_docstring_has_examples_that_hold(name):
-    if name == "load":
-        pytest.importorskip("sklearn")
+    if needed := {"load": "sklearn", "from_anndata": "anndata"}.get(name):
+        pytest.importorskip(needed)
     names = {"js": js, "np": np, "scipy": scipy, "torch": torch, "Path": Path}
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(getattr(js, name), name, globs=names):

@@ -31,10 +31,18 @@ def test_hashed_text_learns_banking77():
 
 
 @needs_data
-def test_single_cell():
-    pytest.importorskip("h5py")
-    options = DATA / "pbmc68k_reduced_oldformat.h5ad", "--labels=bulk_labels", "--layer=raw"
-    assert accuracy(run("examples/single_cell.py", *options, "--genes=500")) >= 0.7
+@pytest.mark.filterwarnings("ignore")
+def test_single_cell(tmp_path):
+    anndata = pytest.importorskip("anndata")
+    cells = anndata.read_h5ad(DATA / "pbmc68k_reduced_oldformat.h5ad").raw.to_adata()
+    cells = anndata.AnnData(cells.X, cells.obs[["bulk_labels"]], cells.var[[]])
+    cells.obs["donor"] = [f"donor {i // 140}" for i in range(700)]
+    cells[:280, 20:].copy().write_h5ad(tmp_path / "a.h5ad")
+    cells[280:, -20::-1].copy().write_h5ad(tmp_path / "b.h5ad")
+    options = "--labels=bulk_labels", "--donor=donor", "--genes=500", f"--output={tmp_path}/out"
+    printed = run("examples/single_cell.py", tmp_path / "a.h5ad", tmp_path / "b.h5ad", *options)
+    obs = anndata.read_h5ad(tmp_path / "out" / "a.h5ad").obs.query("donor == 'donor 0'").astype(str)
+    assert accuracy(printed) == round((obs.predicted == obs.bulk_labels).mean(), 3) >= 0.7
 
 
 def test_the_recommender_beats_popularity():

@@ -1,7 +1,9 @@
 import bz2
 import gzip
+import lzma
 import shutil
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -11,6 +13,8 @@ import scipy.sparse as sp
 from numpy.testing import assert_array_equal
 
 import jitsparse as js
+from jitsparse._io import text
+from jitsparse._io.entry_lines import count_entries
 from tests.support import DATA, A, needs_data, random_csr
 
 h5py = pytest.importorskip("h5py")
@@ -132,13 +136,17 @@ def write_group(path, name, matrix, **attributes):
         group["shape"] = matrix.shape
 
 
-def test_h5ad_of_version_0_7(tmp_path):
+def test_h5ad_of_version_0_7(tmp_path, anndata):
     write_group(
         path := tmp_path / "old.h5ad", "X", A, **{"encoding-type": "csr_matrix", "shape": A.shape}
     )
     with h5py.File(path, "a") as file:
         file["obs/kind"], file["obs/__categories/kind"] = [1, 0, 1], ["B", "T"]
+        file["obs/_index"], old = ["x", "y", "z"], {"encoding-version": "0.1.0"}
+        file["obs"].attrs.update(old | {"encoding-type": "dataframe", "_index": "_index"})
         file["obs"].attrs["column-order"] = ["kind"]
+        file["obs/kind"].attrs["categories"] = file["obs/__categories/kind"].ref
+        file["obs/__categories/kind"].attrs["ordered"] = False
     dataset = js.load(path, labels="kind")
     assert (dataset.fields[1].tolist(), dataset.classes) == ([1, 0, 1], ["B", "T"])
 
@@ -172,6 +180,7 @@ HABITS = {
     ),
     "fortran": lambda text: text.replace("3e0", "+0.3D+01"),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
 }
 
@@ -235,6 +244,9 @@ def test_svmlight_labels(write):
         (SVM + " 2:1", {}, "several labels or none"),
         (SVM, {"zero_based": False}, "index 0"),
         (SVM, {"n_features": 2}, "n_features"),
+        (SVM + "1 3000000000:1", {}, r"line 4.*past 2\*\*31"),
+        (SVM + "0, 2 1:1", {}, "line 4.*no space after a comma"),
+        ("2 5 4\n" + SVM, {}, "promises 2 rows"),
         ("a,b\n1,2\n", {}, "unknown format"),
         ("", {}, "empty"),
         (b"PK\x03\x04 and no more", {}, "zip"),
@@ -281,3 +293,153 @@ def test_missing_files_and_packages(tmp_path, write, monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
     with pytest.raises(ImportError, match=r"a\.svm.*pip install scikit-learn"):
         js.load(write(SVM, "a.svm"))
+
+
+GENES_BY_CELLS = "%%MatrixMarket matrix coordinate integer general\n3 2 2\n1 1 5\n3 2 7\n"
+CELLS_BY_GENES = "%%MatrixMarket matrix coordinate integer general\n2 3 2\n1 1 5\n2 3 7\n"
+FEATURES = "a\tA\tGene Expression\nb\tB\tGene Expression\nc\tC\tGene Expression\n"
+FOLDERS = {
+    "Cell Ranger": {"matrix.mtx": GENES_BY_CELLS, "features.tsv": FEATURES, "barcodes.tsv": "x\ny"},
+    "STARsolo": {
+        "filtered/matrix.mtx": GENES_BY_CELLS,
+        "filtered/UniqueAndMult-EM.mtx": MTX,
+        "filtered/features.tsv": FEATURES,
+        "filtered/barcodes.tsv": "x\r\ny\r\n\r\n",
+    },
+    "Parse": {
+        "count_matrix.mtx": CELLS_BY_GENES,
+        "all_genes.csv": "gene_id,gene_name\na,A\nb,B\nc,C\n",
+        "cell_metadata.csv": '\ufeffbc_wells,sample\n"x",s\ny,s\n',
+    },
+    "kallisto": {
+        "cells_x_genes.mtx": CELLS_BY_GENES,
+        "cells_x_genes.genes.txt": "a\nb\nc\n",
+        "cells_x_genes.genes.names.txt": "A\nB\nC\n",
+        "cells_x_genes.barcodes.txt": "x\ny\n",
+    },
+}
+
+
+def fill(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(
+            gzip.compress(content.encode()) if ".gz" in name else content.encode()
+        )
+    return folder
+
+
+@pytest.mark.parametrize("layout", FOLDERS)
+def test_count_folders_are_cells_by_genes(layout, tmp_path):
+    dataset = js.load(fill(tmp_path, FOLDERS[layout]))
+    assert array(dataset).tolist() == [[5, 0, 0], [0, 0, 7]]
+    assert (dataset.row_names, dataset.column_names) == ([*"xy"], [*"abc"])
+
+
+def test_a_geo_prefix_chooses_a_sample(tmp_path):
+    for sample in "12":
+        own = FOLDERS["Cell Ranger"].items()
+        fill(tmp_path, {f"GSM{sample}_{k}.gz": v.replace("7", sample) for k, v in own})
+    assert array(js.load(tmp_path / "GSM2_")).tolist() == [[5, 0, 0], [0, 0, 2]]
+    with pytest.raises(ValueError, match=r"GSM2_matrix.*prefix"):
+        js.load(tmp_path)
+
+
+def test_peaks_and_feature_types(tmp_path):
+    files = FOLDERS["Cell Ranger"] | {
+        "features.tsv": FEATURES.replace("B\tGene Expression", "B\tAntibody")
+    }
+    with pytest.warns(UserWarning, match="feature_type"):
+        assert js.load(fill(tmp_path, files)).column_names == [*"abc"]
+    genes = js.load(tmp_path, feature_type="Gene Expression")
+    assert (array(genes).tolist(), genes.column_names) == ([[5, 0], [0, 7]], [*"ac"])
+    with pytest.raises(ValueError, match="Antibody"):
+        js.load(tmp_path, feature_type="Peaks")
+    (tmp_path / "features.tsv").unlink()
+    assert js.load(fill(tmp_path, {"peaks.bed": "chr1\t5\t9\n" * 3})).column_names[0] == "chr1:5-9"
+
+
+def test_an_orientation_that_cannot_be_told_is_not_guessed_in_silence(tmp_path):
+    with pytest.raises(ValueError, match="no list of cells"):
+        js.load(fill(tmp_path, {"counts.mtx": MTX}))
+    with pytest.warns(UserWarning, match="no list of cells"):
+        js.load(fill(tmp_path, {"matrix.mtx": MTX}))
+    with pytest.raises(ValueError, match="transposed"):
+        js.load(fill(tmp_path, FOLDERS["Cell Ranger"] | {"matrix.mtx": CELLS_BY_GENES}))
+
+
+@needs_data
+@pytest.mark.filterwarnings("ignore")
+def test_real_genomes_names_and_zarr(anndata):
+    with pytest.raises(ValueError, match=r"layer=.*another_genome.*hg19_chr21"):
+        js.load(path := DATA / "10x_two_genomes.h5")
+    dataset = js.load(path, layer="hg19_chr21")
+    with h5py.File(path) as file:
+        arrays = (file["hg19_chr21"][name][()] for name in ("data", "indices", "indptr"))
+        assert_array_equal(array(dataset), sp.csc_array(tuple(arrays), (343, 12)).T.toarray())
+    assert dataset.column_names[0] == "DSCAM"
+    folder, h5 = js.load(DATA / "10x_v3_mtx"), js.load(DATA / "10x_v3.h5")
+    assert (folder.row_names, folder.column_names) == (h5.row_names, h5.column_names)
+    path = DATA / "anndata_0.7.8.zarr.zip"
+    expected = anndata.read_zarr(pytest.importorskip("zarr").storage.ZipStore(path))
+    dataset = js.load(path, labels="obs_cat")
+    assert_array_equal(array(dataset), sp.csr_array(expected.X).toarray())
+    assert [dataset.classes[code] for code in dataset.fields[1]] == list(expected.obs["obs_cat"])
+
+
+def test_a_missing_hdf5_filter_is_named(tmp_path, anndata):
+    with h5py.File(path := tmp_path / "zstd.h5ad", "w") as file:
+        file.create_dataset("X", (2, 2), "f4", compression=32999, allow_unknown_filter=True)
+    with pytest.raises(ImportError, match="pip install hdf5plugin"):
+        js.load(path)
+
+
+def test_extreme_classification(write):
+    dataset = js.load(write("3 5 4\n0,2 0:1.5 3:2\n 1:4\n1 2:0.5\n"))
+    assert array(dataset).tolist() == [[1.5, 0, 0, 2, 0], [0, 4, 0, 0, 0], [0, 0, 0.5, 0, 0]]
+    assert array(dataset, 1).tolist() == [[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0]]
+
+
+def test_multi_label_shards_join_with_one_that_has_single_labels(write, tmp_path):
+    shards = write("0,1 1:2", "a"), write("2 3:4", "b")
+    js.convert(shards, tmp_path / "both.npz")
+    for dataset in js.load(tmp_path / "both.npz"), js.concat(map(js.load, shards)):
+        assert array(dataset).tolist() == [[0, 2, 0, 0], [0, 0, 0, 4]]
+        assert array(dataset, 1).tolist() == [[1, 1, 0], [0, 0, 1]]
+
+
+@pytest.mark.parametrize("store", [np.zeros, sp.coo_array])
+def test_a_matrix_market_file_of_no_rows(store, tmp_path):
+    scipy.io.mmwrite(tmp_path / "a.mtx", store((0, 5)))
+    assert js.load(tmp_path / "a.mtx").fields[0].shape == (0, 5)
+
+
+def test_text_that_outgrows_its_header_is_refused_early(write):
+    head, body = (gzip.compress(t.encode()) for t in (MTX[: MTX.index("1 1 1")], "1 1 1\n" * 10**6))
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="promises 3 entries, but the file holds more"):
+        js.load(write(head + body * 500))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100e6
+
+
+def test_text_in_many_chunks(write, monkeypatch):
+    monkeypatch.setattr(text, "CHUNK", 1)
+    for habit in HABITS:
+        test_text_as_people_save_it(habit, write)
+    path = write(GENES_BY_CELLS.replace("7", "1e+05"))
+    assert array(js.load(path)).tolist() == [[5, 0], [0, 0], [0, 100_000]]
+
+
+def test_the_entry_grammar_is_that_of_pythons_numbers():
+    rng, pieces = np.random.default_rng(0), [*"01.eE-+, d", "nan", "Inf", "inity"]
+    for _ in range(3000):
+        word = "".join(rng.choice(pieces, rng.integers(1, 6)))
+        try:
+            good = float(word) is not None and not word.strip().startswith("+")
+        except ValueError:
+            good = False
+        assert count_entries(f"1 2 {word}\n\n".encode(), ("index", "index", "real")) == (
+            good or None
+        )

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import jitsparse as js
 from jitsparse._cli import main
-from jitsparse._io import archive, convert
+from jitsparse._io import archive, contents
 from tests.support import DATA, DTYPES, LAYOUTS, ROOT, A, dense, needs_data, random_csr
 
 X = random_csr(0, 500)
@@ -117,8 +117,8 @@ def test_a_repacked_file_is_read(path, tmp_path):
 
 
 def test_a_later_version_asks_for_an_upgrade(path):
-    np.savez(path, jitsparse=np.frombuffer(b'{"version": 2}', np.uint8))
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    np.savez(path, jitsparse=np.frombuffer(b'{"version": 3}', np.uint8))
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         js.load(path)
 
 
@@ -151,7 +151,7 @@ def run(*arguments):
 
 def test_convert_streams_and_renumbers_classes(tmp_path, monkeypatch, capsys):
     anndata = pytest.importorskip("anndata")
-    monkeypatch.setattr(convert, "BLOCK_ENTRIES", 100)
+    monkeypatch.setattr(contents, "BLOCK_ENTRIES", 100)
     kinds = ["T", "B"] * 100, ["NK", "B", "B"] * 100
     for name, rows, kind in zip("ab", (X[:200].astype(np.int32), X[200:] / 2), kinds, strict=True):
         anndata.AnnData(sp.csr_matrix(rows), {"kind": kind}).write_h5ad(tmp_path / f"{name}.h5ad")
@@ -163,8 +163,8 @@ def test_convert_streams_and_renumbers_classes(tmp_path, monkeypatch, capsys):
 
     renamed = anndata.read_h5ad(tmp_path / "b.h5ad")
     renamed[:, ::-1].copy().write_h5ad(tmp_path / "b.h5ad")
-    assert run(tmp_path / "a.h5ad", tmp_path / "b.h5ad", tmp_path / "other.npz") == 1
-    assert "b.h5ad: it has the column '59' where" in capsys.readouterr().err
+    assert run(tmp_path / "a.h5ad", tmp_path / "b.h5ad", tmp_path / "other.npz") == 0
+    assert torch.equal(js.load(tmp_path / "other.npz")[:][0].to_dense(), dataset[:][0].to_dense())
 
 
 def test_convert_widens_svmlight(tmp_path):
@@ -182,7 +182,7 @@ def test_convert_widens_svmlight(tmp_path):
 @needs_data
 def test_convert_joins_both_10x_formats(tmp_path, monkeypatch):
     pytest.importorskip("h5py")
-    monkeypatch.setattr(convert, "BLOCK_ENTRIES", 1000)
+    monkeypatch.setattr(contents, "BLOCK_ENTRIES", 1000)
     assert run(DATA / "10x_v3.h5", DATA / "10x_v3_mtx", tmp_path / "out.npz") == 0
     counts = dense(js.load(DATA / "10x_v3_mtx")[:][0])
     assert_array_equal(sp.load_npz(tmp_path / "out.npz").toarray(), np.vstack([counts, counts]))
