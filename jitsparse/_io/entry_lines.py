@@ -41,7 +41,8 @@ BAD, ENTRY = 0, 256  # states are multiples of 256; the second follows each whol
 
 def count_entries(text: bytes, fields: tuple[str, ...]) -> int | None:
     """Return the number of lines that are not blank, or None if one is not made of `fields`."""
-    count = _scan(np.frombuffer(text, np.uint8), _table(fields))
+    middle = text.find(b"\n", len(text) // 2) + 1
+    count = _scan(np.frombuffer(text, np.uint8), middle, _table(fields))
     return None if count < 0 else count
 
 
@@ -66,9 +67,16 @@ def _table(fields: tuple[str, ...]) -> np.ndarray:
 
 
 @kernel
-def _scan(text: In, table: In) -> int:
-    state, count = ENTRY, 0
-    for i in range(len(text)):
+def _scan(text: In, middle: int, table: In) -> int:
+    """Follow the lines before and after `middle` at once, as each look-up waits for the last."""
+    first = second = ENTRY
+    count, shared = 0, min(middle, len(text) - middle)
+    for i in range(shared):
+        first = int64(load(table, first + load(text, i)))
+        second = int64(load(table, second + load(text, middle + i)))
+        count += int64(first == ENTRY) + int64(second == ENTRY)
+    state, rest = (first, shared) if middle > shared else (second, 2 * shared)
+    for i in range(rest, rest + len(text) - 2 * shared):
         state = int64(load(table, state + load(text, i)))
         count += state == ENTRY
-    return -1 if state == BAD else count
+    return -1 if min(first, second, state) == BAD else count

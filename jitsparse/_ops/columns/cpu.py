@@ -13,14 +13,15 @@ from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
 from jitsparse._ops.rearranging import result_index
 from jitsparse._ops.rows import Request
-from jitsparse._ops.rows.cpu import entries_of, launch
+from jitsparse._ops.rows.cpu import entries_of, launch, stream_run
 from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, WIDTH, Stack
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share, share_rows
 from jitsparse._runtime.interop import DTYPES, SIGNED, as_words, index_dtype, to_numpy, to_torch
-from jitsparse._runtime.simd import bit_length, load, move, prefetch, store, trailing_zeros
+from jitsparse._runtime.simd import bit_length, fence, load, move, prefetch, store, trailing_zeros
 
+MOSTLY = 0.8  # of the columns; if as many are chosen, a branch on each entry is predictable
 AHEAD = 512  # entries
 CHUNK = 1 << 22  # entries that are filtered at a time, which bounds the scratch memory
 
@@ -64,14 +65,16 @@ def gather_columns(
     """
     spans, tables = stack.measure(rows), choice.tables
     starts, nnz = spans[:-1, OFFSET].copy(), spans.item(-1, OFFSET)
+    if request.layout == "dense":
+        out, _ = memory.recycled((len(rows), choice.width), dtype)
+        options = len(choice.places) >= MOSTLY * choice.n_columns, out.nbytes >= memory.FRESH
+        launch(
+            _spread_spans, 2 * nnz + out.size // 4, stack, spans, shifts, *tables[:2], *options, out
+        )
+        return to_torch(out)
     places, kept = memory.empty((nnz,), SIGNED[tables.first.itemsize]), memory.empty((nnz,), dtype)
     stops = starts.copy()
     launch(_filter_spans, 2 * nnz, stack, spans, shifts, *tables[:2], places, kept, starts, stops)
-    if request.layout == "dense":
-        out, zeroed = memory.recycled((len(rows), choice.width), dtype)
-        arrays = places, as_words(kept), starts, stops, as_words(out), not zeroed
-        _spread(parts_for(nnz + out.size // 4), *arrays)
-        return to_torch(out)
     index = torch.promote_types(stack.index_dtype, index_dtype(choice.width))
     offsets, indices, values = _packed(choice, places, kept, starts, stops, stops - starts, index)
     return Csr(to_torch(offsets), to_torch(indices), to_torch(values), choice.width)
@@ -179,15 +182,40 @@ def _filter_spans(
 
 
 @kernel
-def _spread(parts: int, places: In, kept: In, starts: In, stops: In, out: Out, clear: bool) -> None:
-    n_rows, width = out.shape
+def _spread_spans(
+    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
+    shifts: In, is_chosen: In, first: In, keeps_most: bool, streams: bool, out: Out,
+) -> None:  # fmt: skip
+    """Write the chosen entries of rows of a stack as dense rows, past the cache if it `streams`."""
+    count, width = out.shape
     for part in prange(parts):
-        first, last = share(n_rows, part, parts)
-        for row in range(first, last):
-            for column in range(clear * width):
-                store(out, row * width + column, 0)
-            for i in range(starts[row], stops[row]):
-                move(kept, i, out, row * width + load(places, i), 1)
+        types, row = (index_type, value_type), np.empty(width, out.dtype)
+        places, kept = np.empty(width, first.dtype), np.empty(width, out.dtype)
+        first_row, last_row = share(count, part, parts)
+        for i in range(first_row, last_row):
+            member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
+            if members[member, KIND] != kind:
+                continue
+            indices, values = entries_of(members, spans, i, types)
+            target, own = row if streams else out[i], first[shifts[member] :]
+            for column in range(width):
+                store(target, column, 0)
+            if not is_canonical_row(indices, 0, length, members[member, WIDTH]):
+                fault[0] = member
+            elif keeps_most:
+                for entry in range(length):
+                    place = load(own, load(indices, entry))
+                    if place >= 0:
+                        move(values, entry, target, place, 1)
+            else:
+                chosen = is_chosen[shifts[member] :]
+                for k in range(
+                    _filter_row(indices, values, 0, length, chosen, own, places, kept, 0)
+                ):
+                    move(kept, k, target, load(places, k), 1)
+            if streams:
+                stream_run(row, 1, out, i * width, width)
+        fence()
 
 
 @kernel

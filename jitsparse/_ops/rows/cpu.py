@@ -168,7 +168,7 @@ def _copy_rows(
 
 
 @helper
-def _stream_run(source: Any, step: int, target: np.ndarray, offset: int, length: int) -> None:
+def stream_run(source: Any, step: int, target: np.ndarray, offset: int, length: int) -> None:
     """Copy a run past the cache. With a `step` of 0, repeat the first vector instead."""
     head = -(int64(target.ctypes.data) // target.itemsize + offset) & (STREAM_LANES - 1)
     k = 0
@@ -199,13 +199,13 @@ def _stream_rows(
             number, rows, columns = _places(spans, i, size, coordinates)
             offset = _offset(spans, i)
             length = _offset(spans, i + 1) - offset
-            _stream_run(indices, 1, out_indices, columns, length)
+            stream_run(indices, 1, out_indices, columns, length)
             if coordinates:
                 fill(numbers, 0, number, STREAM_LANES)
-                _stream_run(numbers, 0, out_indices, rows, length)
+                stream_run(numbers, 0, out_indices, rows, length)
             if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
                 fault[0] = spans[i, MEMBER]
-            _stream_run(values, 1, out_values, offset, length)
+            stream_run(values, 1, out_values, offset, length)
         fence()
 
 
@@ -262,5 +262,5 @@ def _stream_dense_rows(
                 continue
             if not _spread_row(members, spans, i, types, row, 0, width):
                 fault[0] = spans[i, MEMBER]
-            _stream_run(row, 1, out, i * width, width)
+            stream_run(row, 1, out, i * width, width)
         fence()
