@@ -22,6 +22,7 @@ SUITES = [
     "matmul",
     "training",
     "files",
+    "atlas",
     "cold",
     "footprint",
 ]

@@ -16,7 +16,7 @@ LOGS = {
 }
 
 
-class _Then:
+class Then:
     def __init__(self, loader, step):
         self.loader, self.step = loader, step
 
@@ -57,10 +57,10 @@ def _case(options, case, X, target, ours, theirs):
     y = np.arange(X.shape[0])
     loader = js.SparseLoader(js.SparseDataset(X, y), 1024, shuffle=True, layout="matrix")
     x, rows = next(iter(loader))
-    loaders = {OURS: _Then(loader, ours)}
+    loaders = {OURS: Then(loader, ours)}
     for name, step in theirs.items():
         same(ours(x), step(X[rows.numpy()]))
-        loaders[name] = _Then(peers.tuned_scipy(X, y, 1024, "scipy"), step)
+        loaders[name] = Then(peers.tuned_scipy(X, y, 1024, "scipy"), step)
     targets = dict.fromkeys(theirs if "padded" in case else [SCIPY], target)
     limits = {WITH_TORCH: 12} if "by value" in case else None
     return race_loaders(options, "batches", case, loaders, targets, limits)

@@ -1,6 +1,7 @@
 """Start-up time and peak memory, each measured in a process of its own. Needs Linux."""
 
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -45,9 +46,9 @@ def peak(call):
     return _status("VmHWM") - before
 
 
-def _probe(name, scale, **environment):
+def probe(name, *arguments, **environment):
     """Run a function of this module in a new process, and return the numbers that it yields."""
-    command = [sys.executable, "-m", "benchmarks.footprint", name, str(scale)]
+    command = [sys.executable, "-m", "benchmarks.footprint", name, *map(str, arguments)]
     printed = subprocess.check_output(command, env=os.environ | environment, text=True)
     return [float(word) for word in printed.split()]
 
@@ -87,6 +88,11 @@ def orders(scale):
         options = {k: weights if v is ... else v for k, v in options.items()}
         yield 1e6 * peak(lambda o=options: next(iter(js.SparseLoader(dataset, 1024, **o)))) / size
     yield 1e3 * seconds(lambda: next(iter(js.SparseLoader(dataset, 1024))))
+
+
+def reading(path, reader):
+    read = pkgutil.resolve_name(reader)
+    yield peak(lambda: read(path))
 
 
 def shared_cores(scale):
@@ -134,16 +140,14 @@ PEAKS = [
 def run(options):
     with tempfile.TemporaryDirectory() as cache:
         for state, most in ("an empty", 5), ("a warm", 1):
-            (wait,) = _probe("first_batch", options.scale, NUMBA_CACHE_DIR=cache)
+            (wait,) = probe("first_batch", options.scale, NUMBA_CACHE_DIR=cache)
             yield Figure(
                 "start", f"first batch of table, with {state} compile cache", wait, "s", most
             )
-    numbers = _probe(
-        "peaks", options.scale, MALLOC_MMAP_THRESHOLD_="65536", PYTHONWARNINGS="ignore"
-    )
+    numbers = probe("peaks", options.scale, MALLOC_MMAP_THRESHOLD_="65536", PYTHONWARNINGS="ignore")
     for case, ours, bound in zip(PEAKS, numbers[::2], numbers[1::2], strict=True):
         yield Figure("memory", case, ours, "MB", bound)
-    *sizes, wait = _probe("orders", options.scale, MALLOC_MMAP_THRESHOLD_="65536")
+    *sizes, wait = probe("orders", options.scale, MALLOC_MMAP_THRESHOLD_="65536")
     for name, size, most in zip(ORDERS, sizes, ORDER_BYTES, strict=True):
         yield Figure("order", name, size, "bytes a row", most)
     yield Figure("order", "unshuffled: wait for the first batch", wait, "ms")
@@ -153,4 +157,5 @@ def run(options):
 
 
 if __name__ == "__main__":
-    print(*globals()[sys.argv[1]](float(sys.argv[2])))
+    name, *given = sys.argv[1:]
+    print(*globals()[name](*(given if name == "reading" else map(float, given))))

@@ -1,14 +1,17 @@
-"""Learn cell types from an `.h5ad`: normalise, choose genes, and draw all types equally often.
+"""Learn cell types from several `.h5ad` files, hold a donor out, and write predictions into `obs`.
 
-    python examples/single_cell.py cells.h5ad --labels cell_type [--layer raw] [--genes 2000]
+    python examples/single_cell.py a.h5ad b.h5ad --labels cell_type --donor donor [--output folder]
 
-For data larger than memory, run `jitsparse convert` first and pass its output.
+The files may differ in their genes. Without `--donor`, a fifth of the cells is held out.
 """
 
 import argparse
+import tempfile
+from pathlib import Path
 
+import anndata
+import pandas as pd
 import torch
-from torch.utils.data import Subset, random_split
 
 import jitsparse as js
 
@@ -24,45 +27,70 @@ def normalise(counts, genes=slice(None)):
 def most_variable(cells, count):
     """Return the genes whose normalised counts vary most."""
     total = squares = 0
-    for counts, _ in js.SparseLoader(cells, **BATCHES):
+    for counts, *_ in js.SparseLoader(cells, **BATCHES):
         x = normalise(counts)
         total, squares = total + x.sum(0), squares + x.with_values(x.values**2).sum(0)
     variances = squares / len(cells) - (total / len(cells)) ** 2
     return variances.argsort(descending=True)[:count].sort().values
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path")
-    parser.add_argument("--labels")
-    parser.add_argument("--layer")
-    parser.add_argument("--genes", type=int, default=2000)
-    options = parser.parse_args()
-    cells = js.load(options.path, labels=options.labels, layer=options.layer)
-    labels = cells.fields[1]
-
-    torch.manual_seed(0)
-    known = (labels >= 0).nonzero()[:, 0]  # cells without a type have the code -1
-    train, test = random_split(Subset(cells, known), [0.8, 0.2])
-    train_labels = labels[known[train.indices]]
-    weights = 1 / torch.bincount(train_labels)[train_labels]
-    genes = most_variable(train, options.genes)
-
+def fit(cells, genes, n_types):
+    """Train a classifier, drawing rare types as often as common ones."""
     model = torch.nn.Sequential(
-        js.SparseLinear(len(genes), 64), torch.nn.ReLU(), torch.nn.Linear(64, len(cells.classes))
+        js.SparseLinear(len(genes), 64), torch.nn.ReLU(), torch.nn.Linear(64, n_types)
     )
-    optimizer = torch.optim.Adam(model.parameters(), 0.001)
-    loader = js.SparseLoader(train, weights=weights, **BATCHES)
+    optimizer, types = torch.optim.Adam(model.parameters(), 0.001), cells.fields[1]
+    loader = js.SparseLoader(cells, weights=1 / torch.bincount(types)[types], **BATCHES)
     for _ in range(30):
-        for counts, y in loader:
+        for counts, y, *_ in loader:
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(normalise(counts, genes)), y).backward()
             optimizer.step()
+    return model
 
+
+def predict(atlas, options):
+    """Return each cell's predicted type, by the cell's name."""
+    types, names = atlas.fields[1], atlas.categories[options.labels]
+    held_out = atlas.fields[2] == 0 if options.donor else torch.rand(len(atlas)) < 0.2
+    known = types >= 0  # cells without a type have the code -1
+    train = atlas.select(known & ~held_out)
+    genes = most_variable(train, options.genes)
+    model = fit(train, genes, len(names))
     with torch.no_grad():
-        batches = js.SparseLoader(test, **BATCHES)
-        right = sum(int((model(normalise(x, genes)).argmax(1) == y).sum()) for x, y in batches)
-    print(f"{len(cells.classes)} types, held-out accuracy: {right / len(test):.3f}")
+        batches = js.SparseLoader(atlas, **BATCHES)
+        codes = torch.cat([model(normalise(counts, genes)).argmax(1) for counts, *_ in batches])
+    accuracy = (codes == types)[known & held_out].float().mean()
+    print(f"{len(atlas):,} cells of {len(names)} types, held-out accuracy: {accuracy:.3f}")
+    return pd.Series(pd.Categorical.from_codes(codes.numpy(), names), list(atlas.row_names))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", nargs="+", type=Path)
+    parser.add_argument("--labels", required=True, help="the column of obs that holds the types")
+    parser.add_argument("--donor", help="the column whose first category is held out")
+    parser.add_argument("--layer")
+    parser.add_argument("--genes", type=int, default=2000)
+    parser.add_argument("--output", type=Path, help="a new folder for copies with predictions")
+    options = parser.parse_args()
+    if options.output:
+        options.output.mkdir()
+
+    torch.manual_seed(0)
+    labels = [options.labels, *filter(None, [options.donor])]
+    with tempfile.TemporaryDirectory() as folder:
+        joined = Path(folder, "atlas.npz")
+        js.convert(
+            options.paths, joined, join="outer", compact=True, labels=labels, layer=options.layer
+        )
+        predicted = predict(js.load(joined), options)
+
+    for path in options.paths if options.output else ():
+        adata = anndata.read_h5ad(path)
+        own, predicted = predicted[: adata.n_obs], predicted[adata.n_obs :]  # barcodes can recur
+        adata.obs["predicted"] = own  # pandas matches the cells by name
+        adata.write_h5ad(options.output / path.name)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,122 @@
+"""From several `.h5ad` files to batches, and reading text."""
+
+import tempfile
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pandas as pd
+import scipy.io
+import scipy.sparse
+from sklearn.datasets import dump_svmlight_file, load_svmlight_file
+
+import jitsparse as js
+from benchmarks import footprint, peers, workloads
+from benchmarks.batches import Then
+from benchmarks.harness import OURS, Figure, race, race_loaders, same
+
+LABELS = ["type", "donor", "site", "depth"]
+
+
+def run(options):
+    with tempfile.TemporaryDirectory() as name:
+        yield from _atlas(options, Path(name))
+        yield _view(options)
+        yield from _text(options, Path(name))
+
+
+def _write_part(path, number, n_cells):
+    rng = np.random.default_rng(number)
+    genes = [f"gene{i}" for i in rng.permutation(21_000)[:20_000]]
+    counts = workloads.whole_counts(workloads.even_rows(n_cells, len(genes), 1_600, number))
+    obs = {
+        "type": rng.choice([f"type{i}" for i in range(number, number + 20)], n_cells),
+        "donor": [f"donor{3 * number + 3 * i // n_cells}" for i in range(n_cells)],
+        "site": rng.choice(["blood", "lung"], n_cells),
+        "depth": rng.random(n_cells),
+    }
+    frames = pd.DataFrame(obs, [f"{number}-{i}" for i in range(n_cells)]), pd.DataFrame(index=genes)
+    part = anndata.AnnData(scipy.sparse.csr_matrix(counts), *frames)
+    part.write_h5ad(path, compression="gzip", compression_opts=1)
+
+
+def _atlas(options, folder):
+    paths = [folder / f"{number}.h5ad" for number in range(4)]
+    n_cells = int(25_000 * options.scale)
+    for number, path in enumerate(paths):
+        _write_part(path, number, n_cells)
+    plain, compact, theirs = (folder / name for name in ("plain.npz", "compact.npz", "all.h5ad"))
+    calls = {
+        OURS: lambda: js.convert(paths, plain, join="outer", labels=LABELS, force=True),
+        "anndata.concat": lambda: anndata.concat(
+            [anndata.read_h5ad(path) for path in paths], join="outer"
+        ).write_h5ad(theirs),
+    }
+    yield race(options, "convert", "atlas, outer join", calls, {"anndata.concat": 1}, rounds=1)
+    expected = anndata.read_h5ad(theirs, backed="r").X[np.arange(0, n_cells * 4, 97)]
+    same(js.load(plain)[::97][0].to_dense(), peers.wrap(expected, "dense"))
+    flags = "--join=outer", "--compact", *(f"--labels={label}" for label in LABELS)
+    peak = footprint.anonymous("-m", "jitsparse", "convert", *paths, compact, *flags)
+    yield Figure("atlas", "anonymous memory of a compact conversion", peak, "MB", 1000)
+    share = 100 * compact.stat().st_size / plain.stat().st_size
+    yield Figure("atlas", "size of the compact file beside the plain one", share, "%", 55)
+
+    for path in paths:
+        js.convert(path, path.with_suffix(".npz"), labels=LABELS)
+    view = js.concat([js.load(path.with_suffix(".npz")) for path in paths], join="outer")
+    for name, dataset, least in (
+        ("compact", js.load(compact), 1),
+        ("concat of four files", view, 0.5),
+    ):
+        for layout in "matrix", "dense":
+            loaders = {
+                key: js.SparseLoader(source, 1024, shuffle=True, seed=0, layout=layout)
+                for key, source in {OURS: dataset, "converted": js.load(plain)}.items()
+            }
+            same(*(next(iter(loader))[0].to_dense() for loader in loaders.values()))
+            case = f"atlas, {name} → {layout}"
+            yield race_loaders(options, "views", case, loaders, {"converted": least}, rounds=3)
+
+
+def _view(options):
+    X = workloads.matrix("cells", options.scale)
+    y, genes = np.arange(X.shape[0]), np.sort(np.random.default_rng(0).permutation(20_000)[:2000])
+    ours = js.SparseLoader(js.SparseDataset(X, y).select(columns=genes), 1024, True, layout="dense")
+    x, rows = next(iter(ours))
+    same(x, peers.wrap(X[rows.numpy()][:, genes], "dense"))
+    theirs = Then(
+        peers.tuned_scipy(X, y, 1024, "scipy"), lambda b: peers.wrap(b[:, genes], "dense")
+    )
+    loaders = {OURS: ours, "tuned SciPy": theirs}
+    return race_loaders(
+        options, "views", "2,000 columns of cells → dense", loaders, {"tuned SciPy": 5}
+    )
+
+
+def _mmread(path):
+    return scipy.io.mmread(path, spmatrix=False).tocsr()
+
+
+def _text(options, folder):
+    for megabytes in 30, 300:
+        X = workloads.even_rows(int(500 * megabytes * options.scale), 300, 100)
+        scipy.io.mmwrite(clean := folder / "clean.mtx", X)
+        (messy := folder / "messy.mtx").write_bytes(
+            clean.read_bytes().replace(b"\n", b"\r\n") + b"\r\n"
+        )
+        for case, path in ("clean", clean), ("CRLF and a blank line", messy):
+            same(js.load(path).fields[0].to_torch(), peers.wrap(_mmread(path), "csr"))
+            calls = {OURS: lambda p=path: js.load(p), "mmread": lambda p=path: _mmread(p)}
+            case = f".mtx of {clean.stat().st_size / 1e6:.0f} MB, {case}"
+            yield race(options, "text", case, calls, {"mmread": 1 / 3}, rounds=3)
+    yield _memory(".mtx: peak memory over mmread's", clean, _mmread)
+    dump_svmlight_file(X[: X.shape[0] // 4], np.ones(X.shape[0] // 4), str(folder / "a.svm"))
+    yield _memory("svmlight: peak memory over scikit-learn's", folder / "a.svm", load_svmlight_file)
+
+
+def _memory(case, path, theirs):
+    ours, other = (
+        footprint.probe("reading", path, name, MALLOC_MMAP_THRESHOLD_="65536")[0]
+        for name in ("jitsparse.load", f"{theirs.__module__}.{theirs.__name__}")
+    )
+    return Figure("atlas", case, ours / max(other, 1), "×", 1.5)
