@@ -281,3 +281,12 @@ def test_pipes_are_neither_read_nor_replaced(tmp_path):
         with pytest.raises(ValueError, match="pipe"):
             call()
     assert pipe.is_fifo()
+
+
+def test_a_subclass_may_name_its_classes_first():
+    class Named(js.SparseDataset):
+        def __init__(self):
+            self.classes = np.array(["T", "B"])
+            super().__init__(A, [0, 1, 0])
+
+    assert js.concat([Named(), Named()]).categories == {1: ["T", "B"]}

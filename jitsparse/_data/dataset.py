@@ -76,6 +76,8 @@ class SparseDataset(Dataset):
             raise ValueError(f"all fields must have the same length (number of rows), but {found}")
         self._fields, self._stored = shaped_like(given, stored), stored
         self._built = Table(fields, tuple(given) if isinstance(given, dict) else None, names)
+        if "classes" in vars(self):  # set early, or pickled by release 0.1
+            self.classes = vars(self).pop("classes")
 
     @property
     def fields(self) -> Any:
@@ -137,7 +139,11 @@ class SparseDataset(Dataset):
         )
 
     @classes.setter
-    def classes(self, classes: list | None) -> None:
+    def classes(self, classes: Iterable | None) -> None:
+        classes = classes if classes is None or isinstance(classes, list) else list(classes)
+        if "_built" not in vars(self):  # a subclass may name them before it calls `__init__`
+            vars(self)["classes"] = classes
+            return
         table = self._table
         keys = list(table.names.categories) or table.coded_keys
         if len(keys) == 1:
@@ -197,8 +203,6 @@ class SparseDataset(Dataset):
             reopen = own.pop("_reopen", None)  # how release 0.1 pickled a mapped dataset
             fields = reopen().fields if reopen else _converted(mapping.unpack, self._fields)
             self._adopt(fields, own.pop("_names", Names()))
-        if "classes" in own:  # likewise
-            self.classes = own.pop("classes")
 
 
 def concat(datasets: Iterable[SparseDataset], *, join: str = "exact") -> SparseDataset:

@@ -106,17 +106,18 @@ def _contents(
     whole = is_sparse(matrix) or hasattr(matrix, "iloc")
     if hasattr(matrix, "to_memory") and matrix.format == "csc":  # its rows cannot be streamed
         matrix, whole = matrix.to_memory(), True
-    return Contents([as_csr(matrix)] if whole else _blocks(matrix), shape, labels, rows, columns)
+    entries = matrix.group["data"].shape[0] if hasattr(matrix, "group") else 0
+    blocks = [as_csr(matrix)] if whole else _blocks(matrix, entries)
+    return Contents(blocks, shape, labels, rows, columns, entries=entries)
 
 
-def _blocks(matrix: Any) -> Iterator[CSRMatrix]:
+def _blocks(matrix: Any, entries: int) -> Iterator[CSRMatrix]:
     """Read some rows at a time, so that neither a dense matrix's zeros nor a file fill memory."""
     n_rows, n_columns = matrix.shape
-    size = matrix.group["data"].shape[0] if hasattr(matrix, "group") else n_rows * n_columns
+    size = entries if hasattr(matrix, "group") else n_rows * n_columns
     step = max(contents.BLOCK_ENTRIES * n_rows // max(size, 1), 1)
     for first in range(0, max(n_rows, 1), step):
-        block = matrix[first : min(first + step, n_rows)]
-        yield as_csr(block.astype(np.float32) if block.dtype == np.float16 else block)
+        yield as_csr(matrix[first : min(first + step, n_rows)])
 
 
 def _label(obs: Any, name: str, n_rows: int) -> Label:

@@ -81,6 +81,7 @@ class Contents:
     rows: Sequence[str] | None = None  # their names
     columns: list[str] | None = None
     open_ended: frozenset[int] = frozenset()  # the fields whose width the file does not state
+    entries: int = 0  # how many to expect, if the file has shown that it holds them
 
     @classmethod
     def of(cls, matrix: CSRMatrix, **rest: Any) -> "Contents":
@@ -108,7 +109,11 @@ class Contents:
         """Stack the blocks in arrays that grow in place, so that only one copy ever exists."""
         if isinstance(self.blocks, list) and len(self.blocks) == 1:
             return self.blocks[0]
-        lengths, indices, values = [np.zeros(1, np.int64)], Growing(), Growing()
+        lengths, indices, values = (
+            [np.zeros(1, np.int64)],
+            Growing(expected=self.entries),
+            Growing(expected=self.entries),
+        )
         for block in self.blocks:
             lengths.append(block.indptr.diff().numpy())
             indices.append(block.indices.numpy().astype(index_type(block.shape[1]), copy=False))
@@ -120,20 +125,27 @@ class Contents:
 
 
 class Growing:
-    """A vector that is appended to without being copied, and widens its type when it must."""
+    """A vector that grows in place, and widens its type when it must.
 
-    def __init__(self, dtype: Any = None) -> None:
-        self._bytes, self._dtype = bytearray(), dtype
+    Only the `expected` elements lie in huge pages, from which batches are cut faster.
+    """
+
+    def __init__(self, dtype: Any = None, expected: int = 0) -> None:
+        self._array = None if dtype is None else np.empty(expected, dtype)
+        self._size, self._expected = 0, expected
 
     def append(self, array: np.ndarray) -> None:
-        dtype = array.dtype if self._dtype is None else np.result_type(self._dtype, array.dtype)
-        if self._bytes and dtype != self._dtype:
-            self._bytes = bytearray(self.array().astype(dtype).data)
-        self._dtype = dtype
-        self._bytes += np.ascontiguousarray(array, dtype).data
+        own = np.empty(self._expected, array.dtype) if self._array is None else self._array
+        own = self._array = own.astype(np.result_type(own, array), copy=False)
+        if (end := self._size + len(array)) > len(own):
+            own.resize(end + end // 16, refcheck=False)
+        own[self._size : end], self._size = array, end
 
     def array(self) -> np.ndarray:
-        return np.frombuffer(self._bytes, self._dtype) if self._bytes else np.empty(0, self._dtype)
+        """Return all that was appended. Nothing more may be."""
+        assert self._array is not None
+        self._array.resize(self._size, refcheck=False)
+        return self._array
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ def read(file: Any, options: Options) -> Contents:
     )
     shape = n_cells, n_features
     found = Contents(_blocks(group, shape), shape, rows=barcodes, columns=features)
+    found.entries = len(hdf5.checked(group["data"]))
     return keep_type(found, types, options.feature_type)
 
 
