@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import jitsparse as js
 import jitsparse._ops.combinations
-from jitsparse._ops.combinations import space
+from jitsparse._ops.combinations import cpu, space
 from tests.support import DTYPES
 
 replacing = pytest.mark.parametrize("replace", [False, True])
@@ -37,6 +37,23 @@ def test_matches_itertools(replace, device, threads, counting):
         assert (
             js.combinations(x, r, replace, start=start, stop=stop).tolist() == expected[start:stop]
         )
+
+
+@pytest.mark.parametrize("replace", [False, True])
+@pytest.mark.parametrize("tail_bytes", [0, 2000, 20_000, 10**6])
+def test_long_combinations_with_endings_of_any_length(
+    tail_bytes, replace, device, threads, monkeypatch
+):
+    monkeypatch.setattr(cpu, "TAIL_BYTES", tail_bytes)
+    monkeypatch.setattr(cpu, "USES", 1)
+    rng = np.random.default_rng(tail_bytes)
+    for n, r in [(5, 9), (7, 6)] if replace else [(14, 7), (16, 13), (20, 3)]:
+        choose = itertools.combinations_with_replacement if replace else itertools.combinations
+        index = torch.tensor(list(choose(range(n), r)))
+        x = torch.tensor(rng.integers(0, 999, (2, n, rng.integers(1, 4))))
+        for start, stop in (0, len(index)), sorted(rng.integers(0, len(index), 2).tolist()):
+            ours = js.combinations(x.to(device), r, replace, dim=1, start=start, stop=stop)
+            assert torch.equal(ours.cpu(), x[:, index[start:stop]])
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64, torch.complex128], ids=str)

@@ -4,12 +4,14 @@ Ranks use the combinatorial number system. With `room = slack - offset` at each 
 positions from there to the end, the combinations that follow this one number `sum(ways(k, room))`.
 """
 
+import math
+
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
-from jitsparse._ops.combinations.space import Space
+from jitsparse._ops.combinations.space import Space, space_of
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
 from jitsparse._runtime.interop import SIGNED, to_numpy, to_torch
@@ -17,6 +19,8 @@ from jitsparse._runtime.simd import load, move, store
 
 ADVICE = "Stream it with iter_combinations, or take a window with start and stop."
 LANES = 4
+TAIL_BYTES = 256 << 10  # of the table of endings, which must stay in the cache
+USES = 16  # the fewest rows that each of its endings must serve
 
 
 def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], outer: int) -> Tensor:
@@ -27,9 +31,35 @@ def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], outer
     out = memory.empty(wide, word, ADVICE)
     words = words.reshape(outer, space.n, -1)
     rows = out.reshape(outer, -1, space.r * words.shape[2])
-    after = space.size - 1 - start
-    _write(parts_for(out.size), words, space.table, space.step, space.slack, after, rows)
+    _fill(words, _tails(words, space, rows.shape[1]), space, start, rows)
     return to_torch(out) if items.dtype is word else to_torch(out).view(items.dtype)
+
+
+def _fill(items: np.ndarray, tails: np.ndarray, space: Space, start: int, out: np.ndarray) -> None:
+    after = space.size - 1 - start
+    _write(parts_for(out.size), items, tails, space.table, space.step, space.slack, after, out)
+
+
+def _tails(items: np.ndarray, space: Space, count: int) -> np.ndarray:
+    """Return, in order, every ending that the last few positions can have.
+
+    The combinations that share a beginning end in the last rows of this table, one after another.
+    Longer endings make those runs longer. With one position, the table is the items themselves.
+    """
+    (outer, _, size), length = items.shape, 1
+    while length + 1 < space.r and size < LANES:
+        rows = math.comb(space.slack + length + 1, length + 1)
+        if rows * USES > count or rows * (length + 1) * size * items.itemsize > TAIL_BYTES:
+            break
+        length += 1
+    if length == 1:
+        return items
+    last = np.ascontiguousarray(items[:, (space.r - length) * space.step :])
+    endings = space_of(last.shape[1], length, not space.step)
+    shape = outer, endings.size, length * size
+    tails = np.ndarray(shape, items.dtype, np.empty(math.prod(shape) + LANES, items.dtype))
+    _fill(last, last, endings, 0, tails)
+    return tails
 
 
 def unrank(ranks: Tensor, space: Space) -> Tensor:
@@ -102,63 +132,79 @@ def _rank(parts: int, indices: In, table: In, step: int, slack: int, size: int, 
 
 
 @helper
-def _write_rows(
-    items: np.ndarray, step: int, slack: int, indices: np.ndarray, prefix: np.ndarray,
-    out: np.ndarray, count: int,
+def _write_run(
+    prefix: np.ndarray, head: int, tails: np.ndarray, first: int, stop: int, padded: bool,
+    out: np.ndarray, at: int, end: int,
 ) -> None:  # fmt: skip
-    """Write `count` combinations of `items` into `out`, stepping on from `indices`.
+    """Write rows of `head` words of `prefix` and one of `tails[first:stop]`, from `out[at]` on.
 
-    `prefix` holds the words of all positions but the last. Whole vectors of it are stored: what
-    runs over the end of a row is overwritten by the next.
+    Whole vectors are stored, except just before `end`: what runs over the end of a row is
+    overwritten by the next. They are also read from `tails`, if that is `padded` for them.
     """
-    (n, size), last = items.shape, len(indices) - 1
-    width, head = (last + 1) * size, last * size
-    at, end, changed = 0, count * width, 0
+    tail = tails.shape[1]
+    width = head + tail
+    roomy = at + (stop - first) * width + LANES <= end
+    if roomy and padded:
+        for source in range(first * tail, stop * tail, tail):
+            for word in range(0, head, LANES):
+                move(prefix, word, out, at + word, LANES)
+            for word in range(0, tail, LANES):
+                move(tails, source + word, out, at + head + word, LANES)
+            at += width
+    elif head == 1 and tail == 1:  # LLVM vectorises this one across rows
+        leader = load(prefix, 0)
+        for k in range(stop - first):
+            store(out, at + 2 * k, leader)
+            move(tails, first + k, out, at + 2 * k + 1, 1)
+    elif roomy and tail == 1 and head <= LANES:
+        for index in range(first, stop):
+            move(prefix, 0, out, at, LANES)
+            move(tails, index, out, at + head, 1)
+            at += width
+    else:
+        for index in range(first, stop):
+            for word in range(head):
+                move(prefix, word, out, at + word, 1)
+            for word in range(tail):
+                move(tails, index * tail + word, out, at + head + word, 1)
+            at += width
+
+
+@helper
+def _write_rows(
+    items: np.ndarray, tails: np.ndarray, table: np.ndarray, step: int, slack: int,
+    indices: np.ndarray, prefix: np.ndarray, out: np.ndarray, count: int,
+) -> None:  # fmt: skip
+    """Write `count` combinations of `items` into `out`, stepping on from `indices`."""
+    size, r = items.shape[1], len(indices)
+    leading = r - tails.shape[1] // size  # positions; `prefix` holds their words
+    at, end, changed = 0, count * r * size, 0
     while True:
-        for j in range(changed, last):
+        for j in range(changed, leading):
             for word in range(size):
                 move(items, load(indices, j) * size + word, prefix, j * size + word, 1)
-        first = load(indices, last)
-        stop = min(n, first + count)
+        first = len(tails) - 1
+        for j in range(leading, r):
+            first -= _ways(table, r - j, j * step + slack - load(indices, j))
+        stop = min(len(tails), first + count)
+        _write_run(prefix, leading * size, tails, first, stop, leading < r - 1, out, at, end)
+        at += (stop - first) * r * size
         count -= stop - first
-        if size == 1 and at + (stop - first) * width + LANES <= end:
-            if head == 1:  # LLVM vectorises this one across rows
-                leader = load(prefix, 0)
-                for k in range(stop - first):
-                    store(out, at + 2 * k, leader)
-                    move(items, first + k, out, at + 2 * k + 1, 1)
-                at += 2 * (stop - first)
-            elif head <= LANES:
-                for index in range(first, stop):
-                    move(prefix, 0, out, at, LANES)
-                    move(items, index, out, at + head, 1)
-                    at += width
-            else:
-                for index in range(first, stop):
-                    for word in range(0, head, LANES):
-                        move(prefix, word, out, at + word, LANES)
-                    move(items, index, out, at + head, 1)
-                    at += width
-        else:
-            for index in range(first, stop):
-                for word in range(head):
-                    move(prefix, word, out, at + word, 1)
-                for word in range(size):
-                    move(items, index * size + word, out, at + head + word, 1)
-                at += width
         if not count:
             return
-        changed = last - 1
+        changed = leading - 1
         while load(indices, changed) == changed * step + slack:
             changed -= 1
         index = load(indices, changed) + 1
-        for j in range(changed, last + 1):
+        for j in range(changed, r):
             store(indices, j, index)
             index += step
 
 
 @kernel
-def _write(parts: int, items: In, table: In, step: int, slack: int, after: int, out: Out) -> None:
+def _write(
+    parts: int, items: In, tails: In, table: In, step: int, slack: int, after: int, out: Out
+) -> None:
     """Fill `out[i]` with combinations of `items[i]`, from the one that `after` others follow."""
     outer, count, width = out.shape
     for part in prange(parts):
@@ -169,5 +215,5 @@ def _write(parts: int, items: In, table: In, step: int, slack: int, after: int, 
             i, row = at // count, at % count
             rows = min(count - row, stop - at)
             _find(table, step, slack, after - row, indices)
-            _write_rows(items[i], step, slack, indices, prefix, out[i, row], rows)
+            _write_rows(items[i], tails[i], table, step, slack, indices, prefix, out[i, row], rows)
             at += rows
