@@ -64,7 +64,7 @@ def test_every_16_bit_float_converts_exactly(half, device):
 def test_paths_for_large_batches(layout, dtype, threads, monkeypatch):
     monkeypatch.setattr(cpu, "STREAM_ENTRIES", 0)
     monkeypatch.setattr(cpu, "STREAM_LENGTH", 0)
-    monkeypatch.setattr(memory, "FRESH", 0)
+    monkeypatch.setattr(memory, "LARGE", 0)
     X, rows = random_csr(3, 30, 201), np.random.default_rng(0).integers(0, 30, 50)
     batch = js.select_rows(X, rows, layout=layout, dtype=dtype)
     assert_array_equal(dense(batch), X[rows].toarray())
@@ -74,7 +74,10 @@ def test_paths_for_large_batches(layout, dtype, threads, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_only_dropped_batches_are_recycled(cached_row, dtype, threads, monkeypatch):
     monkeypatch.setattr(cpu, "CACHED_ROW", cached_row)
-    monkeypatch.setattr(memory, "FRESH", 1)
+    monkeypatch.setattr(memory, "LARGE", 1)
+    monkeypatch.setattr(memory, "RECYCLED", 1)
+    monkeypatch.setattr(memory, "pool", memory._Pool())
+    memory.pool.most_bytes = 0
     X = random_csr(4)
 
     def batch(first):
@@ -87,7 +90,7 @@ def test_only_dropped_batches_are_recycled(cached_row, dtype, threads, monkeypat
     assert second.data_ptr() == address
     assert_array_equal(np.vstack([view, second, third]), X[np.r_[1:9, 18:36]].toarray())
     del view, second, third
-    assert not memory._spares
+    assert not memory.pool.idle
 
 
 @pytest.mark.parametrize(

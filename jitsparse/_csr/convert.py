@@ -16,12 +16,12 @@ from jitsparse._ops.structure import Csr
 from jitsparse._runtime.cuda import on_gpu
 from jitsparse._runtime.interop import (
     HALVES,
+    as_signed,
     as_tensor,
     check_dtype,
     index_dtype,
     is_read_only,
     literal,
-    movable,
     to_numpy,
     uncompiled,
 )
@@ -108,8 +108,8 @@ def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
     on_gpu(source.device)
     if source.layout is torch.strided:
         check_dtype(source.dtype, "the matrix's dtype")
-        rows, columns = movable(source).nonzero(as_tuple=True)
-        values = movable(source)[rows, columns].view(source.dtype)
+        rows, columns = as_signed(source).nonzero(as_tuple=True)
+        values = as_signed(source)[rows, columns].view(source.dtype)
         return _from_coordinates(rows, columns, values, shape)
     check_layout(source)
     if source.layout is torch.sparse_coo:
@@ -205,7 +205,7 @@ def _sort_on_cpu(format: str, values: Tensor, index: tuple, shape: tuple[int, in
 
 def sort_on_gpu(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> CSRMatrix:
     """Let torch sort and sum checked coordinates, on their device."""
-    summable = values.float() if values.dtype in HALVES else movable(values)
+    summable = values.float() if values.dtype in HALVES else as_signed(values)
     coordinates = torch.stack([rows.long(), columns.long()])
     summed = torch.sparse_coo_tensor(
         coordinates, summable, shape, check_invariants=False

@@ -21,12 +21,12 @@ from jitsparse._runtime.cuda import on_gpu
 from jitsparse._runtime.interop import (
     HALVES,
     as_operand,
+    as_signed,
     check_dtype,
     common_dtype,
     gathered,
     is_read_only,
     lasting_view,
-    movable,
 )
 from jitsparse._runtime.operators import is_plain
 
@@ -431,4 +431,4 @@ pytree.register_pytree_node(
 def join_values(arrays: Sequence[Tensor]) -> Tensor:
     """Concatenate arrays in their common type."""
     dtype = common_dtype([array.dtype for array in arrays])
-    return torch.cat([movable(array.to(dtype)) for array in arrays]).view(dtype)
+    return torch.cat([as_signed(array.to(dtype)) for array in arrays]).view(dtype)

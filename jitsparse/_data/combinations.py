@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 from jitsparse._ops.combinations import items_of, unrank
 from jitsparse._runtime.arguments import is_scalar, position, positions
 from jitsparse._runtime.cuda import upload
-from jitsparse._runtime.interop import from_numpy, movable, uncompiled
+from jitsparse._runtime.interop import as_signed, from_numpy, uncompiled
 
 
 class CombinationsDataset(Dataset):
@@ -51,5 +51,7 @@ class CombinationsDataset(Dataset):
         items = self._items
         indices = unrank(upload(from_numpy(ranks), items.device), self._space)
         return (
-            items[indices] if movable(items) is items else movable(items)[indices].view(items.dtype)
+            items[indices]
+            if as_signed(items) is items
+            else as_signed(items)[indices].view(items.dtype)
         )

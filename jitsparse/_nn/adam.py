@@ -141,7 +141,7 @@ def _count(step: Any) -> Tensor:
 
 def _zeros(parameter: Tensor) -> Tensor:
     """Return a moment. A large one lies in huge pages, where scattered rows are found sooner."""
-    large = parameter.is_cpu and parameter.nbytes >= memory.FRESH
+    large = parameter.is_cpu and parameter.nbytes >= memory.LARGE
     if large and parameter.is_floating_point() and parameter.is_contiguous():
-        return memory.as_result(memory.empty(tuple(parameter.shape), parameter.dtype))
+        return memory.as_result(memory.zeros(tuple(parameter.shape), parameter.dtype))
     return torch.zeros_like(parameter)

@@ -71,7 +71,7 @@ def lossless_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
     return getattr(torch, np.result_type(*seen).name)
 
 
-def movable(tensor: Tensor) -> Tensor:
+def as_signed(tensor: Tensor) -> Tensor:
     """View wide unsigned integers, which torch can hardly index or add, as signed ones."""
     if tensor.dtype in _WIDE_UNSIGNED:
         return tensor.view(SIGNED[tensor.itemsize])
@@ -81,7 +81,7 @@ def movable(tensor: Tensor) -> Tensor:
 def gathered(vector: Tensor, positions: Tensor) -> Tensor:
     """Return the elements of a vector of any type at `positions`."""
     if vector.dtype in _WIDE_UNSIGNED:
-        return movable(vector).index_select(0, positions).view(vector.dtype)
+        return as_signed(vector).index_select(0, positions).view(vector.dtype)
     return vector.index_select(0, positions)
 
 

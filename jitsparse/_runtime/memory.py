@@ -1,15 +1,16 @@
-"""Allocating results."""
+"""Allocating results.
 
-import collections
-import contextlib
+New pages cost more than most kernels' own work, so a large result takes over the memory of one that
+the caller has dropped.
+"""
+
 import functools
 import math
 import os
 import sys
-import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,14 +24,12 @@ T = TypeVar("T")
 Block = np.ndarray | torch.Tensor
 
 LINE, HUGE_PAGE = 64, 2 << 20  # bytes
-#: From this size on, `malloc` takes new pages from the system, so zeros come at no extra cost.
-FRESH = 32 << 20
-#: Between this size and `FRESH`, `malloc` often returns pages to the system only to ask for them
-#: again in the next step. So such blocks are pooled, up to `POOL_BYTES` of idle ones.
-POOLED, POOL_BYTES = 1 << 20, 64 << 20
-
-_pool: dict[int, np.ndarray] = {}  # by id, oldest first; each use of it is one atomic step
-_spares: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
+#: From this size on, a block outgrows the caches, and `malloc` takes new, zeroed pages for it.
+LARGE = 32 << 20
+#: Smaller blocks are left to `malloc`, which keeps their pages by itself.
+RECYCLED = 128 << 10
+#: The most that is kept of dropped blocks, beyond as many bytes as are in use.
+IDLE_BYTES, IDLE_BLOCKS = 128 << 20, 32
 
 
 class AllocationError(MemoryError, RuntimeError):
@@ -50,13 +49,29 @@ def host_capacity() -> int:
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.ndarray:
-    """Allocate on the host. A result of `FRESH` bytes or more holds zeros.
+    """Allocate on the host. `advice` ends the error for a result that does not fit."""
+    return recycled(shape, dtype, advice)[0]
 
-    NumPy asks for huge pages, which fill several times faster than torch's small ones.
-    """
+
+def recycled(
+    shape: tuple[int, ...], dtype: torch.dtype, advice: str = ""
+) -> tuple[np.ndarray, bool]:
+    """Allocate on the host, and tell whether the memory is known to hold zeros."""
     size = math.prod(shape) * dtype.itemsize
-    if size < FRESH:
-        return np.empty(shape, DTYPES[dtype]) if size < POOLED else _pooled(size, shape, dtype)
+    if size < RECYCLED:
+        return np.empty(shape, DTYPES[dtype]), False
+    block, zeroed = pool.take(size), False
+    if block is None and size >= LARGE:
+        block, zeroed = zeros((size,), torch.uint8, advice), True
+    elif block is None:
+        room = size + size // 16  # the next batch may be a little larger
+        block = _aligned(np.empty(room + LINE, np.uint8), LINE, (room,), torch.uint8)
+    return np.ndarray(shape, DTYPES[dtype], np.asarray(_Lease(block, pool))), zeroed
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.ndarray:
+    """Allocate new memory in huge pages, which fill several times faster than torch's."""
+    size = math.prod(shape) * dtype.itemsize
 
     def allocate() -> np.ndarray:
         padded = np.zeros(size + 2 * HUGE_PAGE, np.uint8)  # so that both ends lie in huge pages
@@ -77,56 +92,58 @@ def _aligned(
     return np.ndarray(shape, DTYPES[dtype], block.data, -block.ctypes.data % alignment)
 
 
-def recycled(
-    shape: tuple[int, ...], dtype: torch.dtype, advice: str = ""
-) -> tuple[np.ndarray, bool]:
-    """Do `empty` for one of a series of results, and tell whether it holds zeros.
+class _Pool:
+    """Dropped blocks, oldest first.
 
-    New pages cost more than a batch's own work, so a large result takes over the memory of one that
-    the caller has dropped. That memory is kept only while another result is alive.
+    A block can come back on any thread, and in the middle of any of these methods. So there is no
+    lock, and each change to a dict is one atomic step.
     """
-    size = math.prod(shape) * dtype.itemsize
-    if size < FRESH:
-        return empty(shape, dtype), False
-    spares = _spares.setdefault(dtype, collections.deque(maxlen=1))
-    block: Any = b""
-    with contextlib.suppress(IndexError):
-        block = spares.pop()
-    if fresh := not size <= len(block) <= 2 * size:
-        block = empty((size,), torch.uint8, advice)
-    return _Lease(block, spares.append).view(shape, dtype), fresh
+
+    def __init__(self) -> None:
+        self.idle: dict[int, np.ndarray] = {}
+        self.lent: dict[int, int] = {}
+        self.most_bytes, self.most_blocks = IDLE_BYTES, IDLE_BLOCKS
+
+    def take(self, size: int) -> np.ndarray | None:
+        """Return an idle block that fits `size` closely, or make room for a new one."""
+        newest_first = reversed(self.idle.copy().values())  # the newest may still be in the cache
+        fitting = [block for block in newest_first if size <= len(block) <= size + size // 4]
+        for block in sorted(fitting, key=len):
+            if self.idle.pop(id(block), None) is not None:
+                return block
+        self.trim(self.most_bytes)
+        return None
+
+    def give_back(self, block: np.ndarray) -> None:
+        self.lent.pop(id(block), None)
+        self.idle[id(block)] = block
+        if sum(map(len, self.idle.copy().values())) > self.most_bytes:
+            self.trim(self.most_bytes + sum(self.lent.copy().values()))
+        elif len(self.idle) > self.most_blocks:
+            self.trim(self.most_bytes)
+
+    def trim(self, room: int) -> None:
+        """Free all idle blocks but the newest that fit into `room` bytes."""
+        for age, (key, block) in enumerate(reversed(self.idle.copy().items())):
+            if len(block) > room or age >= self.most_blocks:
+                self.idle.pop(key, None)
+            else:
+                room -= len(block)
 
 
-def _pooled(size: int, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
-    for key, block in reversed(_pool.copy().items()):  # the newest may still be in the cache
-        if size <= len(block) <= size + size // 4 and _pool.pop(key, None) is not None:
-            break
-    else:
-        room = size + size // 16  # the next batch may be a little larger
-        block = _aligned(np.empty(room + LINE, np.uint8), LINE, (room,), torch.uint8)
-    return _Lease(block, _keep).view(shape, dtype)
-
-
-def _keep(block: np.ndarray, pool: dict[int, np.ndarray] = _pool, most: int = POOL_BYTES) -> None:
-    """Pool a block. The defaults outlast this module's names when the interpreter exits."""
-    pool[id(block)] = block
-    for key, idle in reversed(pool.copy().items()):
-        if (most := most - len(idle)) < 0:
-            pool.pop(key, None)
+pool = _Pool()
 
 
 class _Lease:
     """The owner of every view of a block. It hands the block back when the last one has gone."""
 
-    def __init__(self, block: np.ndarray, give_back: Callable[[np.ndarray], None]) -> None:
-        self.block, self.give_back = block, give_back
+    def __init__(self, block: np.ndarray, pool: _Pool) -> None:
+        self.block, self.pool = block, pool
         self.__array_interface__ = block.__array_interface__
-
-    def view(self, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
-        return np.ndarray(shape, DTYPES[dtype], np.asarray(self))
+        pool.lent[id(block)] = len(block)
 
     def __del__(self) -> None:
-        self.give_back(self.block)
+        self.pool.give_back(self.block)
 
 
 class Allocator(NamedTuple):
@@ -145,7 +162,7 @@ class Allocator(NamedTuple):
     def recycled(
         self, shape: tuple[int, ...], dtype: torch.dtype, advice: str = ""
     ) -> tuple[Block, bool]:
-        """Allocate one of a series of results, and tell whether it holds zeros."""
+        """Allocate, and tell whether the memory is known to hold zeros."""
         if self == (CPU, False):
             return recycled(shape, dtype, advice)
         return self.empty(shape, dtype, advice), False

@@ -14,7 +14,7 @@ from jitsparse._ops.rows import Request, dense
 from jitsparse._ops.rows.dense import DenseStack
 from jitsparse._runtime import cuda, mapping
 from jitsparse._runtime.interop import (
-    movable,
+    as_signed,
     to_torch,
 )
 from jitsparse._runtime.mapping import file_of
@@ -120,7 +120,7 @@ class DenseField(Field):
         out = torch.empty((len(rows), *self.row_shape), dtype=self.dtype, device=self.device)
         for reader, at in self._by_reader(rows):
             piece = reader.take(rows[at]).to(self.dtype)
-            movable(out)[cuda.upload(to_torch(at), self.device)] = movable(piece)
+            as_signed(out)[cuda.upload(to_torch(at), self.device)] = as_signed(piece)
         return out
 
 
@@ -131,7 +131,7 @@ class _TorchReader(NamedTuple):
     start: int
 
     def take(self, rows: np.ndarray) -> Tensor:
-        tensor, source = self.tensor, movable(self.tensor)
+        tensor, source = self.tensor, as_signed(self.tensor)
         batch = source.index_select(0, cuda.upload(to_torch(rows - self.start), tensor.device))
         return batch if source is tensor else batch.view(tensor.dtype)
 

@@ -68,8 +68,8 @@ def gather_columns(
     spans, tables = stack.measure(rows), choice.tables
     starts, nnz = spans[:-1, OFFSET].copy(), spans.item(-1, OFFSET)
     if request.layout == "dense":
-        out, _ = memory.recycled((len(rows), choice.width), dtype)
-        options = len(choice.places) >= MOSTLY * choice.n_columns, out.nbytes >= memory.FRESH
+        out = memory.empty((len(rows), choice.width), dtype)
+        options = len(choice.places) >= MOSTLY * choice.n_columns, out.nbytes >= memory.LARGE
         launch(
             _spread_spans, 2 * nnz + out.size // 4, stack, spans, shifts, *tables[:2], *options, out
         )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.structure import Csr, expand
-from jitsparse._runtime.interop import gathered, movable
+from jitsparse._runtime.interop import as_signed, gathered
 
 
 def pad(matrix: Csr, length: int, keys: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -12,7 +12,7 @@ def pad(matrix: Csr, length: int, keys: Tensor | None) -> tuple[Tensor, Tensor, 
     entries = indptr[:-1, None] + torch.arange(length, device=values.device)
     mask = entries < indptr[1:, None]
     if keys is not None:
-        signed = movable(keys)
+        signed = as_signed(keys)
         if signed is not keys:
             signed = signed ^ torch.iinfo(signed.dtype).min  # keeps the order of the unsigned
         order = signed.argsort(descending=True, stable=True)
@@ -20,6 +20,6 @@ def pad(matrix: Csr, length: int, keys: Tensor | None) -> tuple[Tensor, Tensor, 
         indices, values = indices[order], gathered(values, order)
     entries = entries.where(mask, matrix.nnz)  # where a zero is about to be appended
     columns, padded = (
-        torch.cat([array, array.new_zeros(1)])[entries] for array in (indices, movable(values))
+        torch.cat([array, array.new_zeros(1)])[entries] for array in (indices, as_signed(values))
     )
     return padded.view(values.dtype), columns.long(), mask

@@ -58,7 +58,7 @@ def spread(stack: Stack, spans: np.ndarray, block: Block, zeroed: bool) -> None:
     """Write dense rows into `block`, which already holds zeros if `zeroed`."""
     out = writable(block)
     work = 4 * int(spans[-1, OFFSET] - spans[0, OFFSET]) + out.size // 4
-    if out.nbytes >= memory.FRESH and not zeroed and out[0].nbytes <= CACHED_ROW:
+    if out.nbytes >= memory.LARGE and not zeroed and out[0].nbytes <= CACHED_ROW:
         launch(_stream_dense_rows, work, stack, spans, out)
     else:
         launch(_spread_rows, work, stack, spans, out, not zeroed)

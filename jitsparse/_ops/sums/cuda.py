@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.interop import movable
+from jitsparse._runtime.interop import as_signed
 
 
 def sum_rows(matrix: Csr, dtype: torch.dtype) -> Tensor:
@@ -17,7 +17,7 @@ def sum_columns(matrix: Csr, dtype: torch.dtype) -> Tensor:
 
 
 def repeat(indptr: Tensor, indices: Tensor, per_row: Tensor) -> Tensor:
-    repeated = movable(per_row).repeat_interleave(indptr.diff(), output_size=len(indices))
+    repeated = as_signed(per_row).repeat_interleave(indptr.diff(), output_size=len(indices))
     return repeated.view(per_row.dtype)
 
 

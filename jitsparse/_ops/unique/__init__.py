@@ -11,7 +11,7 @@ from jitsparse._ops.unique import cpu, cuda
 from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._runtime.arguments import axis
 from jitsparse._runtime.cuda import on_gpu
-from jitsparse._runtime.interop import as_operand, movable
+from jitsparse._runtime.interop import as_operand, as_signed
 from jitsparse._runtime.operators import Call, dynamic_size, is_tracked, operator
 
 LEADING = 8  # columns that are compared first, since they often tell long rows apart
@@ -98,7 +98,7 @@ def distinct(
     else:
         labels, inverse, counts = _slices(x, dim, Wanted(True, return_counts), equal_nan)
         index = backend.first_positions(inverse, len(labels))
-        values = movable(x).index_select(dim, index).view(x.dtype)
+        values = as_signed(x).index_select(dim, index).view(x.dtype)
     results = [values]
     if return_inverse:
         results.append(inverse)
@@ -153,7 +153,7 @@ def _label_long(rows: Tensor) -> Tensor:
     tied = (counts[leading] > 1).nonzero()[:, 0]
     rest = torch.zeros_like(leading)
     if len(tied):
-        rest[tied] = _ranks(_label(movable(rows)[tied, LEADING:].view(rows.dtype)))
+        rest[tied] = _ranks(_label(as_signed(rows)[tied, LEADING:].view(rows.dtype)))
     return _label(torch.stack([leading, rest], 1))
 
 
@@ -179,7 +179,7 @@ def _label(rows: Tensor) -> Tensor:
 
 def _digits(x: Tensor) -> tuple[Tensor, int]:
     """Return int64 digits that compare as the elements do, and their base."""
-    if not x.is_floating_point() and movable(x) is x:
+    if not x.is_floating_point() and as_signed(x) is x:
         lowest, highest = map(int, torch.aminmax(x))
         if highest - lowest < 2**31:
             return x.long() - lowest if lowest else x.long(), highest - lowest + 1

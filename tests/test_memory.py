@@ -1,0 +1,88 @@
+"""Recycling the memory of dropped results."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import jitsparse as js
+from jitsparse._runtime import memory
+from tests.support import random_csr
+
+MB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def pool(monkeypatch):
+    monkeypatch.setattr(memory, "pool", memory._Pool())
+    return memory.pool
+
+
+def idle(pool):
+    return sum(map(len, pool.idle.values())) // MB
+
+
+def block(megabytes):
+    return memory.empty((megabytes * MB,), torch.uint8)
+
+
+CALLS = {
+    "unique": lambda: js.unique(torch.arange(300_000) % 7, return_inverse=True)[1],
+    "combinations": lambda: js.combinations(torch.arange(600)),
+    "matmul": lambda: js.matmul(random_csr(0, 3000), torch.ones(60, 100)),
+}
+HOLDERS = {
+    "a slice": lambda x: x[1:],
+    "NumPy": lambda x: x.numpy(),
+    "DLPack": lambda x: x.__dlpack__(),
+    "a storage": lambda x: x.untyped_storage(),
+    "a buffer": lambda x: pickle.PickleBuffer(x.numpy()),
+    "autograd": lambda x: x * torch.ones((), requires_grad=True),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_loop_reuses_the_pages_of_a_dropped_result(call, pool):
+    expected = call().clone()
+    address = call().fill_(-1).data_ptr()
+    assert address in {block.ctypes.data for block in pool.idle.values()}
+    assert (again := call()).data_ptr() == address
+    assert torch.equal(again, expected)
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_memory_that_can_be_reached_is_not_handed_out(hold):
+    first = CALLS["combinations"]()
+    address, holder = first.data_ptr(), hold(first)
+    del first
+    assert CALLS["combinations"]().data_ptr() != address
+    del holder
+
+
+def test_little_is_held_after_the_last_result(pool):
+    small, large, dropped = block(100), block(300), block(300)
+    del dropped
+    assert idle(pool) == 300
+    del small
+    assert idle(pool) == 400
+    del large
+    assert idle(pool) == 100
+
+
+def test_new_pages_are_not_taken_beside_many_idle_ones(pool):
+    kept, dropped = block(300), block(300)
+    del dropped
+    other = block(500)
+    assert (idle(pool), len(kept), len(other)) == (0, 300 * MB, 500 * MB)
+
+
+def test_threads_never_share_a_block():
+    def work(mark):
+        for _ in range(200):
+            (mine := block(1)).fill(mark)
+            assert np.all(mine == mark)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
