@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 import jitsparse as js
 from benchmarks import workloads
-from jitsparse._ops.unique import counting, cpu, cuda, hashing, sorting
+from jitsparse._ops.unique import bitmap, counting, cpu, cuda, hashing, ordered, sorting
 from tests.support import DTYPES, FLOATS
 
 nan, inf = float("nan"), float("inf")
@@ -75,7 +75,12 @@ SHAPES = {
     "few keys": (hashing, lambda rng, n: rng.choice(rng.integers(-(2**63), 2**63, 60), n)),
     "one outlier": (hashing, lambda rng, n: np.append(rng.integers(0, 50, n), 2**62 + 1)),
     "distinct": (sorting, lambda rng, n: rng.integers(-(2**63), 2**63, n)),
-    "ascending": (sorting, lambda rng, n: np.sort(rng.integers(0, 2**50, n))),
+    "ascending": (ordered, lambda rng, n: np.sort(rng.integers(0, 2**50, n))),
+    "descending runs": (ordered, lambda rng, n: -np.sort(rng.choice(rng.random(999), n))),
+    "ascending but one": (sorting, lambda rng, n: np.append(np.sort(rng.random(n)), 0.5)),
+    "thin range": (bitmap, lambda rng, n: 3 + 4 * rng.integers(-20 * n, 20 * n, n)),
+    "thin with a stray": (bitmap, lambda rng, n: np.append(rng.integers(0, 9 * n, n), -9 * n)),
+    "frequent among rare": (hashing, lambda rng, n: rng.zipf(1.2, n)),
     "heavy tail": (sorting, lambda rng, n: rng.zipf(1.05, n)),
     "clusters": (sorting, lambda rng, n: (1 << rng.integers(0, 62, n)) + rng.integers(0, 999, n)),
     "normal": (sorting, lambda rng, n: rng.standard_normal(n)),
@@ -104,16 +109,15 @@ def test_each_shape_on_each_back_end(shape, large, device):
 
 
 def test_a_wrong_guess_costs_only_time(large, device, monkeypatch):
-    for module in (cpu, cuda):
-        monkeypatch.setattr(module, "hash_bits", lambda *_: 6)
+    monkeypatch.setattr(hashing, "buckets_for", lambda *_: 3)
+    monkeypatch.setattr(cuda, "_table_bits", lambda *_: 6)
     check(draw(torch.int64, 0, 5000, 3000).to(device))
 
 
-def test_keys_that_all_collide_make_hashing_give_up():
+def test_keys_that_all_collide_spill_to_the_sort():
     mixed = np.arange(1, 2000, dtype=np.uint64) * np.uint64(pow(0xBF58476D1CE4E5B9, -1, 2**64))
     keys = (mixed ^ mixed >> np.uint64(32)) * np.uint64(pow(0x9E3779B97F4A7C15, -1, 2**64))
     keys = np.tile(keys.view(np.int64), 50)
-    assert hashing.unique(keys, cpu.Wanted(True, True), 13, sort=None) is None
     check(torch.tensor(keys))
 
 

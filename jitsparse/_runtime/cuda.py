@@ -15,6 +15,7 @@ from jitsparse._runtime.interop import literal
 CPU = torch.device("cpu")
 BLOCK = 256
 MAX_BLOCKS = 1 << 20  # kernels stride over the grid, so any amount of work fits
+MOST_SORTED = 2**31 - 1
 OPTIONS = ("--std=c++17",)
 
 
@@ -52,6 +53,15 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+def check_sortable(tensor: Tensor) -> None:
+    """Raise if a vector is too long for torch to sort where it lies."""
+    if len(tensor) > MOST_SORTED and on_gpu(tensor.device):
+        raise ValueError(
+            f"this needs a sort of {len(tensor):,} elements, but torch sorts at most "
+            f"{MOST_SORTED:,} on a GPU; split the input, or move it to the CPU"
+        )
+
+
 def c_type(dtype: torch.dtype) -> str:
     """Return the name that `common.cuh` gives to `dtype`."""
     return str(dtype).removeprefix("torch.")
@@ -79,7 +89,7 @@ class Kernels:
         return {
             name: (
                 re.findall(r"typename (\w+)", template),
-                re.findall(r"(?:const )?(\w+\*?) \w+(?:,|$)", parameters),
+                re.findall(r"(?:const )?(\w+\*?)(?: __restrict__)? \w+(?:,|$)", parameters),
             )
             for template, name, parameters in re.findall(pattern, self.source)
         }

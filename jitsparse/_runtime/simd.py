@@ -296,6 +296,23 @@ def ascends(_: Any, array: Any, index: Any, lanes: Any) -> Lowering:
     return types.boolean(array, index, lanes), generate
 
 
+@intrinsic(prefer_literal=True)
+def matches(_: Any, array: Any, index: Any, value: Any, lanes: Any) -> Lowering:
+    """Return a bit for each of `lanes` integers from `index` on, set where it equals `value`.
+
+    `lanes` must be a constant above 1.
+    """
+
+    def generate(*call: Any) -> ir.Value:
+        array, index, value, _ = operands(*call)
+        b, count = array.builder, lanes.literal_value
+        wanted = splat(b, convert(b, value, types.int64, array.dtype), count)
+        equal = b.icmp_unsigned("==", array.read(index, array.dtype, count), wanted)
+        return b.zext(b.bitcast(equal, ir.IntType(count)), I64)
+
+    return types.int64(array, index, value, lanes), generate
+
+
 @intrinsic
 def trailing_zeros(_: Any, bits: Any) -> Lowering:
     """The position of the lowest set bit of an int64, or 64."""
@@ -312,5 +329,15 @@ def bit_length(_: Any, bits: Any) -> Lowering:
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         return builder.sub(I64(64), builder.ctlz(args[0], cgutils.false_bit))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def bit_count(_: Any, bits: Any) -> Lowering:
+    """The number of set bits in an int64."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        return builder.ctpop(args[0])
 
     return types.int64(types.int64), generate

@@ -2,25 +2,25 @@
 
 import numpy as np
 import torch
-from numba import int64, prange
+from numba import int64, prange, uint64
 
 from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, kernel, parts_for, share
-from jitsparse._runtime.interop import index_type
+from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
+from jitsparse._runtime.interop import SIGNED, index_dtype
 from jitsparse._runtime.simd import load, prefetch, store
 
-AHEAD = 256  # elements
+BLOCK, AHEAD = 64, 256  # elements
 
 
 def unique(
     bits: np.ndarray, code: Code, wanted: Wanted, lowest: int, shift: int, slots: int
 ) -> Found | None:
     """Return None unless every key is `lowest + (slot << shift)` for a slot in `range(slots)`."""
-    n, index = len(bits), index_type(len(bits))
-    tally = np.dtype(index if wanted.counts else np.uint8)
+    n, index = len(bits), index_dtype(len(bits))
+    tally = index if wanted.counts else torch.uint8
     parts = min(parts_for(n), max(1, 8 * n // (slots * tally.itemsize)))
-    tables = np.zeros((parts, slots + 64), tally)  # padded, so threads share no cache line
+    tables = memory.empty((parts, slots + 64), tally)  # padded, so threads share no cache line
     missed = np.zeros(1, bool)
     _mark(parts, bits, code, lowest, shift, slots, wanted.counts, tables, missed)
     if missed[0]:
@@ -29,16 +29,34 @@ def unique(
     parts = parts_for(tables.size)
     firsts = np.zeros(parts + 1, np.int64)
     _merge(parts, tables, firsts[1:])
-    size = firsts.cumsum(out=firsts)[-1]
-    values, counts = np.empty(size, bits.dtype), np.empty(size * wanted.counts, np.int64)
-    ranks = np.empty(tables.shape[1], index)
+    size = int(firsts.cumsum(out=firsts)[-1])
+    values = memory.empty((size,), SIGNED[bits.itemsize])
+    counts = memory.empty((size * wanted.counts,), torch.int64)
+    ranks = memory.empty(tables.shape[1:], index)
     _number(parts, tables[0], firsts, code, lowest, shift, ranks, values, counts)
     del tables
 
     inverse = memory.empty((n * wanted.inverse,), torch.int64)
     if wanted.inverse:
-        _look_up(parts_for(n), bits, code, lowest, shift, ranks, inverse)
+        look_up(parts_for(n), bits, code, lowest, shift, ranks, inverse)
     return values, inverse, counts
+
+
+@helper
+def _find_slots(
+    bits: np.ndarray, first: int, count: int, code: Code, lowest: int, shift: int, slots: int,
+    found: np.ndarray,
+) -> bool:  # fmt: skip
+    """Write the slots of a block of keys, in a loop that vectorises. Tell whether all have one."""
+    for k in range(0, BLOCK, 8):
+        prefetch(bits, first + AHEAD + k)
+    highest, differing = uint64(0), 0
+    for k in range(count):
+        key = encode(load(bits, first + k), code)
+        slot = digit(key, lowest, shift)
+        highest, differing = max(highest, uint64(slot)), differing | key ^ lowest
+        store(found, k, slot)
+    return highest < uint64(slots) and not differing & ~(-1 << shift)
 
 
 @kernel
@@ -49,15 +67,17 @@ def _mark(
     """Mark or count each key's slot, in one table for each part. Stop at a key that has none."""
     for part in prange(parts):
         start, stop = share(len(bits), part, parts)
-        table, low_bits = tables[part], ~(-1 << shift)
-        for i in range(start, stop):
-            prefetch(bits, i + AHEAD)
-            key = encode(load(bits, i), code)
-            slot = digit(key, lowest, shift)
-            if np.uint64(slot) >= np.uint64(slots) or (key ^ lowest) & low_bits:
+        table, found = tables[part], np.empty(BLOCK, np.int64)
+        for slot in range(len(table)):
+            store(table, slot, 0)
+        for first in range(start, stop, BLOCK):
+            size = min(BLOCK, stop - first)
+            if not _find_slots(bits, first, size, code, lowest, shift, slots, found):
                 missed[0] = True
                 break
-            store(table, slot, load(table, slot) + 1 if count else 1)
+            for k in range(size):
+                slot = load(found, k)
+                store(table, slot, load(table, slot) + 1 if count else 1)
 
 
 @kernel
@@ -96,11 +116,17 @@ def _number(
 
 
 @kernel
-def _look_up(
+def look_up(
     parts: int, bits: In, code: Code, lowest: int, shift: int, ranks: In, inverse: Out
 ) -> None:
+    """Write the rank of each key's slot. `inverse` may be `bits` itself."""
     for part in prange(parts):
         start, stop = share(len(bits), part, parts)
-        for i in range(start, stop):
-            prefetch(bits, i + AHEAD)
+        rest = stop - (stop - start) % 8
+        for first in range(start, rest, 8):
+            prefetch(bits, first + AHEAD), prefetch(inverse, first + AHEAD)
+            for k in range(8):
+                slot = digit(encode(load(bits, first + k), code), lowest, shift)
+                store(inverse, first + k, load(ranks, slot))
+        for i in range(rest, stop):
             store(inverse, i, load(ranks, digit(encode(load(bits, i), code), lowest, shift)))

@@ -7,16 +7,16 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from jitsparse._ops.unique import counting, hashing, sorting
+from jitsparse._ops.unique import bitmap, counting, hashing, ordered, sorting
 from jitsparse._ops.unique.keys import CODES, Code, Found, Wanted, encode
-from jitsparse._ops.unique.sample import hash_bits, sample_positions
+from jitsparse._ops.unique.sample import take_sample
 from jitsparse._runtime.cpu import In, Out, kernel, parts_for, share
 from jitsparse._runtime.interop import DTYPES, SIGNED, to_numpy, to_torch
 from jitsparse._runtime.simd import load, store
 
 SMALL = 1 << 15  # elements; below this, a look at the data costs more than it saves
 SLOTS_PER_ELEMENT = 4  # the most that a counting table may have
-REPEATS = 8  # of the average key within one thread's part, for hashing to pay
+BITS_PER_ELEMENT, MOST_BITS = 256, 9 << 20  # the same for a bitmap
 
 
 def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
@@ -42,34 +42,36 @@ def _unique(bits: np.ndarray, code: Code, wanted: Wanted, may_hash: bool = True)
     n = len(bits)
     if n < SMALL:
         return sorting.unique_small(bits, code, wanted)
-    parts = parts_for(n)
-    sample = bits[sample_positions(n)].astype(np.int64)
-    _encode(code, sample)
-    sample.sort()
-    for grid in _small_grids(parts, bits, code, sample):
-        if found := counting.unique(bits, code, wanted, *grid):
+    sample = take_sample(bits, code)
+    for grid in _small_grids(parts_for(n), bits, code, sample.keys):
+        method = counting if grid[2] <= SLOTS_PER_ELEMENT * n else bitmap
+        if found := method.unique(bits, code, wanted, *grid):
             return found
+    if sample.direction and (found := ordered.unique(bits, code, wanted, sample.direction)):
+        return found
 
-    def sort(survivors: np.ndarray) -> Found:
-        return _unique(survivors, code, Wanted(inverse=True, counts=False), may_hash=False)
+    def sort(survivors: np.ndarray, wanted: Wanted) -> Found:
+        return _unique(survivors, code, wanted, may_hash=False)
 
-    table_bits = hash_bits(sample, n // (REPEATS * parts)) if may_hash else None
-    found = None if table_bits is None else hashing.unique(bits, wanted, table_bits, sort)
-    return found or sorting.unique(bits, code, wanted, sample)
+    if may_hash and (buckets := hashing.buckets_for(sample, n)):
+        return hashing.unique(bits, wanted, buckets, sort)
+    if n < 2 * SMALL:
+        return sorting.unique_small(bits, code, wanted)
+    return sorting.unique(bits, code, wanted, sample.keys)
 
 
 def _small_grids(
     parts: int, bits: np.ndarray, code: Code, sample: np.ndarray
 ) -> Iterator[tuple[int, int, int]]:
     """Yield the grids worth counting on: a guess, then the exact one, which costs a pass."""
-    most_slots = SLOTS_PER_ELEMENT * len(bits)
+    most_slots = max(SLOTS_PER_ELEMENT * len(bits), min(BITS_PER_ELEMENT * len(bits), MOST_BITS))
     lowest, shift, slots = _grid(1, sample, (0, 0, 0))
     if slots > most_slots:
         return
     # The sample's range with a margin usually holds all keys. It must stay within int64.
     margin = slots // 64 + 16
     below = min(margin, (lowest + 2**63) >> shift)
-    above = min(slots + margin, ((2**63 - 1 - lowest) >> shift) + 1)
+    above = min(slots + margin, ((2**63 - 1 - lowest) >> shift) + 1, most_slots - below)
     yield lowest - (below << shift), shift, below + above
     lowest, shift, slots = _grid(parts, bits, code)
     if slots <= most_slots:
@@ -83,12 +85,6 @@ def _grid(parts: int, bits: np.ndarray, code: Code) -> tuple[int, int, int]:
     lows, highs, masks = found.tolist()
     shift = min(((mask & -mask).bit_length() - 1 for mask in masks if mask), default=0)
     return min(lows), shift, ((max(highs) - min(lows)) >> shift) + 1
-
-
-@kernel
-def _encode(code: Code, elements: Out) -> None:
-    for i in range(len(elements)):
-        elements[i] = encode(elements[i], code)
 
 
 @kernel

@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.unique.keys import CODES, Wanted
-from jitsparse._ops.unique.sample import hash_bits, sample_positions
+from jitsparse._ops.unique.sample import Repeats, sample_size
 from jitsparse._runtime import cuda
-from jitsparse._runtime.interop import SIGNED, index_dtype, literal, to_torch
+from jitsparse._runtime.interop import SIGNED, index_dtype, literal
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
 SMALL = 1 << 15  # elements; below this, a look at the data costs more than it saves
 REPEATS = 8  # of the average key, for hashing to pay
+MOST_HASHED = 1 << 21  # keys; a larger table misses the cache more than a sort does
+#: Threads that count one key take turns, so few slots are counted in many copies of their table.
+COUNTERS, MOST_COPIES = 1 << 20, 1 << 10
 
 
 def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
+    """Return a vector's distinct values, NaNs merged, and its inverse and counts or None."""
     n, code = len(flat), CODES[flat.dtype]
     keys = bits = literal(flat).view(SIGNED[flat.itemsize])
     if any(code):
@@ -35,64 +39,85 @@ def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
 
 
 def first_positions(inverse: Tensor, size: int) -> Tensor:
+    """Return where each of `size` ranks first occurs."""
     positions = torch.arange(len(inverse), device=inverse.device)
     return inverse.new_full((size,), len(inverse)).scatter_reduce_(0, inverse, positions, "amin")
 
 
 def _longs(like: Tensor, size: int) -> Tensor:
-    return like.new_zeros(size, dtype=torch.int64)
+    return like.new_empty(size, dtype=torch.int64)
 
 
-def _inverse(keys: Tensor, wanted: Wanted) -> Tensor:
-    return keys.new_empty(len(keys) * wanted.inverse, dtype=torch.int64)
+def _counters(keys: Tensor, slots: int, wanted: Wanted) -> Tensor:
+    copies = min(max(COUNTERS // slots, 1), MOST_COPIES) if wanted.counts else 1
+    return keys.new_zeros((copies, slots), dtype=index_dtype(len(keys)))
 
 
 def _by_counting(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...] | None:
     n = len(keys)
     lowest, highest = torch.stack(torch.aminmax(keys)).tolist()
-    if highest - lowest >= n:
+    if (slots := highest - lowest + 1) > n:
         return None
-    table = _longs(keys, highest - lowest + 1)
-    kernels.launch("mark", n, keys, n, lowest, wanted.counts, table)
-    slots = table.nonzero()[:, 0]
-    counts, inverse = table[slots], _inverse(keys, wanted)
+    tables = _counters(keys, slots, wanted)
+    kernels.launch("mark", n, keys, n, lowest, wanted.counts, *tables.shape, tables)
+    table = tables.sum(0, dtype=tables.dtype) if len(tables) > 1 else tables[0]
+    through = (table.sign() if wanted.counts else table).cumsum(0, dtype=table.dtype)
+    size = int(through[-1])
+    values, counts = keys.new_empty(size), _longs(keys, size * wanted.counts)
+    kernels.launch("list_used", slots, table, through, slots, lowest, wanted.counts, values, counts)
+    inverse = _longs(keys, n * wanted.inverse)
     if wanted.inverse:
-        table[slots] = torch.arange(len(slots), device=keys.device)
-        kernels.launch("look_up", n, keys, n, lowest, table, inverse)
-    return (slots + lowest).to(keys.dtype), inverse, counts
+        kernels.launch("look_up", n, keys, n, lowest, through, inverse)
+    return values, inverse, counts
+
+
+def _table_bits(repeats: Repeats, n: int) -> int | None:
+    """Return log2 of a hash table's size, if the keys seem few enough for one."""
+    if repeats.keys > min(n // REPEATS, MOST_HASHED):
+        return None
+    return max((4 * repeats.keys).bit_length(), 12)
 
 
 def _by_hashing(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...] | None:
-    n = len(keys)
-    sample = keys[cuda.upload(to_torch(sample_positions(n)), keys.device)].cpu().numpy()
-    table_bits = hash_bits(sample, n // REPEATS)
-    if table_bits is None:
-        return None
+    n, count = len(keys), sample_size(len(keys))
+    sample, facts = keys.new_empty(count), _longs(keys, 4).zero_()
+    kernels.launch("pick", count, keys, n, count, sample)
+    kernels.launch("count_repeats", count, sample.sort().values, count, facts)
     # One of the keys marks free slots, and has the extra slot at the end to itself.
-    free, size = int(sample[0]), 1 << table_bits
-    table, failed = _longs(keys, size + 1).fill_(free), _longs(keys, 1)
-    tally, inverse = _longs(keys, (size + 1) * wanted.counts), _inverse(keys, wanted)
-    kernels.launch("insert", n, keys, n, free, table_bits, *wanted, table, inverse, tally, failed)
+    free, *repeats = facts.tolist()
+    if (table_bits := _table_bits(Repeats(*repeats), n)) is None:
+        return None
+    size = 1 << table_bits
+    table, failed = _longs(keys, size + 1).fill_(free), _longs(keys, 1).zero_()
+    tallies, inverse = _counters(keys, size + 1, wanted), _longs(keys, n * wanted.inverse)
+    outputs = table, inverse, len(tallies), tallies, failed
+    kernels.launch("insert", n, keys, n, free, table_bits, *wanted, *outputs)
     if failed.item():
         return None
     used = table != free
-    used[size:] = True
+    used[size:].fill_(True)
     slots = used.nonzero()[:, 0]
     values, order = table[slots].sort()
     slots = slots[order]
+    counts = tallies[:, slots].sum(0) if wanted.counts else tallies
     if wanted.inverse:
-        table[slots] = torch.arange(len(slots), device=keys.device)
-        kernels.launch("look_up", n, inverse, n, 0, table, inverse)
-    return values.to(keys.dtype), inverse, tally[slots] if wanted.counts else tally
+        through = tallies[0]
+        through[slots] = torch.arange(1, len(slots) + 1, dtype=through.dtype, device=keys.device)
+        kernels.launch("look_up", n, inverse, n, 0, through, inverse)
+    return values.to(keys.dtype), inverse, counts
 
 
 def _by_sorting(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...]:
     n = len(keys)
+    cuda.check_sortable(keys)
+    if not wanted.inverse:  # `Tensor.sort` always moves indices along; this moves only the keys
+        found = torch.unique(keys, return_counts=wanted.counts)
+        return (found[0], keys, found[1]) if wanted.counts else (found, keys, keys)
     keys, order = keys.sort()
-    ranks = keys.new_empty(n, dtype=index_dtype(n))
+    ranks = keys.new_empty(n, dtype=torch.int32)
     kernels.launch("flag_runs", n, keys, n, ranks)
     size = int(ranks.cumsum_(0)[-1]) + 1 if n else 0
-    values, inverse = keys.new_empty(size), _inverse(keys, wanted)
+    values, inverse = keys.new_empty(size), _longs(keys, n)
     starts = order.new_full((size * wanted.counts + 1,), n)
-    kernels.launch("collect", n, keys, order, ranks, n, *wanted, values, inverse, starts)
+    kernels.launch("collect", n, keys, order, ranks, n, wanted.counts, values, inverse, starts)
     return values, inverse, starts.diff()

@@ -1,4 +1,9 @@
-"""`unique` for few keys over a wide range: hash tables drop the repeats before the sort."""
+"""`unique` for keys that repeat over a wide range: hash tables drop repeats before the sort.
+
+A key has one bucket, which is searched by a single vector comparison. If that is full, the element
+spills, and goes to the sort as it is. So no input can make the tables fail or slow down, and they
+also serve where a few frequent keys stand among many rare ones.
+"""
 
 from collections.abc import Callable
 
@@ -6,91 +11,102 @@ import numpy as np
 import torch
 from numba import int64, prange
 
-from jitsparse._ops.unique.keys import Found, Wanted
+from jitsparse._ops.unique.counting import look_up
+from jitsparse._ops.unique.keys import CODES, Found, Wanted, scramble
+from jitsparse._ops.unique.sample import Sample
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
-from jitsparse._runtime.interop import index_type
-from jitsparse._runtime.simd import load, prefetch, store
+from jitsparse._runtime.interop import DTYPES, SIGNED, index_dtype
+from jitsparse._runtime.simd import choose, load, matches, prefetch, store, trailing_zeros
 
-AHEAD = 24
+WAYS, LOAD = 8, 4  # the slots of a bucket, and the keys that it should get
+BLOCK = 32  # elements whose buckets are fetched while the block before is inserted
+AHEAD = 512  # elements
+REPEATS = 8  # of the average key within one thread's part, for hashing to pay
+MOST_KEYS = 1 << 21  # a larger table misses the cache more than a sort does
+
+
+def buckets_for(sample: Sample, n: int) -> int:
+    """Return the number of buckets for an input of `n` elements, or 0 if hashing will not pay."""
+    most = min(n // (REPEATS * parts_for(n)), MOST_KEYS)
+    mostly_repeats = 2 * sample.repeats.once < len(sample.keys)
+    if sample.repeats.keys > most and not mostly_repeats:
+        return 0
+    return min(sample.repeats.keys, most) // LOAD + 64
 
 
 def unique(
-    bits: np.ndarray, wanted: Wanted, table_bits: int, sort: Callable[[np.ndarray], Found]
-) -> Found | None:
-    """Return None, after linear work, if the keys are too many or collide too often."""
-    n, parts, size = len(bits), parts_for(len(bits)), 1 << table_bits
-    # The first element marks free slots, and has the extra slot at the end to itself.
-    tables = np.full((parts, size + 1), bits[0])
-    tallies = np.zeros((parts, (size + 1) * wanted.counts), np.int64)
-    inverse, failed = memory.empty((n * wanted.inverse,), torch.int64), np.zeros(1, bool)
-    _insert(parts, bits, table_bits, tables, tallies, inverse, failed)
-    if failed[0]:
-        return None
+    bits: np.ndarray, wanted: Wanted, buckets: int, sort: Callable[[np.ndarray, Wanted], Found]
+) -> Found:
+    """Number each element by a slot, sort the keys in the slots, and renumber."""
+    n, parts, size = len(bits), parts_for(len(bits)), (buckets + 1) * WAYS
+    # Each part's table, then room for all to spill. The first element's key marks free slots, and
+    # has the last bucket of each table to itself.
+    slots = memory.cache_aligned((parts * size + n,), SIGNED[bits.itemsize])
+    tallies = np.zeros(parts * size * wanted.counts, np.int64)
+    inverse, spills = memory.empty((n * wanted.inverse,), torch.int64), np.empty((parts, 2), int)
+    _insert(parts, bits, buckets, slots, tallies, inverse, spills)
 
-    used = tables != bits[0]
-    used[:, size] = True
-    slots = np.flatnonzero(used)
-    values, survivors, _ = sort(tables.take(slots))
-    counts = np.zeros(len(values) * wanted.counts, np.int64)
+    used = slots[: parts * size] != bits[0]
+    used[size - WAYS :: size] = True
+    held = np.flatnonzero(used)
+    places = np.concatenate([held, *(np.arange(*spill) for spill in spills)])
+    values, ranks, counts = sort(slots.take(places), Wanted(any(wanted), wanted.counts))
     if wanted.counts:
-        np.add.at(counts, survivors, tallies.take(slots))
+        np.add.at(counts, ranks[: len(held)], tallies.take(held) - 1)
     if wanted.inverse:
-        ranks = np.empty(tables.shape, index_type(n))
-        ranks.put(slots, survivors)
-        _renumber(parts, ranks, inverse)
+        by_slot = np.ndarray(slots.shape, DTYPES[index_dtype(n)], _reusable(slots, index_dtype(n)))
+        by_slot[places] = ranks
+        look_up(parts, inverse, CODES[torch.int64], 0, 0, by_slot, inverse)
     return values, inverse, counts
 
 
-@helper
-def _home(element: int, table_bits: int) -> int:
-    mixed = np.uint64(element) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
-    return int64(mixed >> np.uint64(64 - table_bits))
+def _reusable(slots: np.ndarray, index: torch.dtype) -> np.ndarray:
+    """Return memory for one `index` a slot: that of the slots themselves, if it is enough."""
+    return slots if slots.itemsize >= index.itemsize else memory.empty(slots.shape, index)
 
 
 @helper
 def _insert_run(
-    bits: np.ndarray, start: int, stop: int, table_bits: int,
-    table: np.ndarray, tally: np.ndarray, inverse: np.ndarray,
-) -> bool:  # fmt: skip
-    free, size = bits[0], 1 << table_bits
-    room, patience = size // 2, size + 2 * (stop - start)
-    for i in range(start, stop):
-        prefetch(table, _home(load(bits, min(i + AHEAD, stop - 1)), table_bits))
-        element = load(bits, i)
-        slot = size if element == free else _home(element, table_bits)
-        while load(table, slot) != element:
-            if load(table, slot) == free:
-                store(table, slot, element)
-                room -= 1
-            else:
-                slot = (slot + 1) & (size - 1)
-                patience -= 1
-            if room < 0 or patience < 0:
-                return False
-        if len(tally):
-            store(tally, slot, load(tally, slot) + 1)
-        if len(inverse):
-            store(inverse, i, slot)
-    return True
+    bits: np.ndarray, start: int, stop: int, buckets: int, table: int, spill: int,
+    slots: np.ndarray, tallies: np.ndarray, inverse: np.ndarray,
+) -> int:  # fmt: skip
+    """Fill the table at `slots[table]`, spill from `slots[spill]` on, and return that end."""
+    free, homes = bits[0], np.empty(2 * BLOCK, np.int64)
+    for slot in range(table, table + (buckets + 1) * WAYS):
+        store(slots, slot, free)
+    for first in range(start - BLOCK, stop, BLOCK):
+        now = (first - start) & BLOCK
+        for k in range(min(BLOCK, stop - first - BLOCK)):
+            element = load(bits, first + BLOCK + k)
+            bucket = buckets if element == free else scramble(element, buckets)
+            store(homes, (now ^ BLOCK) + k, table + bucket * WAYS)
+        for i in range(max(first, start), min(first + BLOCK, stop)):
+            prefetch(slots, load(homes, (now ^ BLOCK) + i - first))
+            prefetch(bits, i + AHEAD)
+            element, home = load(bits, i), load(homes, now + i - first)
+            found = matches(slots, home, element, WAYS)
+            slot = home + trailing_zeros(found)
+            if not found:
+                found = matches(slots, home, free, WAYS)
+                slot = choose(found != 0, home + trailing_zeros(found), spill)
+                spill += not found
+                store(slots, slot, element)
+            if slot < len(tallies):
+                store(tallies, slot, load(tallies, slot) + 1)
+            if len(inverse):
+                store(inverse, i, slot)
+    return spill
 
 
 @kernel
 def _insert(
-    parts: int, bits: In, table_bits: int, tables: Out, tallies: Out, inverse: Out, failed: Out
+    parts: int, bits: In, buckets: int, slots: Out, tallies: Out, inverse: Out, spills: Out
 ) -> None:
-    """Put each part's elements in its own table, and note their slots in `inverse`."""
+    """Give each element a slot, noted in `inverse`. Write the bounds of each part's spill."""
+    size = (buckets + 1) * WAYS
     for part in prange(parts):
         start, stop = share(len(bits), part, parts)
-        if not _insert_run(bits, start, stop, table_bits, tables[part], tallies[part], inverse):
-            failed[0] = True
-
-
-@kernel
-def _renumber(parts: int, ranks: In, inverse: Out) -> None:
-    for part in prange(parts):
-        start, stop = share(len(inverse), part, parts)
-        table = ranks[part]
-        for i in range(start, stop):
-            store(inverse, i, load(table, load(inverse, i)))
+        table, spill = int64(part) * size, parts * size + start
+        end = _insert_run(bits, start, stop, buckets, table, spill, slots, tallies, inverse)
+        spills[part, 0], spills[part, 1] = spill, end

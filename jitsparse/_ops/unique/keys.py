@@ -59,3 +59,11 @@ def decode(key: int, code: Code) -> int:
 def digit(key: int, lowest: int, shift: int) -> int:
     """Return `(key - lowest) >> shift`, even if the difference overflows int64."""
     return int64((np.uint64(key) - np.uint64(lowest)) >> np.uint64(shift))
+
+
+@helper
+def scramble(number: int, size: int) -> int:
+    """Return a hash of `number` within `range(size)`, for a size below 2**32."""
+    mixed = np.uint64(number) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
+    return int64((mixed >> np.uint64(32)) * np.uint64(size) >> np.uint64(32))

@@ -2,31 +2,33 @@
 
 import numpy as np
 from numba import int64
-from numba.cpython.unsafe.numbers import leading_zeros
 
 from jitsparse._ops.unique.keys import digit
+from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import helper
-from jitsparse._runtime.simd import load, store
+from jitsparse._runtime.interop import SIGNED, index_dtype
+from jitsparse._runtime.memory import LINE
+from jitsparse._runtime.simd import bit_length, choose, load, store
 
 MOST_BITS = 16  # of one digit
 LEAF = 24  # a group this small is left to the insertion sort
 
 
-@helper
-def workspace(size: int, keys: np.ndarray, ranks: np.ndarray) -> tuple:
-    """Allocate what `rank_run` needs for runs of up to `size` keys."""
+def workspace(parts: int, size: int, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Allocate the keys and the integers that each part needs to sort up to `size` keys."""
+    integers = 2 * size + min(2 * size, 1 << MOST_BITS) + 1 + 2 * (size // LEAF + 1)
     return (
-        np.empty(size, keys.dtype),
-        np.empty(size, ranks.dtype),
-        np.empty(size, ranks.dtype),
-        np.empty(min(2 * size, 1 << MOST_BITS) + 1, ranks.dtype),
-        np.empty(2 * (size // LEAF + 1), ranks.dtype),
+        memory.empty((parts, size + LINE), SIGNED[keys.itemsize]),
+        memory.empty((parts, integers + LINE), index_dtype(size)),
     )
 
 
 @helper
-def _bit_length(number: int) -> int:
-    return 64 - int64(leading_zeros(np.uint64(number)))
+def _carve(size: int, spare_keys: np.ndarray, integers: np.ndarray) -> tuple:
+    """Cut one part's workspace into its arrays."""
+    stack = 2 * size + min(2 * size, 1 << MOST_BITS) + 1
+    places, spare_places = integers[:size], integers[size : 2 * size]
+    return spare_keys, places, spare_places, integers[2 * size : stack], integers[stack:]
 
 
 @helper
@@ -41,8 +43,8 @@ def _distribute(keys: np.ndarray, start: int, stop: int, space: tuple, top: int)
         store(spare_places, i, load(places, i))
     if lowest == highest:
         return top
-    width = min(_bit_length(stop - start), MOST_BITS)
-    shift = max(_bit_length(digit(highest, lowest, 0)) - width, 0)
+    width = min(bit_length(stop - start), MOST_BITS)
+    shift = max(bit_length(digit(highest, lowest, 0)) - width, 0)
     digits = digit(highest, lowest, shift) + 1
     for d in range(digits):
         store(cursors, d, 0)
@@ -69,12 +71,47 @@ def _distribute(keys: np.ndarray, start: int, stop: int, space: tuple, top: int)
 
 
 @helper
-def rank_run(keys: np.ndarray, ranks: np.ndarray, counts: np.ndarray, space: tuple) -> int:
+def _in_order(key: int, place: int, other: int, other_place: int) -> tuple[int, int, int, int]:
+    """Return the lower of two keys and its place, then the higher, without a branch."""
+    swap = other < key
+    low, high = choose(swap, other, key), choose(swap, key, other)
+    return low, choose(swap, other_place, place), high, choose(swap, place, other_place)
+
+
+@helper
+def _insertion_sort(keys: np.ndarray, places: np.ndarray) -> None:
+    """Sort at least two keys that lie near their places.
+
+    The two highest so far stay in registers, so only a key that moves further takes a branch.
+    """
+    size, settled = len(keys), -(2**63)
+    b, b_place, c, c_place = _in_order(keys[0], places[0], keys[1], places[1])
+    for i in range(size - 2):
+        key, place, c, c_place = _in_order(c, c_place, load(keys, i + 2), load(places, i + 2))
+        key, place, b, b_place = _in_order(b, b_place, key, place)
+        at = i
+        if key < settled:
+            while at and key < load(keys, at - 1):
+                store(keys, at, load(keys, at - 1))
+                store(places, at, load(places, at - 1))
+                at -= 1
+        settled = max(settled, key)
+        store(keys, at, key)
+        store(places, at, place)
+    keys[size - 2], places[size - 2], keys[size - 1], places[size - 1] = b, b_place, c, c_place
+
+
+@helper
+def rank_run(
+    keys: np.ndarray, ranks: np.ndarray, counts: np.ndarray, spare_keys: np.ndarray,
+    integers: np.ndarray,
+) -> int:  # fmt: skip
     """Move the distinct `keys` to the front, ascending, and return their number.
 
     Write each key's rank and each rank's count too, unless those arrays are empty. Every level of
     the sort settles at least five bits, so the time is linear for any keys.
     """
+    space = _carve(len(keys), spare_keys, integers)
     size, places, stack = len(keys), space[1], space[4]
     if not size:
         return 0
@@ -83,17 +120,8 @@ def rank_run(keys: np.ndarray, ranks: np.ndarray, counts: np.ndarray, space: tup
     stack[0], stack[1], top = 0, size, int64(2)
     while top:
         top = _distribute(keys, int64(stack[top - 2]), int64(stack[top - 1]), space, top - 2)
-
-    for i in range(1, size):
-        key = load(keys, i)
-        if key < load(keys, i - 1):
-            place, at = load(places, i), i
-            while at and key < load(keys, at - 1):
-                store(keys, at, load(keys, at - 1))
-                store(places, at, load(places, at - 1))
-                at -= 1
-            store(keys, at, key)
-            store(places, at, place)
+    if size > 1:
+        _insertion_sort(keys, places)
 
     rank, first, previous = 0, 0, load(keys, 0)
     for i in range(size):

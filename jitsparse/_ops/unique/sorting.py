@@ -12,12 +12,13 @@ from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encod
 from jitsparse._ops.unique.radix import rank_run, workspace
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share, share_rows
-from jitsparse._runtime.interop import SIGNED, index_type
+from jitsparse._runtime.interop import SIGNED, index_dtype
 from jitsparse._runtime.simd import choose, load, prefetch, store
 
-BUCKET = 1 << 13  # keys, if that needs no more than `MOST_BUCKETS`
+BUCKET = 1 << 12  # keys, if that needs no more than `MOST_BUCKETS`
 MOST_BUCKETS = 1 << 11
 BIN_BITS = 16
+SPARE = 16  # empty buckets at the end, which keep the counters of threads in lines of their own
 
 #: The keys are clamped to `[lowest, highest]` and cut into bins of `1 << shift` values.
 Bins = tuple[int, int, int]
@@ -28,24 +29,26 @@ def unique_small(bits: np.ndarray, code: Code, wanted: Wanted) -> Found:
     n = len(bits)
     values = np.empty(n, bits.dtype)
     inverse, counts = np.empty(n * wanted.inverse, np.int64), np.empty(n * wanted.counts, np.int64)
-    size = _sort_whole(bits, code, values, inverse, counts)
+    size = _sort_whole(bits, code, values, inverse, counts, *workspace(1, n, bits))
     return values[:size], inverse, counts[:size]
 
 
 def unique(bits: np.ndarray, code: Code, wanted: Wanted, sample: np.ndarray) -> Found:
     """`sample` holds some of the keys, ascending. It balances the buckets."""
-    n, parts, index = len(bits), parts_for(len(bits)), index_type(len(bits))
+    n, parts, index = len(bits), parts_for(len(bits)), index_dtype(len(bits))
     splitters, bins, bucket_of = _plan(sample, min(n // BUCKET + 1, MOST_BUCKETS))
-    buckets, sizes = np.empty(n, np.uint16), np.zeros((parts, len(splitters)), np.int64)
+    buckets = memory.empty((n,), torch.uint16)
+    sizes = np.zeros((parts, len(splitters) + SPARE), np.int64)
     _classify(parts, bits, code, splitters, bins, bucket_of, buckets, sizes)
     bounds = np.concatenate([[0], sizes.sum(0).cumsum()])
     cursors = bounds[:-1] + sizes.cumsum(0) - sizes
     keys = memory.empty((n,), SIGNED[bits.itemsize])
     _partition(parts, bits, code, buckets, cursors.copy(), keys)
 
-    ranks, runs = np.empty(n * wanted.inverse, index), np.empty(n * wanted.counts, index)
+    ranks, runs = (memory.empty((n * wish,), index) for wish in wanted)
     firsts = np.zeros_like(bounds)
-    _sort_buckets(parts, bounds, keys, ranks, runs, firsts[1:])
+    largest = int(sizes.sum(0).max())
+    _sort_buckets(parts, bounds, keys, ranks, runs, firsts[1:], *workspace(parts, largest, keys))
     size = int(firsts.cumsum(out=firsts)[-1])
     values = memory.empty((size,), SIGNED[bits.itemsize])
     counts = memory.empty((size * wanted.counts,), torch.int64)
@@ -89,10 +92,12 @@ def _bucket(key: int, splitters: np.ndarray, bins: Bins, bucket_of: np.ndarray) 
 
 
 @kernel
-def _sort_whole(bits: In, code: Code, values: Out, inverse: Out, counts: Out) -> int:
+def _sort_whole(
+    bits: In, code: Code, values: Out, inverse: Out, counts: Out, spare: Out, integers: Out
+) -> int:
     for i in range(len(bits)):
         store(values, i, encode(load(bits, i), code))
-    size = rank_run(values, inverse, counts, workspace(len(bits), values, inverse))
+    size = rank_run(values, inverse, counts, spare[0], integers[0])
     for i in range(size):
         store(values, i, decode(load(values, i), code))
     return size
@@ -127,17 +132,15 @@ def _partition(parts: int, bits: In, code: Code, buckets: In, cursors: Out, keys
 
 
 @kernel
-def _sort_buckets(parts: int, bounds: In, keys: Out, ranks: Out, runs: Out, sizes: Out) -> None:
+def _sort_buckets(
+    parts: int, bounds: In, keys: Out, ranks: Out, runs: Out, sizes: Out, spare: Out, integers: Out
+) -> None:
     """Apply `rank_run` to each bucket, and write its number of distinct keys."""
     for part in prange(parts):
         first, last = share_rows(bounds, part, parts)
-        largest = 0
-        for bucket in range(first, last):
-            largest = max(largest, bounds[bucket + 1] - bounds[bucket])
-        space = workspace(largest, keys, ranks)
         for bucket in range(first, last):
             a, b = bounds[bucket], bounds[bucket + 1]
-            sizes[bucket] = rank_run(keys[a:b], ranks[a:b], runs[a:b], space)
+            sizes[bucket] = rank_run(keys[a:b], ranks[a:b], runs[a:b], spare[part], integers[part])
 
 
 @kernel
