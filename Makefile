@@ -22,11 +22,7 @@ bench: $(VENV)/.dev
 wheel: $(VENV)/.dev
 	$(BIN)/python -m build --outdir dist
 
-# conda-build copies its whole source folder, so give it one without the virtual environment.
 conda:
-	rm -rf dist/source
-	mkdir -p dist/source
-	cp -R jitsparse pyproject.toml README.md LICENSE dist/source
 	conda-build conda-recipe --override-channels --channel conda-forge --output-folder dist/conda
 
 $(BIN)/python:

@@ -4,8 +4,13 @@ package:
   name: jitsparse
   version: {{ project.get("version") }}
 
+# Not the whole clone: conda-build would copy its virtual environment too.
 source:
-  path: ../dist/source
+  - path: ../jitsparse
+    folder: jitsparse
+  - path: ../pyproject.toml
+  - path: ../README.md
+  - path: ../LICENSE
 
 build:
   noarch: python
@@ -28,6 +33,8 @@ requirements:
     - cupy >=14
 
 test:
+  source_files:
+    - README.md
   requires:
     - pytorch * cpu*
   commands:

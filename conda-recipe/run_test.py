@@ -1,10 +1,6 @@
-"""conda-build runs this in the installed package's environment."""
+"""conda-build runs this, and so the README's example, in the installed package's environment."""
 
-import numpy as np
-import scipy.sparse
+import re
+from pathlib import Path
 
-import jitsparse as js
-
-X = scipy.sparse.random_array((4096, 300), density=0.2, format="csr", rng=0)
-x, rows = next(iter(js.SparseLoader(js.SparseDataset(X, np.arange(4096)), 1024, shuffle=True)))
-np.testing.assert_array_equal(x.to_dense(), X[rows.numpy()].toarray())
+exec(re.findall(r"(?s)```python\n(.*?)```", Path("README.md").read_text("utf-8"))[0])
