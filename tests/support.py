@@ -59,6 +59,6 @@ def run(*arguments, timeout=300, **environment):
     return done.stdout
 
 
-def run_code(code, **environment):
+def run_code(code, **options):
     header = "import numpy as np, scipy.sparse, torch, jitsparse as js\n"
-    return run("-c", header + textwrap.dedent(code), **environment)
+    return run("-c", header + textwrap.dedent(code), **options)

@@ -67,16 +67,32 @@ def test_info(capsys):
     assert capsys.readouterr().out == printed
 
 
-def test_nothing_common_compiles_after_warmup():
-    assert "compiled unique, parallel" in run("-m", "jitsparse", "warmup", timeout=900)
+def test_warmup_fills_an_empty_cache_with_every_kernel(tmp_path):
     code = """
-        X = scipy.sparse.random_array((5000, 300), density=0.2, format="csr", rng=0)
-        layer = js.SparseLinear(300, 33)
-        for (x,) in js.SparseLoader(js.SparseDataset(X), 1024, True, dtype=torch.float32):
-            layer(x).sum().backward()
+        import gc
+        from jitsparse._cli import main
+        from jitsparse._runtime.cpu import _Kernel
+        main(["warmup"])
+        for kernel in (item for item in gc.get_objects() if type(item) is _Kernel):
+            if {parallel for parallel, *_ in kernel.builds} != {False, kernel.splits}:
+                print("missed", kernel.__module__, kernel.__name__)
+    """
+    printed = run_code(code, timeout=1200, NUMBA_CACHE_DIR=str(tmp_path))
+    assert "compiled unique, parallel" in printed
+    assert re.findall("missed .*", printed) == []
+    code = """
+        X = scipy.sparse.random_array((5000, 3000), density=0.1, format="csr", rng=0)
+        dataset, genes = js.SparseDataset(X, np.arange(5000)), torch.randperm(3000)[:500]
+        for layer in js.SparseLinear(500, 33), js.SparseEmbeddingBag(500, 33):
+            optimizer = js.SparseAdam(layer.parameters())
+            for x, _ in js.SparseLoader(dataset, 1024, True, layout="matrix", dtype=torch.float32):
+                optimizer.zero_grad()
+                layer(x[:, genes] / x.sum(1)[:, None]).sum().backward()
+                optimizer.step()
+        x.to_padded(99, order="value")
         js.unique(torch.randint(1000, (10**6,)), return_inverse=True)
         js.combinations(torch.arange(20), 10)
     """
-    printed = run_code(code, NUMBA_DEBUG_CACHE="1")
+    printed = run_code(code, NUMBA_DEBUG_CACHE="1", NUMBA_CACHE_DIR=str(tmp_path))
     assert "data loaded" in printed
-    assert "data saved" not in printed
+    assert re.findall("data saved.*", printed) == []
