@@ -1,14 +1,12 @@
 """From several `.h5ad` files to batches, and reading text."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
-import anndata
 import numpy as np
-import pandas as pd
 import scipy.io
 import scipy.sparse
-from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
 import jitsparse as js
 from benchmarks import footprint, peers, workloads
@@ -16,16 +14,22 @@ from benchmarks.batches import Then
 from benchmarks.harness import OURS, Figure, race, race_loaders, same
 
 LABELS = ["type", "donor", "site", "depth"]
+CONVERTED = "jitsparse, converted"
+
+anndata, datasets = map(peers.optional, ("anndata", "sklearn.datasets"))
 
 
 def run(options):
     with tempfile.TemporaryDirectory() as name:
-        yield from _atlas(options, Path(name))
+        if anndata:
+            yield from _atlas(options, Path(name))
         yield _view(options)
         yield from _text(options, Path(name))
 
 
 def _write_part(path, number, n_cells):
+    import pandas as pd
+
     rng = np.random.default_rng(number)
     genes = [f"gene{i}" for i in rng.permutation(21_000)[:20_000]]
     counts = workloads.whole_counts(workloads.even_rows(n_cells, len(genes), 1_600, number))
@@ -52,9 +56,14 @@ def _atlas(options, folder):
             [anndata.read_h5ad(path) for path in paths], join="outer"
         ).write_h5ad(theirs),
     }
-    yield race(options, "convert", "atlas, outer join", calls, {"anndata.concat": 1}, rounds=1)
-    expected = anndata.read_h5ad(theirs, backed="r").X[np.arange(0, n_cells * 4, 97)]
-    same(js.load(plain)[::97][0].to_dense(), peers.wrap(expected, "dense"))
+
+    def check(name, _):
+        if name != OURS:  # both files exist by now
+            expected = anndata.read_h5ad(theirs, backed="r").X[np.arange(0, n_cells * 4, 97)]
+            same(js.load(plain)[::97][0].to_dense(), peers.wrap(expected, "dense"))
+
+    targets = {"anndata.concat": 1}
+    yield race(options, "convert", "atlas, outer join", calls, targets, rounds=1, check=check)
     flags = "--join=outer", "--compact", *(f"--labels={label}" for label in LABELS)
     peak = footprint.anonymous("-m", "jitsparse", "convert", *paths, compact, *flags)
     yield Figure("atlas", "anonymous memory of a compact conversion", peak, "MB", 1000)
@@ -64,32 +73,37 @@ def _atlas(options, folder):
     for path in paths:
         js.convert(path, path.with_suffix(".npz"), labels=LABELS)
     view = js.concat([js.load(path.with_suffix(".npz")) for path in paths], join="outer")
+    whole = js.load(plain)
+    numbers = dict(zip(whole.fields[-1].tolist(), itertools.count()))  # no two depths are equal
+
+    def check_batch(x, *labels):
+        expected = whole[[numbers[depth] for depth in labels[-1].tolist()]]
+        same((x.to_dense(), *labels), (expected[0].to_dense(), *expected[1:]))
+
     for name, dataset, least in (
         ("compact", js.load(compact), 1),
         ("concat of four files", view, 0.5),
     ):
         for layout in "matrix", "dense":
             loaders = {
-                key: js.SparseLoader(source, 1024, shuffle=True, seed=0, layout=layout)
-                for key, source in {OURS: dataset, "converted": js.load(plain)}.items()
+                key: js.SparseLoader(source, 1024, shuffle=True, layout=layout)
+                for key, source in {OURS: dataset, CONVERTED: whole}.items()
             }
-            same(*(next(iter(loader))[0].to_dense() for loader in loaders.values()))
-            case = f"atlas, {name} → {layout}"
-            yield race_loaders(options, "views", case, loaders, {"converted": least}, rounds=3)
+            case, targets = f"atlas, {name} → {layout}", {CONVERTED: least}
+            yield race_loaders(options, "views", case, loaders, check_batch, targets, rounds=3)
 
 
 def _view(options):
     X = workloads.matrix("cells", options.scale)
     y, genes = np.arange(X.shape[0]), np.sort(np.random.default_rng(0).permutation(20_000)[:2000])
     ours = js.SparseLoader(js.SparseDataset(X, y).select(columns=genes), 1024, True, layout="dense")
-    x, rows = next(iter(ours))
-    same(x, peers.wrap(X[rows.numpy()][:, genes], "dense"))
+    check = peers.rows_of(X, "dense", lambda rows: rows[:, genes])
     theirs = Then(
         peers.tuned_scipy(X, y, 1024, "scipy"), lambda b: peers.wrap(b[:, genes], "dense")
     )
     loaders = {OURS: ours, "tuned SciPy": theirs}
     return race_loaders(
-        options, "views", "2,000 columns of cells → dense", loaders, {"tuned SciPy": 5}
+        options, "views", "2,000 columns of cells → dense", loaders, check, {"tuned SciPy": 5}
     )
 
 
@@ -98,20 +112,25 @@ def _mmread(path):
 
 
 def _text(options, folder):
-    for megabytes in 30, 300:
+    for size, megabytes in ("small", 30), ("large", 300):
         X = workloads.even_rows(int(500 * megabytes * options.scale), 300, 100)
         scipy.io.mmwrite(clean := folder / "clean.mtx", X)
         (messy := folder / "messy.mtx").write_bytes(
             clean.read_bytes().replace(b"\n", b"\r\n") + b"\r\n"
         )
-        for case, path in ("clean", clean), ("CRLF and a blank line", messy):
-            same(js.load(path).fields[0].to_torch(), peers.wrap(_mmread(path), "csr"))
-            calls = {OURS: lambda p=path: js.load(p), "mmread": lambda p=path: _mmread(p)}
-            case = f".mtx of {clean.stat().st_size / 1e6:.0f} MB, {case}"
-            yield race(options, "text", case, calls, {"mmread": 1 / 3}, rounds=3)
+        for flaw, path in ("", clean), (", with CRLF and a blank line", messy):
+            calls = {
+                OURS: lambda p=path: js.load(p).fields[0].to_torch(),
+                "mmread": lambda p=path: peers.wrap(_mmread(p), "csr"),
+            }
+            yield race(options, "text", f"{size} .mtx{flaw}", calls, {"mmread": 1 / 3}, rounds=3)
     yield _memory(".mtx: peak memory over mmread's", clean, _mmread)
-    dump_svmlight_file(X[: X.shape[0] // 4], np.ones(X.shape[0] // 4), str(folder / "a.svm"))
-    yield _memory("svmlight: peak memory over scikit-learn's", folder / "a.svm", load_svmlight_file)
+    if datasets:
+        path, rows = folder / "a.svm", X[: X.shape[0] // 4]
+        datasets.dump_svmlight_file(rows, np.ones(rows.shape[0]), str(path))
+        yield _memory(
+            "svmlight: peak memory over scikit-learn's", path, datasets.load_svmlight_file
+        )
 
 
 def _memory(case, path, theirs):

@@ -24,7 +24,7 @@ class Then:
         return len(self.loader)
 
     def __iter__(self):
-        return (self.step(x) for x, _ in self.loader)
+        return ((self.step(x), y) for x, y in self.loader)
 
 
 def run(options):
@@ -56,14 +56,16 @@ def run(options):
 def _case(options, case, X, target, ours, theirs):
     y = np.arange(X.shape[0])
     loader = js.SparseLoader(js.SparseDataset(X, y), 1024, shuffle=True, layout="matrix")
-    x, rows = next(iter(loader))
     loaders = {OURS: Then(loader, ours)}
     for name, step in theirs.items():
-        same(ours(x), step(X[rows.numpy()]))
         loaders[name] = Then(peers.tuned_scipy(X, y, 1024, "scipy"), step)
     targets = dict.fromkeys(theirs if "padded" in case else [SCIPY], target)
-    limits = {WITH_TORCH: 12} if "by value" in case else None
-    return race_loaders(options, "batches", case, loaders, targets, limits)
+    cuts = {WITH_TORCH: 12} if "by value" in case else None
+
+    def check(result, rows):
+        same(result, theirs[SCIPY](X[rows.numpy()]))
+
+    return race_loaders(options, "batches", case, loaders, check, targets, cuts)
 
 
 def _factors(x):

@@ -1,19 +1,21 @@
 """Mapped files: against memory and scDataset, and in bounded memory."""
 
+import collections
 import tempfile
 from pathlib import Path
 
-import anndata
-import h5py
 import numpy as np
 import scipy.sparse
-from scdataset import BlockShuffling, scDataset
+import torch
 
 import jitsparse as js
 from benchmarks import footprint, peers, workloads
-from benchmarks.harness import OURS, Figure, race_loaders, same
+from benchmarks.harness import OURS, Figure, race, race_loaders
 
 GIGABYTE = 1000  # MB
+IN_MEMORY = "jitsparse, in memory"
+
+anndata, scdataset = map(peers.optional, ("anndata", "scdataset"))
 
 
 def shuffled(dataset, **options):
@@ -25,30 +27,49 @@ def run(options):
         folder = Path(name)
         for workload in "table", "cells":
             X = workloads.matrix(workload, options.scale)
-            yield _warm(options, workload, X, folder)
-        yield from _large(X, folder)
+            yield from _warm(options, workload, X, folder)
+        if anndata:
+            yield from _large(X, folder)
 
 
 def _warm(options, workload, X, folder):
     in_memory = js.SparseDataset(X, np.arange(X.shape[0]))
     js.save(in_memory, folder / f"{workload}.npz")
-    mapped = js.load(folder / f"{workload}.npz")
-    same(mapped[:99], in_memory[:99])
-    anndata.AnnData(scipy.sparse.csr_matrix(X)).write_h5ad(folder / f"{workload}.h5ad")
-    backed = anndata.read_h5ad(folder / f"{workload}.h5ad", backed="r")
-    theirs = scDataset(
-        backed, BlockShuffling(block_size=16), 1024, fetch_factor=16,
-        fetch_callback=lambda cells, rows: cells.X[rows],
-        batch_transform=lambda rows: peers.wrap(rows, "coo"),
+    loaders = {OURS: shuffled(js.load(folder / f"{workload}.npz")), IN_MEMORY: shuffled(in_memory)}
+    case, check, source = f"{workload} → coo", peers.rows_of(X, "coo"), folder / f"{workload}.h5ad"
+    if anndata and scdataset:
+        cells = anndata.AnnData(scipy.sparse.csr_matrix(X))
+        cells.obs["row"] = np.arange(X.shape[0])
+        cells.write_h5ad(source)
+        loaders["scDataset"] = _scdataset(source)
+    yield race_loaders(options, "mapped", case, loaders, check, {IN_MEMORY: 0.8, "scDataset": 10})
+    if "scDataset" in loaders:
+
+        def converted():
+            js.convert(source, folder / "converted.npz", labels="row", force=True)
+            return shuffled(js.load(folder / "converted.npz"))
+
+        calls = {
+            OURS: lambda: collections.deque(converted(), maxlen=1),
+            "scDataset": lambda: collections.deque(_scdataset(source), maxlen=1),
+        }
+        yield race(options, "converted", case, calls, rounds=3, check=lambda _, b: check(*b[0]))
+
+
+def _scdataset(path):
+    return scdataset.scDataset(
+        anndata.read_h5ad(path, backed="r"), scdataset.BlockShuffling(block_size=16), 1024,
+        fetch_factor=16,
+        fetch_callback=lambda cells, rows: (cells.X[rows], np.asarray(rows)),
+        batch_callback=lambda fetched, rows: (fetched[0][rows], fetched[1][rows]),
+        batch_transform=lambda batch: (peers.wrap(batch[0], "coo"), torch.from_numpy(batch[1])),
     )  # fmt: skip
-    loaders = {OURS: shuffled(mapped), "in memory": shuffled(in_memory), "scDataset": theirs}
-    return race_loaders(
-        options, "mapped", f"{workload} → coo", loaders, {"in memory": 0.8, "scDataset": 10}
-    )
 
 
 def _large(X, folder):
     """Convert seven copies of cells, 4.2 GB, and run an epoch over the result."""
+    import h5py
+
     source, target = folder / "large.h5ad", folder / "large.npz"
     with h5py.File(source, "w") as file:
         group = file.create_group("X")

@@ -16,6 +16,7 @@ import jitsparse as js
 from benchmarks import peers, workloads
 from benchmarks.harness import Figure, seconds
 from jitsparse._ops.rows import GROUP_BYTES
+from jitsparse._runtime import memory
 
 SLACK = 8  # MB: two huge pages and bookkeeping
 
@@ -38,8 +39,9 @@ def anonymous(*arguments):
 
 
 def peak(call):
-    """Return how many MB a second call adds to the process at its height."""
+    """Return how many MB a second call adds to the process at its height, if it reuses none."""
     call()
+    memory.pool.trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
     call()
@@ -130,10 +132,10 @@ ORDERS = {
 ORDER_BYTES = [0.1, 5, 5, 24, 24]
 UNIQUE = ["ids-1e6", "hashed", "distinct", "floats", "Zipf"]
 PEAKS = [
-    *(f"unique, {name}; the bound is torch's" for name in UNIQUE),
-    f"combinations, C(5000, 2); the bound is the result and {SLACK} MB",
-    f"matmul, uniform; the bound is the result and {SLACK} MB",
-    f"an epoch of text; the bound is 5 bytes a row, two groups of batches and {SLACK} MB",
+    *(f"unique, {name}, for which torch takes {{:.0f}} MB" for name in UNIQUE),
+    "combinations, C(5000, 2), whose result is 200 MB",
+    "matmul, uniform, whose result is 80 MB",
+    "an epoch of text",
 ]
 
 
@@ -146,7 +148,7 @@ def run(options):
             )
     numbers = probe("peaks", options.scale, MALLOC_MMAP_THRESHOLD_="65536", PYTHONWARNINGS="ignore")
     for case, ours, bound in zip(PEAKS, numbers[::2], numbers[1::2], strict=True):
-        yield Figure("memory", case, ours, "MB", bound)
+        yield Figure("memory", case.format(bound), ours, "MB", bound)
     *sizes, wait = probe("orders", options.scale, MALLOC_MMAP_THRESHOLD_="65536")
     for name, size, most in zip(ORDERS, sizes, ORDER_BYTES, strict=True):
         yield Figure("order", name, size, "bytes a row", most)

@@ -1,4 +1,4 @@
-"""Timing: warm up, interleave, and keep medians with their spread."""
+"""Timing: compare results, warm up, interleave, and keep medians with their spread."""
 
 import collections
 import gc
@@ -9,7 +9,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from jitsparse._runtime import memory
+
+#: Every contender whose name begins with ours runs jitsparse. All others but the limit are peers.
 OURS = "jitsparse"
+FIRST = "jitsparse, first call"
 LIMIT = "limit"
 
 
@@ -46,11 +50,12 @@ class Figure:
 
 
 def same(ours, theirs):
-    """Raise unless two results agree. Every case does this before it is timed."""
-    if isinstance(ours, tuple):
+    """Raise unless two results agree."""
+    if isinstance(ours, tuple | list):
         for pair in zip(ours, theirs, strict=True):
             same(*pair)
     else:
+        theirs = torch.as_tensor(theirs)
         tolerance = 1e-3 if ours.is_floating_point() else 0
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
@@ -65,40 +70,92 @@ def seconds(call, repeats=1):
     return (time.perf_counter() - start) / repeats
 
 
-def race(options, table, case, calls, targets=None, per=None, rounds=7):
-    """Time `calls` in turn. `per` divides a contender's time, for example by its batches.
+class Repeated:
+    """A call in a loop such as `result = call()`, which can reuse the memory of dropped results."""
 
-    Calls under 5 ms are repeated within a round, and those over 1.5 s run in three rounds only.
+    def __init__(self, call):
+        self.call, self.result = call, None
+
+    def prepare(self):
+        self(), self()
+
+    def __call__(self):
+        self.result = self.call()
+        return self.result
+
+
+class First(Repeated):
+    """A call that finds no memory to reuse. It is compiled already."""
+
+    def prepare(self):
+        memory.pool.trim(0)
+
+
+def both_ways(call):
+    """Return the contenders for a call of ours with a large result."""
+    return {OURS: Repeated(call), FIRST: First(call)}
+
+
+def race(options, table, case, calls, targets=None, per=None, rounds=7, check=None):
+    """Check the result of each of `calls`, then time them in turn.
+
+    `check` takes a contender's name and result, and by default compares that with ours. `per`
+    divides a contender's time, for example by its batches. Calls under 5 ms are repeated within a
+    round, and those over 1.5 s run in three rounds only.
     """
-    warm = {name: seconds(call) for name, call in calls.items()}
-    warm = {
-        name: seconds(calls[name]) if t < 1.5 or name == OURS else t for name, t in warm.items()
-    }
+    warm = _warm_up(calls, check)
     samples = {name: [] for name in calls}
     for turn in range(1 if options.quick else rounds):
         for name, call in calls.items():
             if turn >= 3 and warm[name] > 1.5:
                 continue
+            once = options.quick or warm[name] > 5e-3 or isinstance(call, First)
             gc.collect(1)
-            repeats = 1 if options.quick or warm[name] > 5e-3 else int(0.05 / warm[name])
-            samples[name].append(1e3 * seconds(call, repeats) / (per or {}).get(name, 1))
+            elapsed = _timed(call, 1 if once else int(0.05 / warm[name]))
+            samples[name].append(1e3 * elapsed / (per or {}).get(name, 1))
     ms = {name: statistics.median(times) for name, times in samples.items()}
     spread = {name: _spread(times) for name, times in samples.items()}
-    return Result(table, case, ms, spread, targets or {})
+    return Result(table, case, ms, spread, {k: v for k, v in (targets or {}).items() if k in ms})
 
 
-def race_loaders(options, table, case, loaders, targets=None, limits=None, **settings):
-    """Time whole epochs, per batch. `limits` cuts the epochs of slow contenders short."""
+def _warm_up(calls, check):
+    """Check every result, and return about how long each call takes."""
+    warm, ours = {}, None
+    for name, call in calls.items():
+        start, result = time.perf_counter(), call()
+        first = time.perf_counter() - start
+        ours = result if name == OURS else ours
+        if name != LIMIT:
+            check(name, result) if check else same(ours, result)
+        del result
+        warm[name] = _timed(call) if first < 1.5 or name.startswith(OURS) else first
+    return warm
+
+
+def _timed(call, repeats=1):
+    if not isinstance(call, Repeated):
+        return seconds(call, repeats)
+    call.prepare()
+    elapsed, call.result = seconds(call, repeats), None
+    return elapsed
+
+
+def race_loaders(options, table, case, loaders, check, targets=None, cuts=None, **settings):
+    """Time whole epochs, per batch, after `check` has passed the last batch of each.
+
+    `cuts` shortens the epochs of slow contenders. The limit is a call that stands for one epoch.
+    """
     counts = {
-        name: min(len(loader), (limits or {}).get(name, 10**9)) for name, loader in loaders.items()
+        name: min(len(loaders[OURS if name == LIMIT else name]), (cuts or {}).get(name, 10**9))
+        for name in loaders
     }
 
     def epoch(name):
         return lambda: collections.deque(itertools.islice(loaders[name], counts[name]), maxlen=1)
 
-    return race(
-        options, table, case, {name: epoch(name) for name in loaders}, targets, counts, **settings
-    )
+    calls = {name: loaders[name] if name == LIMIT else epoch(name) for name in loaders}
+    settings["check"] = lambda _, last: check(*last[0])
+    return race(options, table, case, calls, targets, counts, **settings)
 
 
 def _spread(times):

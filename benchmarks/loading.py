@@ -1,12 +1,13 @@
 """The loader against the recipes in peers.py."""
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch.utils.data import ConcatDataset, DataLoader
 
 import jitsparse as js
-from benchmarks import peers, workloads
-from benchmarks.harness import LIMIT, OURS, race_loaders, same
+from benchmarks import limits, peers, workloads
+from benchmarks.harness import LIMIT, OURS, race_loaders
 
 SCIPY = "tuned SciPy"
 TARGETS = {
@@ -16,19 +17,12 @@ TARGETS = {
 }
 
 
-class Filling:
-    """The limit: fill as many fresh bytes as each of a loader's batches holds."""
-
-    def __init__(self, loader):
-        x, self.count = next(iter(loader))[0], len(loader)
-        entry = {torch.sparse_coo: 20, torch.sparse_csr: 8}.get(x.layout)
-        self.words = x.numel() if entry is None else x.values().numel() * entry // 4
-
-    def __len__(self):
-        return self.count
-
-    def __iter__(self):
-        return (np.ones(self.words, np.float32) for _ in range(self.count))
+def _limit(X, loader):
+    """Read the matrix once, or write as many bytes as an epoch's batches hold."""
+    x = next(iter(loader))[0]
+    entry = {torch.sparse_coo: 20, torch.sparse_csr: 8}.get(x.layout)
+    size = x.nbytes if entry is None else x.values().numel() * entry
+    return limits.moving((X.indices, X.data), size, X.shape[0] // len(x))
 
 
 def run(options):
@@ -42,49 +36,55 @@ def run(options):
             yield _case(options, "table → coo, batches of 64", X, y, dataset, "coo", 64, 9)
             loaders = {OURS: DataLoader(dataset, 1024, True), SCIPY: peers.tuned_scipy(X, y, 1024)}
             yield race_loaders(
-                options, "loader", "table → coo, plain DataLoader", loaders, {SCIPY: 1.6}
+                options,
+                "loader",
+                "table → coo, plain DataLoader",
+                loaders,
+                peers.rows_of(X, "coo"),
+                {SCIPY: 1.6},
             )
             yield _recipes(options, X, y, dataset)
-            yield _ten_times(options, dataset)
+            yield _ten_times(options, X, dataset)
             yield _members(options, X, y, dataset)
 
 
 def _case(options, case, X, y, dataset, layout, batch_size, target):
     ours = js.SparseLoader(dataset, batch_size, shuffle=True, layout=layout)
-    x, rows = next(iter(ours))
-    same(x, peers.wrap(X[rows.numpy()], layout))
-    loaders = {OURS: ours, SCIPY: peers.tuned_scipy(X, y, batch_size, layout), LIMIT: Filling(ours)}
-    return race_loaders(options, "loader", case, loaders, {SCIPY: target})
+    loaders = {
+        OURS: ours,
+        SCIPY: peers.tuned_scipy(X, y, batch_size, layout),
+        LIMIT: _limit(X, ours),
+    }
+    return race_loaders(options, "loader", case, loaders, peers.rows_of(X, layout), {SCIPY: target})
 
 
 def _recipes(options, X, y, dataset):
     loaders = {
         OURS: js.SparseLoader(dataset, 1024, shuffle=True),
         "batch sampler": peers.batch_sampler(X, y, 1024),
+        "the same, one line mended": peers.batch_sampler(X, y, 1024, mended=True),
         "row by row": peers.row_by_row(X, y, 1024),
     }
-    limits = {"batch sampler": 100, "row by row": 30}
-    return race_loaders(options, "recipes", "table → coo", loaders, {"batch sampler": 100}, limits)
+    check, cuts = peers.rows_of(X, "coo"), {"batch sampler": 100, "row by row": 30}
+    return race_loaders(options, "recipes", "table → coo", loaders, check, cuts=cuts)
 
 
-def _ten_times(options, dataset):
-    large = workloads.matrix("table", 10 * options.scale)
+def _ten_times(options, X, dataset):
+    large = scipy.sparse.vstack([X] * 10, format="csr")
+    rows = np.arange(large.shape[0]) % X.shape[0]
     loaders = {
-        OURS: js.SparseLoader(
-            js.SparseDataset(large, np.arange(large.shape[0])), 1024, shuffle=True
-        ),
-        "a tenth of the rows": js.SparseLoader(dataset, 1024, shuffle=True),
+        OURS: js.SparseLoader(js.SparseDataset(large, rows), 1024, shuffle=True),
+        "jitsparse, a tenth of the rows": js.SparseLoader(dataset, 1024, shuffle=True),
     }
-    return race_loaders(options, "rows", "table × 10 → coo", loaders)
+    return race_loaders(options, "rows", "table × 10 → coo", loaders, peers.rows_of(X, "coo"))
 
 
 def _members(options, X, y, dataset):
-    step = -(-len(y) // 1000)
+    step, whole = -(-len(y) // 1000), "jitsparse, one matrix"
     parts = [js.SparseDataset(X[i : i + step], y[i : i + step]) for i in range(0, len(y), step)]
     loaders = {
-        name: js.SparseLoader(source, 1024, shuffle=True, seed=0)
-        for name, source in {OURS: ConcatDataset(parts), "one matrix": dataset}.items()
+        name: js.SparseLoader(source, 1024, shuffle=True)
+        for name, source in {OURS: ConcatDataset(parts), whole: dataset}.items()
     }
-    same(*(next(iter(loader)) for loader in loaders.values()))
-    case = "table as 1,000 concatenated members → coo"
-    return race_loaders(options, "members", case, loaders, {"one matrix": 1 / 3})
+    case, check = "table as 1,000 concatenated members → coo", peers.rows_of(X, "coo")
+    return race_loaders(options, "members", case, loaders, check, {whole: 1 / 3})

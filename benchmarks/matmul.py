@@ -1,12 +1,11 @@
 """`matmul`, given the same torch CSR tensor as its peers."""
 
-import numpy as np
 import torch
 from torch.nn import functional
 
 import jitsparse as js
-from benchmarks import peers, workloads
-from benchmarks.harness import LIMIT, OURS, race, same
+from benchmarks import limits, peers, workloads
+from benchmarks.harness import LIMIT, OURS, both_ways, race
 
 BACKWARD = {
     "banded": {"torch.sparse.mm": 10},
@@ -27,7 +26,7 @@ def run(options):
     for name in "banded", "uniform", "skewed", "layer":
         X, width = workloads.product(name, options.scale)
         A = peers.wrap(X, "csr")
-        targets = {"torch.mm": 2, "embedding_bag": 1.6 if name == "layer" else 1.15}
+        targets = {"torch.mm": 2, "embedding_bag": {"layer": 1.6, "skewed": 1.2}.get(name, 1.15)}
         yield forward(options, name, A, width, targets)
         if name in BACKWARD:
             yield backward(options, name, A, width, BACKWARD[name])
@@ -38,16 +37,14 @@ def run(options):
 
 def forward(options, case, A, width, targets):
     B = torch.randn(A.shape[1], width, device=A.device)
-    calls = {
-        OURS: lambda: js.matmul(A, B),
+    calls = both_ways(lambda: js.matmul(A, B)) if A.is_cpu else {OURS: lambda: js.matmul(A, B)}
+    calls |= {
         "torch.mm": lambda: torch.mm(A, B),
         "embedding_bag": lambda: bag(A, B),
     }
-    same(calls[OURS](), calls["torch.mm"]())
-    if A.is_cpu:  # read the entries and write the result
-        arrays = A.col_indices().numpy(), A.values().numpy().view(np.int32)
-        calls[LIMIT] = lambda: ([a.max() for a in arrays], np.ones((A.shape[0], width), np.float32))
-    return race(options, "forward", case, calls, targets, rounds=11)
+    if A.is_cpu:
+        calls[LIMIT] = limits.moving([A.col_indices(), A.values(), B], 4 * A.shape[0] * width)
+    return race(options, "forward", case, calls, targets, rounds=9)
 
 
 def backward(options, case, A, width, targets):
@@ -61,5 +58,4 @@ def backward(options, case, A, width, targets):
         name: lambda f=f, x=x: torch.autograd.grad(f(x, B), B, grad)
         for name, (f, x) in operands.items()
     }
-    same(calls[OURS](), calls["torch.sparse.mm"]())
     return race(options, "backward", case, calls, targets)

@@ -1,9 +1,37 @@
 """The loaders that people use today."""
 
+import importlib
+
 import numpy as np
 import scipy.sparse
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
+
+from benchmarks.harness import same
+
+#: The optional packages that a suite has asked for, each with whether it is installed.
+ASKED = {}
+
+
+def optional(name):
+    """Return a package that a peer needs, or None after noting that it is missing."""
+    try:
+        module = importlib.import_module(name)
+    except ImportError:
+        module = None
+    ASKED[name] = module is not None
+    return module
+
+
+def rows_of(X, layout, then=lambda rows: rows):
+    """Return the check of a batch whose labels are its row numbers in `X`."""
+
+    def check(x, rows):
+        x = x.to_torch() if layout == "matrix" else x
+        expected = wrap(then(X[rows.cpu().numpy()]), "csr" if layout == "matrix" else layout)
+        same((x.coalesce() if layout == "coo" else x).cpu(), expected)
+
+    return check
 
 
 def wrap(rows, layout):
@@ -48,17 +76,22 @@ def tuned_scipy(X, y, batch_size, layout="coo"):
     return DataLoader(_TunedRows(X, y, layout), batch_size, shuffle=True, collate_fn=lambda b: b)
 
 
-def _forum_tensors(rows, labels):
+def _forum_tensors(rows, labels, mended=False):
     coo = rows.tocoo()
-    indices = torch.LongTensor((coo.row, coo.col))
+    if mended:
+        indices = torch.from_numpy(np.stack([coo.row, coo.col], dtype=np.int64))
+    else:
+        indices = torch.LongTensor((coo.row, coo.col))  # reads the arrays number by number
     x = torch.sparse_coo_tensor(indices, coo.data, coo.shape, check_invariants=False)
     return x, torch.as_tensor(labels)
 
 
-def batch_sampler(X, y, batch_size):
-    """The forum recipe that slices a batch at a time."""
+def batch_sampler(X, y, batch_size, mended=False):
+    """The forum recipe that slices a batch at a time, with its one slow line `mended` or not."""
     sampler = BatchSampler(RandomSampler(y), batch_size, drop_last=False)
-    return DataLoader(_Rows(X, y), None, sampler=sampler, collate_fn=lambda b: _forum_tensors(*b))
+    return DataLoader(
+        _Rows(X, y), None, sampler=sampler, collate_fn=lambda b: _forum_tensors(*b, mended)
+    )
 
 
 def row_by_row(X, y, batch_size):

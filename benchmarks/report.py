@@ -9,19 +9,21 @@ from pathlib import Path
 from benchmarks.harness import LIMIT, OURS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "docs" / "performance.md"]
-CHART = ROOT / "docs" / "speed.svg"
-#: The table, case and peer of each bar, and its label.
+PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
+#: The table and case of each bar, and its label.
 BARS = [
-    ("loader", "table → coo", "tuned SciPy", "Loader, 800,000 × 300"),
-    ("loader", "cells → coo", "tuned SciPy", "Loader, 50,000 × 20,000"),
-    ("mapped", "cells → coo", "scDataset", "Loader from a file, 50,000 × 20,000"),
-    ("training", "hashed text, Adam, batches of 1,024", "nn.EmbeddingBag", "A step on hashed text"),
-    ("forward", "uniform", "torch.mm", "matmul, 25 million entries"),
-    ("backward", "uniform", "torch.sparse.mm", "matmul with backward"),
-    ("unique", "ids-1e5", "torch", "unique, 10⁷ ids"),
-    ("unique", "distinct", "torch", "unique, 10⁷ distinct keys"),
-    ("combinations", "C(5000, 2)", "torch", "combinations, 2 of 5,000"),
+    ("training", "hashed text, Adam, batches of 1,024", "Training step on hashed text"),
+    ("training", "cells, fused Adam, SparseLinear", "Training step on cells"),
+    ("loader", "table → coo", "Loader, 800,000 × 300"),
+    ("loader", "cells → coo", "Loader, 50,000 × 20,000"),
+    ("batches", "prepared", "Loader, normalising and choosing genes"),
+    ("converted", "cells → coo", "First epoch from .h5ad, conversion included"),
+    ("text", "large .mtx", "Reading Matrix Market"),
+    ("forward", "uniform", "matmul, 25 million entries"),
+    ("backward", "uniform", "matmul with backward"),
+    ("unique", "ids-1e5", "unique, 10⁷ ids"),
+    ("unique", "distinct", "unique, 10⁷ distinct keys"),
+    ("combinations", "C(5000, 2)", "combinations, 2 of 5,000"),
 ]
 
 
@@ -30,52 +32,63 @@ def number(value):
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
+def verdicts(row):
+    """Return each of a result's targets in words, with whether it was met."""
+    if "value" in row:
+        value, most, least = row["value"], row["at_most"], row["at_least"]
+        bounds = {"most": most, "least": least}
+        met = {"most": most is None or value <= most, "least": least is None or value >= least}
+        return {f"at {k} {number(v)} {row['unit']}": met[k] for k, v in bounds.items() if v}
+    ms = row["ms"]
+    return {f"{x:.3g}× {name}": ms[name] / ms[OURS] >= x for name, x in row["targets"].items()}
+
+
+def line(row):
+    """Return one result with its targets, as a run prints it."""
+    if "value" in row:
+        parts = [_figure(row)[1]]
+    else:
+        parts = [f"{name} {_cell(row, name)}" for name in row["ms"]]
+        if min(row["ms"], key=row["ms"].get) != LIMIT and LIMIT in row["ms"]:
+            parts.append("THE LIMIT WAS BEATEN")
+    parts += [f"{'met' if met else 'MISSED'}: {text}" for text, met in verdicts(row).items()]
+    return f"{row['table']}: {row['case']} | {' | '.join(parts)}"
+
+
 def table(rows):
     """Return results of one kind as Markdown."""
     if "value" in rows[0]:
-        lines = [["Case", "Measured", "Target"], *map(_figure, rows)]
+        lines = [["Case", "Measured"], *map(_figure, rows)]
     else:
         names = list(dict.fromkeys(name for row in rows for name in row["ms"]))
-        names.sort(key=lambda name: name == LIMIT)
-        lines = [["Case", *names, "Target"], *(_result(row, names) for row in rows)]
-        if not any(row["targets"] for row in rows):
-            lines = [line[:-1] for line in lines]
+        names.sort(key=lambda name: (name == LIMIT, not name.startswith(OURS)))
+        lines = [["Case", *names], *([r["case"], *(_cell(r, n) for n in names)] for r in rows)]
     lines.insert(1, ["---"] * len(lines[0]))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _figure(row):
-    value, unit, most, least = row["value"], row["unit"], row["at_most"], row.get("at_least")
-    target = ""
-    if most is not None:
-        target = f"at most {number(most)} {unit}" + ": **missed**" * (value > most)
-    if least is not None:
-        target = f"at least {number(least)} {unit}" + ": **missed**" * (value < least)
-    return [row["case"], f"{number(value)} {unit}", target]
+    return [row["case"], f"{number(row['value'])} {row['unit']}"]
 
 
-def _result(row, names):
+def _cell(row, name):
     ms = row["ms"]
+    if name not in ms:
+        return ""
+    time = f"{number(ms[name])} ±{row['spread'][name]:.0%}"
+    return time if name == OURS else f"{time} ({number(ms[name] / ms[OURS])}×)"
 
-    def cell(name):
-        if name not in ms:
-            return ""
-        time = f"{number(ms[name])} ±{row['spread'][name]:.0%}"
-        return time if name == OURS else f"{time} ({number(ms[name] / ms[OURS])}×)"
 
-    targets = [
-        f"{least:.3g}× {name}" + ": **missed**" * (ms[name] / ms[OURS] < least)
-        for name, least in row["targets"].items()
-        if least != 1 or len(row["targets"]) == 1 or name == "torch" or ms[name] < ms[OURS]
-    ]
-    return [row["case"], *map(cell, names), "; ".join(targets)]
+def rows_of(saved):
+    return [row for suite in saved["suites"].values() for row in suite]
 
 
 def tables(saved):
     """Return the Markdown of every table, by name."""
-    rows = [row for suite in saved["suites"].values() for row in suite]
+    rows = rows_of(saved)
     names = dict.fromkeys(row["table"] for row in rows)
-    machine = [f"| {name} | {value} |" for name, value in saved["machine"].items()]
+    facts = saved["machine"] | {"results": f"`benchmarks/results/{saved['name']}.json`"}
+    machine = [f"| {name} | {value} |" for name, value in facts.items()]
     drawn = {name: table([row for row in rows if row["table"] == name]) for name in names}
     return drawn | {"machine": "\n".join(["| | |", "| --- | --- |", *machine])}
 
@@ -87,24 +100,30 @@ def fill(text, drawn):
 
 
 def publish(saved):
-    for page in PAGES:
-        page.write_text(fill(page.read_text("utf-8"), tables(saved)), "utf-8")
+    PAGE.write_text(fill(PAGE.read_text("utf-8"), tables(saved)), "utf-8")
     chart(saved, CHART)
+
+
+def against_the_fastest_peer(ms):
+    """Return its time over ours, and its name."""
+    peer = min((name for name in ms if name != LIMIT and not name.startswith(OURS)), key=ms.get)
+    return ms[peer] / ms[OURS], peer
 
 
 def chart(saved, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    ms = {(r["table"], r["case"]): r.get("ms") for suite in saved["suites"].values() for r in suite}
-    ratios = [ms[table, case][peer] / ms[table, case][OURS] for table, case, peer, _ in BARS]
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    ms = {(row["table"], row["case"]): row.get("ms") for row in rows_of(saved)}
+    ratios, peers = zip(*(against_the_fastest_peer(ms[bar[:2]]) for bar in BARS), strict=True)
+    figure = Figure(figsize=(8.5, 4), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([bar[3] for bar in BARS], [r - 1 for r in ratios], left=1, color="#2a6f97")
-    labels = [f"{number(ratio)}× {bar[2]}" for ratio, bar in zip(ratios, BARS, strict=True)]
-    axes.bar_label(bars, labels, padding=4)
-    axes.set(xscale="log", xlim=(1, 4 * max(ratios)))
-    axes.set_xlabel(f"Speed-up on {saved['machine']['CPU']}")
+    colours = ["#2a6f97" if ratio >= 1 else "#bc4749" for ratio in ratios]
+    axes.barh([bar[2] for bar in BARS], [r - 1 for r in ratios], left=1, color=colours)
+    for place, (ratio, peer) in enumerate(zip(ratios, peers, strict=True)):
+        axes.text(1.06 * max(ratio, 1), place, f"{number(ratio)}× {peer}", va="center")
+    axes.set(xscale="log", xlim=(0.8 * min(*ratios, 1), 4 * max(ratios)))
+    axes.set_xlabel(f"Speed over the fastest peer's, on {saved['machine']['CPU']}")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -69,13 +69,16 @@ def _theirs(X, size, layout="csr"):
 
 def _race(options, case, X, trainings, targets):
     """Check that all contenders reach the same loss on one batch, then time their epochs."""
-    y, losses = torch.arange(64) % CLASSES, []
-    for training in trainings.values():
+    y, losses = torch.arange(64) % CLASSES, {}
+    for name, training in trainings.items():
         x = peers.wrap(X[:64], "dense" if type(training.model[0]) is nn.Linear else "csr")
-        losses.append([training.step(x, y) for _ in range(2)][-1])
-        same(losses[0], losses[-1])
+        losses[name] = [training.step(x, y) for _ in range(2)][-1]
     steps = {name: len(training.loader) for name, training in trainings.items()}
-    return race(options, "training", case, trainings, targets, steps, rounds=5)
+
+    def check(name, _):
+        same(losses[OURS], losses[name])
+
+    return race(options, "training", case, trainings, targets, steps, rounds=5, check=check)
 
 
 def run(options):
@@ -100,19 +103,25 @@ def run(options):
 
 
 def _wider(options, n_columns):
-    trainings = {
-        n: Training(
-            _ours(workloads.hashed_text(STEPS * 1024, n), 1024),
-            js.SparseEmbeddingBag(n, WIDTH),
-            _sparse_adam,
-        )
-        for n in (n_columns, 4 * n_columns)
+    texts = {
+        f"{OURS} {n}": workloads.hashed_text(STEPS * 1024, n) for n in (n_columns, 4 * n_columns)
     }
-    narrow, wide = race(options, "", "", trainings).ms.values()
+    trainings = {
+        name: Training(_ours(X, 1024), js.SparseEmbeddingBag(X.shape[1], WIDTH), _sparse_adam)
+        for name, X in texts.items()
+    }
+
+    def check(name, _):
+        layer, rows = trainings[name].model[0], texts[name][:64]
+        same(layer(rows).detach(), rows @ layer.weight.detach().numpy())
+
+    narrow, wide = race(options, "", "", trainings, check=check).ms.values()
     yield Figure("wider", "time of a step at 2²² columns over that at 2²⁰", wide / narrow, "×", 1.5)
     weight = 4 * n_columns * WIDTH * 4 / 1e6
     case = f"memory that steps at 2²² columns add, beside a weight of {weight:,.0f} MB"
-    yield Figure("wider", case, footprint.peak(trainings[4 * n_columns]), "MB", weight / 10)
+    yield Figure(
+        "wider", case, footprint.peak(trainings[f"{OURS} {4 * n_columns}"]), "MB", weight / 10
+    )
 
 
 def _cells(options):

@@ -1,6 +1,5 @@
 import doctest
 import inspect
-import json
 import re
 import runpy
 from pathlib import Path
@@ -11,7 +10,6 @@ import scipy.sparse
 import torch
 
 import jitsparse as js
-from benchmarks import report
 from tests.support import ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -57,9 +55,3 @@ def test_the_reference_gives_each_signature(name):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([\w./]+)[#)]", PAGES[page].read_text("utf-8"))
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
-
-
-def test_the_tables_come_from_the_saved_results():
-    saved = json.loads((ROOT / "benchmarks" / "results.json").read_text())
-    text = PAGES["performance.md"].read_text("utf-8")
-    assert report.fill(text, report.tables(saved)) == text

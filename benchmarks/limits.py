@@ -1,0 +1,72 @@
+"""What nothing can beat: all threads reading the input, or filling pages already touched."""
+
+import numpy as np
+import torch
+from numba import prange
+
+from benchmarks.harness import seconds
+from jitsparse._runtime import memory
+from jitsparse._runtime.cpu import In, Out, kernel, parts_for, share
+from jitsparse._runtime.simd import STREAM_LANES, fence, load, prefetch, store, stream
+
+
+def moving(read=(), written=0, times=1):
+    """Return the slower of two calls: one reads arrays, one writes bytes `times` over."""
+    arrays = [np.asarray(array).reshape(-1).view(np.int32) for array in read]
+    out = memory.zeros((written // 4,), torch.int32)
+    parts, found = parts_for(len(out)), np.zeros(torch.get_num_threads(), np.int32)
+    fills = [
+        lambda: _fill(parts, times, out),
+        lambda: _clear(parts, times, out),
+        lambda: _stream(parts, times, np.ones(STREAM_LANES, np.int32), out),
+    ]
+    return max(
+        min(fills, key=_best_time),
+        lambda: [_read(parts_for(len(array)), array, found) for array in arrays],
+        key=_best_time,
+    )
+
+
+def _best_time(call):
+    return min(seconds(call) for _ in range(4))
+
+
+@kernel
+def _read(parts: int, array: In, found: Out) -> None:
+    for part in prange(parts):
+        start, stop = share(len(array) // 16, part, parts)
+        seen = 0
+        for line in range(start, stop):
+            prefetch(array, 16 * line + 1024)
+            seen |= load(array, 16 * line)
+        found[part] = seen
+
+
+@kernel
+def _fill(parts: int, times: int, out: Out) -> None:
+    for part in prange(parts):
+        start, stop = share(len(out), part, parts)
+        for turn in range(times):
+            for i in range(start, stop):
+                store(out, i, turn)
+
+
+@kernel
+def _clear(parts: int, times: int, out: Out) -> None:
+    """LLVM hands this one to `memset`."""
+    for part in prange(parts):
+        start, stop = share(len(out), part, parts)
+        for _ in range(times):
+            for i in range(start, stop):
+                store(out, i, 0)
+            fence()  # or it would keep only the last turn
+
+
+@kernel
+def _stream(parts: int, times: int, line: In, out: Out) -> None:
+    for part in prange(parts):
+        start, stop = share(len(out) // STREAM_LANES, part, parts)
+        for _ in range(times):
+            for i in range(start, stop):
+                stream(line, 0, out, i * STREAM_LANES)
+            fence()
