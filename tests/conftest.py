@@ -4,19 +4,41 @@ import torch
 from jitsparse._runtime import cpu
 from tests import emulator
 
+REAL = pytest.param("cuda", marks=pytest.mark.gpu)
 
-@pytest.fixture(params=["cpu", "emulated", "cuda"])
-def device(request, monkeypatch):
-    """Run a test on the CPU, on the CUDA kernels built for the host, and on a GPU."""
-    if request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
-        return torch.device("cuda", 0)
-    if request.param == "emulated":
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+def _device(kind):
+    if kind == "emulated":
         if emulator.COMPILER is None:
             pytest.skip("needs g++")
-        emulator.install(monkeypatch)
-    return torch.device("cpu")
+        with emulator.emulated() as device:
+            yield device
+    else:
+        yield torch.device("cuda:0" if kind == "cuda" else "cpu")
+
+
+@pytest.fixture(params=["cpu", "emulated", REAL])
+def device(request):
+    """Run a test on the CPU, on the stand-in GPU, and on a real one."""
+    yield from _device(request.param)
+
+
+@pytest.fixture(params=["emulated", REAL])
+def gpu(request):
+    """Run a test on the stand-in GPU, and on a real one."""
+    yield from _device(request.param)
+
+
+@pytest.fixture
+def log():
+    """Offer the stand-in GPU, and return its list of waits, uploads and launches."""
+    for _ in _device("emulated"):
+        yield emulator.log
 
 
 @pytest.fixture

@@ -24,6 +24,10 @@ def densely(values):
     return values.new_zeros(M.shape).index_put((ROWS, COLUMNS), values)
 
 
+def beside(A):
+    return B.to(A.device)
+
+
 def largest(D):
     return D.sort(stable=True, descending=True).values[:, :4]
 
@@ -35,9 +39,9 @@ MEMBERS = {
     "columns": (lambda A: A[:, [5, 1, 5]].to_dense(), lambda D: D[:, [5, 1, 5]]),
     "masked columns": (lambda A: A[:, MASK].sum(1), lambda D: D[:, MASK].sum(1)),
     "slices": (lambda A: A[1:, ::2].to_dense(), lambda D: D[1:, ::2]),
-    "transpose": (lambda A: A.T @ B[:6], lambda D: D.T @ B[:6]),
+    "transpose": (lambda A: A.T @ beside(A)[:6], lambda D: D.T @ B[:6]),
     "both operands": (lambda A: A @ A.T.to_dense(), lambda D: D @ D.T),
-    "batched product": (lambda A: A @ B.expand(2, 7, 3), lambda D: D @ B.expand(2, 7, 3)),
+    "batched product": (lambda A: A @ beside(A).expand(2, 7, 3), lambda D: D @ B.expand(2, 7, 3)),
     "total": (lambda A: A.sum() ** 2, lambda D: D.sum() ** 2),
     "row scale": (
         lambda A: (A / (1 + A.sum(1)[:, None])).to_dense(),
@@ -46,7 +50,7 @@ MEMBERS = {
     "column scale": (lambda A: (A * A.sum(0)).to_dense(), lambda D: D * D.sum(0)),
     "padded": (lambda A: A.to_padded(4, order="value")[1], largest),
     "sampled": (
-        lambda A: js.sampled_matmul(A, A @ B, A.T @ B[:6]).values,
+        lambda A: js.sampled_matmul(A, A @ beside(A), A.T @ beside(A)[:6]).values,
         lambda D: (D @ B @ (D.T @ B[:6]).T)[ROWS, COLUMNS],
     ),
     "combinations": (
@@ -57,9 +61,9 @@ MEMBERS = {
 each_member = pytest.mark.parametrize("name", MEMBERS)
 
 
-def functions(name):
-    ours, theirs = MEMBERS[name]
-    return lambda values: ours(M.with_values(values)), lambda values: theirs(densely(values))
+def functions(name, device="cpu"):
+    (ours, theirs), A = MEMBERS[name], M.to(device)
+    return lambda values: ours(A.with_values(values)), lambda values: theirs(densely(values))
 
 
 def some_values(*shape):
@@ -69,10 +73,8 @@ def some_values(*shape):
 
 @each_member
 def test_gradcheck(name, device):
-    if device.type == "cuda":
-        pytest.skip("the operands of these functions are on the host")
-    (ours, theirs), values = functions(name), some_values().requires_grad_()
-    assert_close(ours(values), theirs(values))
+    (ours, theirs), values = functions(name, device), some_values().to(device).requires_grad_()
+    assert_close(ours(values).cpu(), theirs(values.cpu()))
     options = {"check_batched_grad": False, "fast_mode": True}
     assert torch.autograd.gradcheck(ours, values, check_forward_ad=True, **options)
     assert torch.autograd.gradgradcheck(ours, values, check_fwd_over_rev=True, **options)

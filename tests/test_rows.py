@@ -44,7 +44,7 @@ def test_conversion_matches_torch(dtype, device):
     integers = torch.tensor([0, 1, -1, 127, -128, 255, 2049, 70_000, 2**40 + 1, -(2**62)])
     fractions = torch.tensor([0, 0.3, 0.999, 1, 1.5, 2.5, 100.7, 127, 1e-9], dtype=torch.float64)
     pairs = (integers, dtype), (fractions, dtype), (integers.to(dtype), torch.float32)
-    for values, target in pairs:
+    for values, target in (*pairs, (torch.tensor([-1.0, -200.5, 300.0]), dtype)):
         assert _converted(values, target, device).tolist() == values.to(target).tolist()
 
 

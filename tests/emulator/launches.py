@@ -1,0 +1,116 @@
+"""A stand-in for the little of CuPy that jitsparse uses. It builds kernels with g++.
+
+In a process that has AddressSanitizer loaded, they are built with that and UBSan, and each tensor
+argument is copied to a block of exactly its size.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+from torch import Tensor
+
+from jitsparse._runtime import cuda
+from tests.emulator.device import Stream, log
+
+COMPILER = shutil.which("g++")
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+SANITIZING = "libasan" in os.environ.get("LD_PRELOAD", "")
+VECTOR = 32  # bytes; the copies keep their place within the widest one
+
+
+def sanitizing_environment():
+    """Return the variables under which a new process checks its kernels, or None."""
+    libraries = [
+        subprocess.check_output([COMPILER, f"-print-file-name={name}.so"], text=True).strip()
+        for name in ("libasan", "libstdc++")  # it must find the latter to pass exceptions on
+    ]
+    if not all(map(os.path.exists, libraries)):
+        return None
+    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def install(patches):
+    streams = SimpleNamespace(from_external=_on_stream)
+    cupy = SimpleNamespace(RawModule=RawModule, cuda=SimpleNamespace(Stream=streams))
+    patches.setitem(sys.modules, "cupy", cupy)
+    launch = cuda.Kernels.launch
+
+    def checked(kernels, name, threads, *args):
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        assert all(tensor.is_cuda for tensor in tensors), f"{name} was given host memory"
+        _sizes.clear()
+        _sizes.update({i: arg.nbytes for i, arg in enumerate(args) if isinstance(arg, Tensor)})
+        launch(kernels, name, threads, *args)
+
+    patches.setattr(cuda.Kernels, "launch", checked)
+
+
+_sizes = {}  # of the tensors of the current launch, by position
+_entered = []  # the handles of the streams that CuPy was told to use
+
+
+class _on_stream:
+    def __init__(self, stream):
+        _, self.handle = stream.__cuda_stream__()
+
+    def __enter__(self):
+        _entered.append(self.handle)
+
+    def __exit__(self, *_):
+        _entered.pop()
+
+
+class RawModule:
+    def __init__(self, code, options, name_expressions):
+        self.code, self.options = code, options
+
+    def get_function(self, name):
+        def launch(grid, block, words):
+            assert _entered == [Stream.current.cuda_stream]
+            assert all(type(word) is int for word in words)
+            log.note("launch", name.partition("<")[0])
+            run = _build(self.code, self.options, name, len(words))
+            with _exact_copies(words) if SANITIZING else contextlib.nullcontext(words) as passed:
+                run(min(grid[0], 3), (ctypes.c_int64 * len(passed))(*passed))  # so it must stride
+
+        return launch
+
+
+@functools.cache
+def _build(code, options, name, count):
+    if SANITIZING:
+        print("sanitizing", name)
+    call = f"{name}({', '.join(f'Word{{{i}}}' for i in range(count))})"
+    driver = f"""
+    extern "C" void run(unsigned blocks, const int64* words) {{
+      run_grid(blocks, words, [] {{ {call}; }});
+    }}"""
+    flags = [*options, "-O1", "-include", Path(__file__).with_name("host.hpp")]
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/kernel.so"
+        flags += [*SANITIZERS * SANITIZING, "-shared", "-fPIC", "-xc++", "-", "-o", library]
+        plain = os.environ | {"LD_PRELOAD": ""}
+        subprocess.run([COMPILER, *flags], input=code + driver, text=True, check=True, env=plain)
+        return ctypes.CDLL(library).run
+
+
+@contextlib.contextmanager
+def _exact_copies(words):
+    """Yield the words with each tensor moved to where its end borders on forbidden memory."""
+    libc, copies = ctypes.CDLL(None), {}
+    for address, size in {(words[i], size) for i, size in _sizes.items()}:
+        block = ctypes.c_void_p()
+        libc.posix_memalign(ctypes.byref(block), VECTOR, address % VECTOR + size)
+        copies[address, size] = ctypes.memmove(block.value + address % VECTOR, address, size)
+    yield [copies.get((word, _sizes.get(i)), word) for i, word in enumerate(words)]
+    for (address, size), copy in copies.items():
+        ctypes.memmove(address, copy, size)
+        libc.free(ctypes.c_void_p(copy - address % VECTOR))
