@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import jitsparse as js
 import jitsparse._ops.combinations
-from jitsparse._ops.combinations import cpu, space
+from jitsparse._ops.combinations import cpu, cuda, space
 from tests.support import DTYPES
 
 replacing = pytest.mark.parametrize("replace", [False, True])
@@ -46,6 +46,7 @@ def test_long_combinations_with_endings_of_any_length(
 ):
     monkeypatch.setattr(cpu, "TAIL_BYTES", tail_bytes)
     monkeypatch.setattr(cpu, "USES", 1)
+    monkeypatch.setattr(cuda, "LARGEST_LIST", 500 + tail_bytes)
     rng = np.random.default_rng(tail_bytes)
     for n, r in [(5, 9), (7, 6)] if replace else [(14, 7), (16, 13), (20, 3)]:
         choose = itertools.combinations_with_replacement if replace else itertools.combinations

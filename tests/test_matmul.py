@@ -166,6 +166,18 @@ def test_threads_that_split_both_the_entries_and_the_width(set_threads):
     assert torch.equal(dense.grad, torch.tensor(X.T @ grad.numpy()))
 
 
+@pytest.mark.parametrize(("width", "offset"), [(1, 0), (3, 0), (8, 0), (8, 1), (40, 0)])
+def test_every_path_of_the_kernels(width, offset, device):
+    """Rows short and long, and operands that can be read as vectors or cannot."""
+    X = random_csr(1, 12, 700)
+    flat = torch.arange(700 * width + offset, device=device) % 5.0
+    right, matrix = flat[offset:].view(700, width), js.as_csr(X, device=device)
+    expected = X @ right.cpu().numpy()
+    assert (left := js.matmul(matrix, right)).tolist() == expected.tolist()
+    sampled = (expected % 3 @ right.cpu().numpy().T)[X.nonzero()]
+    assert js.sampled_matmul(matrix, left % 3, right).values.tolist() == sampled.tolist()
+
+
 def test_a_gradient_that_has_no_memory(device):
     dense = B.to(device, copy=True).requires_grad_()
     result = js.matmul(js.as_csr(A, device=device), dense)

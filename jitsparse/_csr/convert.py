@@ -13,7 +13,7 @@ from torch import Tensor
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed, join_values, trusted
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.cuda import check_sortable, on_gpu
 from jitsparse._runtime.interop import (
     HALVES,
     as_signed,
@@ -205,6 +205,7 @@ def _sort_on_cpu(format: str, values: Tensor, index: tuple, shape: tuple[int, in
 
 def sort_on_gpu(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> CSRMatrix:
     """Let torch sort and sum checked coordinates, on their device."""
+    check_sortable(values)
     summable = values.float() if values.dtype in HALVES else as_signed(values)
     coordinates = torch.stack([rows.long(), columns.long()])
     summed = torch.sparse_coo_tensor(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.columns import take_columns, transpose
+from jitsparse._ops.columns.choice import choice_of
 from jitsparse._ops.rearranging import Arrays, IndexOverflow
 from jitsparse._ops.rows.operators import take_rows
 from jitsparse._ops.structure import Csr
@@ -44,7 +45,11 @@ def select(matrix: Csr, rows: Any, columns: Any) -> Csr:
         return Csr(*_apply(take_columns, matrix, None, span), len(range(*span)))
     index = _as_index(columns, matrix.n_columns, "column")
     arrays = _apply(take_columns, matrix, index, [])
-    return Csr(*arrays, index.nonzero().shape[0] if index.dtype is torch.bool else index.shape[0])
+    if index.dtype is not torch.bool:
+        return Csr(*arrays, index.shape[0])
+    if index.is_cuda and not torch.compiler.is_compiling():  # counting there would wait again
+        return Csr(*arrays, choice_of(index, matrix.n_columns).width)
+    return Csr(*arrays, index.nonzero().shape[0])
 
 
 def transposed(matrix: Csr) -> Csr:

@@ -12,6 +12,7 @@ from jitsparse._csr.matrix import arrays_of
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
+from jitsparse._runtime.cuda import check_sortable
 
 LARGEST_DENSE_GRADIENT = 1 << 26  # elements that torch's backward of a constructor may allocate
 
@@ -79,8 +80,11 @@ def _split_coo(sparse: Tensor, shape: tuple[int, int]) -> Csr:
         sparse = sparse.coalesce()
     rows, columns = sparse._indices().contiguous()
     values = sparse.values() if sparse.is_coalesced() else sparse._values()
-    if (rows[1:] < rows[:-1]).any():
+    ends = rows[:: max(len(rows) - 1, 1)]
+    unsorted, *extremes = torch.cat([(rows[1:] < rows[:-1]).any()[None], ends]).tolist()  # one wait
+    if unsorted or not all(0 <= row < shape[0] for row in extremes):
+        structure.check_range(rows, shape[0], "row")
+        check_sortable(rows)
         rows, order = rows.sort(stable=True)
         columns, values = columns[order], values[order]
-    structure.check_range(rows[:: max(len(rows) - 1, 1)], shape[0], "row")
     return Csr(structure.compress(rows, shape[0]), columns, values, shape[1])

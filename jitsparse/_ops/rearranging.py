@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure import Csr, recheck
 from jitsparse._runtime.interop import index_dtype, literal
 from jitsparse._runtime.operators import Call, first
 
@@ -23,6 +23,7 @@ def plain(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Cs
         raise ValueError(
             f"the matrix has {len(indices)} indices but values of shape {values.shape}"
         )
+    recheck(indptr, indices, n_columns)
     return Csr(indptr.contiguous(), indices.contiguous(), literal(values).contiguous(), n_columns)
 
 

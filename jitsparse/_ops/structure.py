@@ -16,7 +16,7 @@ from jitsparse._runtime.simd import ascends, load
 
 LANES = 8
 
-_mirrors = WeakTensorKeyDictionary()
+_mirrors, _checked = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
 
 
 class Csr(NamedTuple):
@@ -72,6 +72,24 @@ def mirrored(indptr: Tensor, host: Tensor) -> Tensor:
     if indptr is not host:
         _mirrors[indptr] = host
     return indptr
+
+
+def recheck(indptr: Tensor, indices: Tensor, n_columns: int) -> None:
+    """Raise if torch has written into a trusted structure on a GPU, and broken it.
+
+    That waits for the GPU only after such a write. Kernels on the CPU notice by themselves.
+    """
+    if not indices.is_cuda or indptr.is_inference() or indices.is_inference():
+        return
+    writes = indptr._version, indices._version
+    known, width = _checked.get(indices, ((0, 0), 0))
+    if writes != known or n_columns < width:
+        try:
+            check_indptr(indptr, len(indptr) - 1, len(indices))
+            check_range(indices, n_columns)
+        except ValueError:
+            explain(indptr, indices, (len(indptr) - 1, n_columns), trusted=True)
+        _checked[indices] = writes, n_columns
 
 
 @helper

@@ -47,6 +47,18 @@ struct bfloat16 {
   for (int64 i = int64(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); \
        i += int64(gridDim.x) * blockDim.x)
 
+// Shares range(count) among the blocks, and then among the threads of one block.
+#define FOR_EACH_BLOCK(i, count) for (int64 i = blockIdx.x; i < (count); i += gridDim.x)
+#define FOR_EACH_IN_BLOCK(i, count) for (int64 i = threadIdx.x; i < (count); i += blockDim.x)
+
+// Returns to the first of each TEAM neighbouring threads the sum of their values, in a fixed order.
+template <int TEAM, typename Sum>
+__device__ Sum team_sum(Sum value) {
+  const uint32 team = uint32((1ull << TEAM) - 1) << (threadIdx.x % 32 / TEAM * TEAM);
+  for (int gap = TEAM / 2; gap; gap /= 2) value += __shfl_down_sync(team, value, gap, TEAM);
+  return value;
+}
+
 // The last i in [0, count) with offsets[i] <= position, or 0. Never reads out of bounds.
 template <typename Offset>
 __device__ int64 locate(const Offset* offsets, int64 count, int64 position) {
@@ -60,6 +72,9 @@ __device__ int64 locate(const Offset* offsets, int64 count, int64 position) {
 
 __device__ inline bool in_range(int64 index, int64 size) { return uint64(index) < uint64(size); }
 
+// A flag in the host's memory. A kernel that meets a broken matrix raises it, and stays in bounds.
+using Alarm = volatile int32;
+
 // Converts as torch does on the CPU. CUDA's own cast from a float to a narrow or unsigned integer
 // saturates, where going through int64 wraps.
 template <typename T> constexpr bool wraps = false;
@@ -69,9 +84,12 @@ template <> constexpr bool wraps<int32> = true;
 template <> constexpr bool wraps<uint8> = true;
 template <> constexpr bool wraps<uint16> = true;
 template <> constexpr bool wraps<uint32> = true;
+template <typename T> constexpr bool is_uint64 = false;
+template <> constexpr bool is_uint64<uint64> = true;
 
 template <typename To, typename From>
 __device__ To converted(From value) {
   if constexpr (wraps<To>) return To(int64(value));
+  else if constexpr (is_uint64<To>) return float(value) < 0 ? To(int64(value)) : To(value);
   else return To(value);
 }

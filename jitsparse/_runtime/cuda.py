@@ -2,11 +2,12 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,6 +54,11 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+def queue_of(device: torch.device) -> Hashable:
+    """Return a key for uploads that are kept: only their own stream is sure to see them whole."""
+    return torch.cuda.current_stream(device) if on_gpu(device) else device
+
+
 def check_sortable(tensor: Tensor) -> None:
     """Raise if a vector is too long for torch to sort where it lies."""
     if len(tensor) > MOST_SORTED and on_gpu(tensor.device):
@@ -72,7 +78,8 @@ class Kernels:
 
     A kernel takes pointers and `int64` scalars only. Its declaration drives the launch: each
     template parameter is deduced from a tensor, and every argument is checked against it, because
-    CuPy would pass a mismatch through and corrupt memory.
+    CuPy would pass a mismatch through and corrupt memory. A last parameter of type `Alarm*` is
+    supplied here.
     """
 
     def __init__(self, path: Path) -> None:
@@ -103,8 +110,22 @@ class Kernels:
         dtypes = tuple(arg.dtype if isinstance(arg, Tensor) else None for arg in args)
         words = [arg.data_ptr() if isinstance(arg, Tensor) else int(arg) for arg in args]
         if threads:
-            blocks = min(-(-threads // BLOCK), MAX_BLOCKS)
+            alarm, blocks = _alarm(), min(-(-threads // BLOCK), MAX_BLOCKS)
+            words += [alarm.ctypes.data] * (self.declarations[name][1][-1] == "Alarm*")
             run(self, instantiate(self, name, dtypes), device, blocks, words)
+            if alarm[0]:
+                alarm[0] = 0
+                raise ValueError(
+                    "a matrix on the GPU changed after as_csr: an index is out of range. Nothing "
+                    "waits for the GPU, so the call that met it may be an earlier one"
+                )
+
+
+@functools.cache
+def _alarm() -> np.ndarray:
+    """Return a flag that kernels on any GPU can write, and the host can read without waiting."""
+    require()
+    return torch.zeros(1, dtype=torch.int32, device=CPU, pin_memory=True).numpy()
 
 
 @functools.cache
@@ -112,7 +133,7 @@ def instantiate(kernels: Kernels, name: str, dtypes: tuple[torch.dtype | None, .
     """Return the C++ name of the kernel that takes tensors of `dtypes`, where None is a scalar."""
     template, parameters = kernels.declarations[name]
     bound: dict[str, str] = {}
-    for parameter, dtype in zip(parameters, dtypes, strict=True):
+    for parameter, dtype in zip([p for p in parameters if p != "Alarm*"], dtypes, strict=True):
         found = "int64" if dtype is None else f"{c_type(dtype)}*"
         if parameter[:-1] in template and dtype is not None:
             parameter = bound.setdefault(parameter[:-1], c_type(dtype)) + "*"
@@ -123,8 +144,8 @@ def instantiate(kernels: Kernels, name: str, dtypes: tuple[torch.dtype | None, .
 
 def run(kernels: Kernels, name: str, device: torch.device, blocks: int, words: list[int]) -> None:
     """Launch one instantiation. Pointers and scalars alike are passed as 64-bit words."""
-    cupy = require()
-    with cupy.cuda.Device(device.index), _stream(torch.cuda.current_stream(device)):
+    # CuPy follows torch's choice of device. Leaving its own guard would open a context on GPU 0.
+    with torch.cuda.device(device), _stream(torch.cuda.current_stream(device)):
         _compile(kernels, name, device.index)((blocks,), (BLOCK,), tuple(words))
 
 

@@ -78,11 +78,11 @@ def as_signed(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def gathered(vector: Tensor, positions: Tensor) -> Tensor:
-    """Return the elements of a vector of any type at `positions`."""
-    if vector.dtype in _WIDE_UNSIGNED:
-        return as_signed(vector).index_select(0, positions).view(vector.dtype)
-    return vector.index_select(0, positions)
+def gathered(tensor: Tensor, positions: Tensor) -> Tensor:
+    """Return the elements, or rows, of a tensor of any type at `positions`."""
+    if tensor.dtype in _WIDE_UNSIGNED:
+        return as_signed(tensor).index_select(0, positions).view(tensor.dtype)
+    return tensor.index_select(0, positions)
 
 
 def as_words(array: np.ndarray) -> np.ndarray:

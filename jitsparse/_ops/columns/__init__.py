@@ -9,7 +9,7 @@ from jitsparse._ops.columns import cpu, cuda
 from jitsparse._ops.columns.choice import LARGEST_TABLE, choice_of
 from jitsparse._ops.counting_sort import POSITION
 from jitsparse._ops.rearranging import Arrays
-from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure import Csr, recheck
 from jitsparse._runtime.operators import dynamic_size, operator
 
 
@@ -44,6 +44,7 @@ def group_by_column(matrix: Csr) -> tuple[Tensor, Csr]:
 
     Its cost depends on the entries alone. Rows may be unsorted, and gradients flow to the values.
     """
+    recheck(matrix.indptr, matrix.indices, matrix.n_columns)
     packable = not matrix.values.is_cuda and max(matrix.nnz, matrix.n_columns) <= POSITION
     arrays = matrix.indptr.contiguous(), matrix.indices.contiguous(), matrix.n_columns
     columns, indptr, rows, order = (cpu if packable else cuda).group_entries(*arrays)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from jitsparse._runtime.arguments import positions
-from jitsparse._runtime.cuda import upload
+from jitsparse._runtime.cuda import queue_of, upload
 from jitsparse._runtime.interop import to_numpy, to_torch
 
 LARGEST_TABLE = 1 << 24  # columns; a wider matrix is searched instead
@@ -39,7 +40,7 @@ class Choice:
         self.ascending, self.places = columns[order], order if places is None else places[order]
         self.is_ascending = bool((columns[1:] > columns[:-1]).all())
         self.has_repeats = bool((self.ascending[1:] == self.ascending[:-1]).any())
-        self._uploaded: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._uploaded: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     @functools.cached_property
     def tables(self) -> Tables:
@@ -57,11 +58,11 @@ class Choice:
 
     def sorted_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return the columns in ascending order, and the place of each."""
-        if device not in self._uploaded:
+        if (queue := queue_of(device)) not in self._uploaded:
             arrays = self.ascending, self.places
             ascending, places = (upload(to_torch(array), device) for array in arrays)
-            self._uploaded[device] = ascending, places
-        return self._uploaded[device]
+            self._uploaded[queue] = ascending, places
+        return self._uploaded[queue]
 
 
 _recent = collections.deque[tuple[Any, Choice]](maxlen=KEPT)

@@ -10,7 +10,7 @@ from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.rows import Request, cut
 from jitsparse._ops.rows.stack import MEMBER, Stack
 from jitsparse._ops.structure import Csr, compress, expand
-from jitsparse._runtime.cuda import upload
+from jitsparse._runtime.cuda import check_sortable, upload
 from jitsparse._runtime.interop import gathered, to_torch
 
 
@@ -25,12 +25,14 @@ def take_columns(matrix: Csr, choice: Choice) -> Csr:
     entries = torch.repeat_interleave(copies, output_size=size)
     indices = places[(first - offsets[:-1])[entries] + torch.arange(size, device=device)]
     if not choice.is_ascending:
+        check_sortable(indices)
         order = (expand(indptr, size) * choice.width + indices).argsort()
         indices, entries = indices[order], entries[order]
     return Csr(indptr, indices, gathered(matrix.values, entries), choice.width)
 
 
 def transpose(matrix: Csr) -> Csr:
+    check_sortable(matrix.indices)
     columns, order = matrix.indices.sort(stable=True)
     rows, values = expand(matrix.indptr, matrix.nnz)[order], gathered(matrix.values, order)
     return Csr(compress(columns, matrix.n_columns), rows, values, matrix.shape[0])
@@ -38,6 +40,7 @@ def transpose(matrix: Csr) -> Csr:
 
 def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
     """Sort the entries by column. It waits once, for the number of columns."""
+    check_sortable(indices)
     ascending, order = indices.sort(stable=True)
     columns, counts = ascending.unique_consecutive(return_counts=True)
     offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)])

@@ -8,7 +8,7 @@ import torch
 
 from jitsparse._ops.columns import cpu, cuda
 from jitsparse._ops.columns.choice import LARGEST_TABLE, Choice
-from jitsparse._ops.rows import Request, cut
+from jitsparse._ops.rows import Request, in_layout
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.cuda import on_gpu
@@ -53,12 +53,7 @@ def cut_mapped(
 
 
 def _in_layout(batch: Csr, layout: str, stack: Stack) -> Any:
-    if layout not in ("matrix", "csr"):
-        return next(cut(Stack([batch]), np.arange(batch.shape[0]), batch.shape[0], Request(layout)))
-    index = torch.promote_types(stack.index_dtype, index_dtype(batch.nnz, *batch.shape))
-    batch = batch._replace(indptr=batch.indptr.to(index), indices=batch.indices.to(index))
-    if layout == "matrix":
-        return batch
-    return torch.sparse_csr_tensor(
-        *batch[:3], batch.shape, device=stack.device, check_invariants=False
-    )
+    if layout in ("matrix", "csr"):
+        index = torch.promote_types(stack.index_dtype, index_dtype(batch.nnz, *batch.shape))
+        batch = batch._replace(indptr=batch.indptr.to(index), indices=batch.indices.to(index))
+    return in_layout(batch, layout)

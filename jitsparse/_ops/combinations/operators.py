@@ -11,7 +11,8 @@ from jitsparse._ops.combinations.space import space_of
 from jitsparse._runtime.interop import literal
 from jitsparse._runtime.operators import Call, operator
 
-BACKWARD_CHUNK = 1 << 17  # elements of the gradient whose indices exist at one time
+#: Elements of the gradient whose indices exist at one time. On a GPU, each step costs host time.
+BACKWARD_CHUNK, GPU_BACKWARD_CHUNK = 1 << 17, 1 << 24
 
 
 def _combined_shape(sizes: Any, dim: int, r: int, count: int) -> tuple[int, ...]:
@@ -68,7 +69,8 @@ def uncombine(
     total = combined.new_zeros(_items_shape(combined.shape, dim, n, r), dtype=wide)
     if combined.numel():
         positions = torch.arange(n, device=combined.device)
-        rows = max(1, BACKWARD_CHUNK * (stop - start) // combined.numel())
+        most = GPU_BACKWARD_CHUNK if combined.is_cuda else BACKWARD_CHUNK
+        rows = max(1, most * (stop - start) // combined.numel())
         for first in range(start, stop, rows):
             index = combine(positions, 0, n, r, with_replacement, first, min(first + rows, stop))
             chunk = combined.narrow(dim, first - start, len(index)).to(wide)

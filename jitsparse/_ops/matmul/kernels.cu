@@ -1,9 +1,9 @@
 // The entries are cut into chunks. Those that lie within one row are summed first, all in parallel,
 // so that no thread of the second kernel walks a long row entry by entry. Indices are guarded even
-// after find_fault, since the caller owns them.
+// after find_fault, since the caller owns them. The guard is a clamp: a branch between the loads
+// would keep them from overlapping.
 
-constexpr int CHUNK = 128;
-constexpr int PACK = 4;
+enum { CHUNK = 128, PACK = 4, TEAM = 8 };
 
 template <typename Offset, typename Index>
 __global__ void find_fault(const Offset* indptr, const Index* indices, int64 n_rows,
@@ -18,104 +18,131 @@ __global__ void find_fault(const Offset* indptr, const Index* indices, int64 n_r
   }
 }
 
-template <typename Real>
-struct alignas(PACK * sizeof(Real)) Pack {
-  Real lanes[PACK];
+template <typename Real, int LANES>
+struct alignas(LANES * sizeof(Real)) Pack {
+  Real lanes[LANES];
 };
 
-// Up to PACK neighbouring columns of one row of the result, held in registers.
-template <typename Sum>
+// LANES neighbouring columns of one row of the result, in the registers of MEMBERS threads, which
+// take the entries in turn.
+template <int LANES, int MEMBERS, typename Sum>
 struct Strip {
-  int64 first, width;
-  Sum sums[PACK];
+  int64 row, first, width;
+  int member;
+  Sum sums[LANES] = {};
+  bool strayed = false;
 
-  __device__ Strip(int64 pack, int64 width) : first(pack * PACK), width(width), sums() {}
-
-  template <typename Real>
-  __device__ bool is_aligned(const Real* matrix) const {
-    return width % PACK == 0 && uint64(matrix) % sizeof(Pack<Real>) == 0;
+  static __device__ int64 threads(int64 rows, int64 width) {
+    return rows * (width / LANES) * MEMBERS;
   }
 
+  __device__ Strip(int64 thread, int64 width)
+      : row(thread / threads(1, width)),
+        first((thread - row * threads(1, width)) / MEMBERS * LANES),
+        width(width),
+        member(thread % MEMBERS) {}
+
   template <typename Real>
-  __device__ void add(Sum scale, const Real* matrix, int64 row) {
-    const Real* source = matrix + row * width + first;
-    if (is_aligned(matrix)) {
-      const Pack<Real> pack = *(const Pack<Real>*)source;
-      for (int k = 0; k < PACK; ++k) sums[k] += scale * Sum(pack.lanes[k]);
-    } else {
-      for (int k = 0; k < PACK; ++k) {
-        if (first + k < width) sums[k] += scale * Sum(source[k]);
-      }
-    }
+  __device__ void add(Sum scale, const Real* matrix, int64 at) {
+    const auto pack = *(const Pack<Real, LANES>*)(matrix + at * width + first);
+    for (int k = 0; k < LANES; ++k) sums[k] += scale * Sum(pack.lanes[k]);
   }
 
   template <typename Index, typename Real>
   __device__ void add_entries(const Index* indices, const Real* values, int64 start, int64 stop,
                               const Real* dense, int64 n_columns) {
 #pragma unroll 4
-    for (int64 entry = start; entry < stop; ++entry) {
+    for (int64 entry = start + member; entry < stop; entry += MEMBERS) {
       const int64 column = indices[entry];
-      if (in_range(column, n_columns)) add(Sum(values[entry]), dense, column);
+      strayed |= !in_range(column, n_columns);
+      add(Sum(values[entry]), dense, in_range(column, n_columns) ? column : 0);
     }
+  }
+
+  __device__ void add_rows(const Sum* matrix, int64 start, int64 stop) {
+#pragma unroll 4
+    for (int64 at = start + member; at < stop; at += MEMBERS) add(Sum(1), matrix, at);
   }
 
   template <typename Real>
-  __device__ void store(Real* matrix, int64 row) const {
-    for (int k = 0; k < PACK; ++k) {
-      if (first + k < width) matrix[row * width + first + k] = Real(sums[k]);
-    }
+  __device__ void store(Real* matrix, Alarm* alarm) const {
+    Pack<Real, LANES> pack;
+    for (int k = 0; k < LANES; ++k) pack.lanes[k] = Real(team_sum<MEMBERS>(sums[k]));
+    if (!member) *(Pack<Real, LANES>*)(matrix + row * width + first) = pack;
+    if (strayed) *alarm = 1;
   }
 };
 
+// Calls `work` with the strip of each of this thread's turns. Rows that are not `packed` get a
+// thread for each column, and a single column gets a team, so that all reads are coalesced.
+template <typename Sum, typename Work>
+__device__ void each_strip(int64 rows, int64 width, bool packed, Work work) {
+  using Packed = Strip<PACK, 1, Sum>;
+  using Plain = Strip<1, 1, Sum>;
+  using Shared = Strip<1, TEAM, Sum>;
+  if (packed) FOR_EACH(thread, Packed::threads(rows, width)) work(Packed(thread, width));
+  else if (width > 1) FOR_EACH(thread, Plain::threads(rows, width)) work(Plain(thread, width));
+  else FOR_EACH(thread, Shared::threads(rows, width)) work(Shared(thread, width));
+}
+
 template <typename Offset, typename Index, typename Real, typename Sum>
-__global__ void sum_chunks(const Offset* indptr, const Index* indices, int64 n_rows,
-                           int64 n_columns, int64 nnz, const Real* values, const Real* dense,
-                           int64 width, Sum* partials) {
-  const int64 packs = (width + PACK - 1) / PACK;
-  FOR_EACH(thread, nnz / CHUNK * packs) {
-    const int64 chunk = thread / packs, start = chunk * CHUNK;
-    if (indptr[locate(indptr, n_rows, start) + 1] < start + CHUNK) continue;
-    Strip<Sum> strip(thread % packs, width);
+__global__ void sum_chunks(const Offset* __restrict__ indptr, const Index* __restrict__ indices,
+                           int64 n_rows, int64 n_columns, int64 nnz,
+                           const Real* __restrict__ values, const Real* __restrict__ dense,
+                           int64 width, int64 packed, Sum* __restrict__ partials, Alarm* alarm) {
+  each_strip<Sum>(nnz / CHUNK, width, packed, [&](auto strip) {
+    const int64 start = strip.row * CHUNK;
+    if (indptr[locate(indptr, n_rows, start) + 1] < start + CHUNK) return;
     strip.add_entries(indices, values, start, start + CHUNK, dense, n_columns);
-    strip.store(partials, chunk);
-  }
+    strip.store(partials, alarm);
+  });
 }
 
 template <typename Offset, typename Index, typename Real, typename Sum>
-__global__ void sum_rows(const Offset* indptr, const Index* indices, int64 n_rows, int64 n_columns,
-                         int64 nnz, const Real* values, const Real* dense, int64 width,
-                         const Sum* partials, Real* out) {
-  const int64 packs = (width + PACK - 1) / PACK;
-  FOR_EACH(thread, n_rows * packs) {
-    const int64 row = thread / packs, stop = indptr[row + 1];
-    int64 start = indptr[row];
-    Strip<Sum> strip(thread % packs, width);
-    if (0 <= start && stop <= nnz) {
-      const int64 first = (start + CHUNK - 1) / CHUNK, last = stop / CHUNK;
-      if (first < last) {
-        strip.add_entries(indices, values, start, first * CHUNK, dense, n_columns);
-        for (int64 chunk = first; chunk < last; ++chunk) strip.add(Sum(1), partials, chunk);
-        start = last * CHUNK;
-      }
-      strip.add_entries(indices, values, start, stop, dense, n_columns);
+__global__ void sum_rows(const Offset* __restrict__ indptr, const Index* __restrict__ indices,
+                         int64 n_rows, int64 n_columns, int64 nnz, const Real* __restrict__ values,
+                         const Real* __restrict__ dense, int64 width, int64 packed,
+                         const Sum* __restrict__ partials, Real* __restrict__ out, Alarm* alarm) {
+  each_strip<Sum>(n_rows, width, packed, [&](auto strip) {
+    int64 start = indptr[strip.row], stop = indptr[strip.row + 1];
+    if (start < 0 || stop < start || stop > nnz) strip.strayed = true, start = stop = 0;
+    const int64 first = (start + CHUNK - 1) / CHUNK, last = stop / CHUNK;
+    if (first < last) {
+      strip.add_entries(indices, values, start, first * CHUNK, dense, n_columns);
+      strip.add_rows(partials, first, last);
+      start = last * CHUNK;
     }
-    strip.store(out, row);
-  }
+    strip.add_entries(indices, values, start, stop, dense, n_columns);
+    strip.store(out, alarm);
+  });
 }
 
-// The elements of left @ right.T at the entries.
+// One member's share of a dot product.
+template <int LANES, typename Sum, typename Real>
+__device__ Sum dot(const Real* left, const Real* right, int64 width, int member) {
+  Sum sum = 0;
+#pragma unroll 4
+  for (int64 i = member; i < width / LANES; i += TEAM) {
+    const auto a = ((const Pack<Real, LANES>*)left)[i], b = ((const Pack<Real, LANES>*)right)[i];
+    for (int k = 0; k < LANES; ++k) sum += Sum(a.lanes[k]) * Sum(b.lanes[k]);
+  }
+  return sum;
+}
+
+// The elements of left @ right.T at the entries, with a team for each.
 template <typename Offset, typename Index, typename Real>
-__global__ void sample(const Offset* indptr, const Index* indices, int64 n_rows, int64 n_columns,
-                       int64 nnz, const Real* left, const Real* right, int64 width, Real* out) {
+__global__ void sample(const Offset* __restrict__ indptr, const Index* __restrict__ indices,
+                       int64 n_rows, int64 n_columns, int64 nnz, const Real* __restrict__ left,
+                       const Real* __restrict__ right, int64 width, int64 packed,
+                       Real* __restrict__ out, Alarm* alarm) {
   using Sum = decltype(Real() * 1.0f);
-  FOR_EACH(entry, nnz) {
-    const int64 row = locate(indptr, n_rows, entry), column = indices[entry];
-    Sum sum = 0;
-    if (in_range(column, n_columns)) {
-      for (int64 k = 0; k < width; ++k) {
-        sum += Sum(left[row * width + k]) * Sum(right[column * width + k]);
-      }
-    }
-    out[entry] = Real(sum);
+  FOR_EACH(thread, nnz * TEAM) {
+    const int64 entry = thread / TEAM, member = thread % TEAM;
+    int64 column = indices[entry];
+    if (!in_range(column, n_columns)) *alarm = 1, column = 0;
+    const Real *a = left + locate(indptr, n_rows, entry) * width, *b = right + column * width;
+    const Sum sum = team_sum<TEAM>(packed ? dot<PACK, Sum>(a, b, width, member)
+                                          : dot<1, Sum>(a, b, width, member));
+    if (!member) out[entry] = Real(sum);
   }
 }

@@ -40,10 +40,7 @@ class Pattern(NamedTuple):
         return _transposes[indices][-1]
 
     def _transpose(self) -> tuple["Pattern", Tensor]:
-        indptr, indices, (n_rows, n_columns), trusted = self
-        if not trusted:  # only on a GPU, whose transposition takes rows in any order
-            structure.check_indptr(indptr, n_rows, len(indices))
-            structure.check_range(indices, n_columns)
+        indptr, indices, (n_rows, n_columns), _ = self
         narrow = index_dtype(len(indices), n_rows, n_columns)
         entries = torch.arange(len(indices), dtype=narrow, device=indices.device)
         order, rows, indptr = transpose(indptr.to(narrow), indices, entries, n_columns)

@@ -10,6 +10,7 @@ from jitsparse._ops.columns import group_by_column
 from jitsparse._ops.matmul import multiply
 from jitsparse._ops.matmul.operators import sampled_product
 from jitsparse._ops.structure import Csr
+from jitsparse._runtime.cuda import check_sortable
 from jitsparse._runtime.interop import uncompiled
 from jitsparse._runtime.operators import is_transformed
 
@@ -25,6 +26,7 @@ def multiply_rows(sparse: Csr, weight: Tensor, transposed: bool, trusted: bool) 
 def _multiply_rows(sparse: Csr, weight: Tensor, transposed: bool, trusted: bool) -> Tensor:
     if transposed:
         structure.check_compressed(sparse.indptr, sparse.indices, sparse.shape, "row")
+        check_sortable(sparse.indices)
         rows, order = sparse.indices.sort(stable=True)
         indptr = structure.compress(rows, sparse.n_columns)
         columns = structure.expand(sparse.indptr, sparse.nnz)[order]

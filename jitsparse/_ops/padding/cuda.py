@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.structure import Csr, expand
+from jitsparse._runtime.cuda import check_sortable
 from jitsparse._runtime.interop import as_signed, gathered
 
 
@@ -12,6 +13,7 @@ def pad(matrix: Csr, length: int, keys: Tensor | None) -> tuple[Tensor, Tensor, 
     entries = indptr[:-1, None] + torch.arange(length, device=values.device)
     mask = entries < indptr[1:, None]
     if keys is not None:
+        check_sortable(keys)
         signed = as_signed(keys)
         if signed is not keys:
             signed = signed ^ torch.iinfo(signed.dtype).min  # keeps the order of the unsigned

@@ -15,7 +15,7 @@ from jitsparse._ops.rows import cpu, cuda
 from jitsparse._ops.rows.stack import OFFSET, Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import readahead
-from jitsparse._runtime.cuda import CPU, on_gpu, upload
+from jitsparse._runtime.cuda import CPU, on_gpu
 from jitsparse._runtime.interop import check_dtype, index_dtype, to_torch
 from jitsparse._runtime.memory import Allocator, Block, as_result
 
@@ -63,6 +63,7 @@ def cut(
         index_bytes = 16 if request.layout == "coo" else stack.index_dtype.itemsize
         ends, most = entries, GROUP_BYTES // (index_bytes + dtype.itemsize)
     allocator, first = Allocator(stack.device, pinned), 0
+    plan = cuda.Plan.of(stack, spans) if on_gpu(stack.device) else None
     while first < len(bounds) - 1:
         last = max(bisect.bisect_right(ends, ends[first] + most) - 1, first + 1)
         group = _Group(
@@ -72,6 +73,7 @@ def cut(
             [entry - entries[first] for entry in entries[first : last + 1]],
             dtype,
             allocator,
+            plan and plan.between(bounds[first], bounds[last]),
         )
         yield from getattr(group, request.layout)()
         first = last
@@ -84,6 +86,18 @@ def cut_one(stack: Stack, rows: np.ndarray, request: Request) -> Any:
     return next(cut(stack, rows, len(rows), request))
 
 
+def in_layout(matrix: Csr, layout: str) -> Any:
+    """Return a whole matrix in a layout, which may share its arrays. A GPU is not waited for."""
+    if layout == "matrix":
+        return matrix
+    if layout == "csr":
+        options: Any = {"device": matrix.values.device, "check_invariants": False}
+        return torch.sparse_csr_tensor(*matrix[:3], matrix.shape, **options)
+    if layout in ("dense", "coo") and matrix.values.is_cuda:
+        return cuda.to_dense(matrix, ADVICE) if layout == "dense" else cuda.to_coo(matrix)
+    return cut_one(Stack([matrix]), np.arange(matrix.shape[0]), Request(layout))
+
+
 class _Group(NamedTuple):
     """Batches that one launch copies. Each method yields them in the layout of its name."""
 
@@ -93,23 +107,27 @@ class _Group(NamedTuple):
     entries: list[int]  # before each batch, and in all
     dtype: torch.dtype
     allocator: Allocator
+    plan: cuda.Plan | None  # on a GPU
 
     def dense(self) -> Iterator[Tensor]:
         shape = len(self.spans) - 1, self.stack.n_columns
         out, zeroed = self.allocator.recycled(shape, self.dtype, ADVICE)
-        self._backend().spread(self.stack, self.spans, out, zeroed)
+        if self.plan is None:
+            cpu.spread(self.stack, self.spans, out, zeroed)
+        else:
+            self.plan.spread(as_result(out))
         for first in range(0, max(len(out), 1), self.size):
             yield as_result(out[first : first + self.size])
 
     def coo(self) -> Iterator[Tensor]:
-        indices, values = self._copy(torch.int64, coordinates=True)
+        indices, values, _ = self._copy(torch.int64, coordinates=True)
         for height, start, stop in self._batches():
             coordinates = indices[2 * start : 2 * stop].reshape(2, stop - start)
             yield self._coo(coordinates, values[start:stop], (height, self.stack.n_columns))
 
     def vectors(self) -> Iterator[Tensor]:
         """Yield batches of one row as COO vectors."""
-        indices, values = self._copy(torch.int64, coordinates=False)
+        indices, values, _ = self._copy(torch.int64, coordinates=False)
         for start, stop in itertools.pairwise(self.entries):
             yield self._coo(indices[None, start:stop], values[start:stop], (self.stack.n_columns,))
 
@@ -123,13 +141,12 @@ class _Group(NamedTuple):
         stack = self.stack
         fits = index_dtype(self.entries[-1], self.size, stack.n_columns) is torch.int32
         index = stack.index_dtype if fits else torch.int64
-        indices, values = self._copy(index, coordinates=False)
+        indices, values, on_device = self._copy(index, coordinates=False)
         indptrs = cpu.indptrs(self.spans, self.size, index)
-        uploaded = upload(to_torch(indptrs), stack.device) if on_gpu(stack.device) else None
         for number, (height, start, stop) in enumerate(self._batches()):
             indptr = to_torch(indptrs[number, : height + 1])
-            if uploaded is not None:
-                indptr = structure.mirrored(uploaded[number, : height + 1], indptr)
+            if on_device is not None:
+                indptr = structure.mirrored(on_device[number, : height + 1], indptr)
             entries = as_result(indices[start:stop]), as_result(values[start:stop])
             yield Csr(indptr, *entries, stack.n_columns)
 
@@ -139,12 +156,16 @@ class _Group(NamedTuple):
         heights = [self.size] * full + [len(self.spans) - 1 - full * self.size]
         return zip(heights, self.entries, self.entries[1:], strict=False)
 
-    def _copy(self, index: torch.dtype, coordinates: bool) -> tuple[Block, Block]:
+    def _copy(self, index: torch.dtype, coordinates: bool) -> tuple[Block, Block, Tensor | None]:
+        """Return the indices and values of all batches, and on a GPU their `indptr`s."""
         nnz = self.entries[-1]
         indices = self.allocator.empty((2 * nnz if coordinates else nnz,), index)
         values = self.allocator.empty((nnz,), self.dtype)
-        self._backend().copy(self.stack, self.spans, self.size, indices, values)
-        return indices, values
+        if self.plan is None:
+            cpu.copy(self.stack, self.spans, self.size, indices, values)
+            return indices, values, None
+        indptrs = self.plan.copy(self.size, as_result(indices), as_result(values), coordinates)
+        return indices, values, indptrs
 
     def _coo(self, indices: Block, values: Block, shape: tuple[int, ...]) -> Tensor:
         return torch.sparse_coo_tensor(
@@ -160,6 +181,3 @@ class _Group(NamedTuple):
         """Name the device only where torch could choose another, since naming it takes time."""
         device = self.stack.device
         return device if device != CPU or has_torch_function((None,)) else None
-
-    def _backend(self) -> Any:
-        return cuda if on_gpu(self.stack.device) else cpu

@@ -1,35 +1,81 @@
 """Launches of the kernels that copy rows. The host sizes the batches, so none of them waits."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops.rows.stack import INDICES, KIND, MEMBER, OFFSET, START, VALUES, Stack
-from jitsparse._runtime import cuda
-from jitsparse._runtime.interop import to_torch
-from jitsparse._runtime.memory import Block, as_result
+from jitsparse._ops import structure
+from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime import cuda, memory
+from jitsparse._runtime.interop import SIGNED, to_torch
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
 
-def copy(stack: Stack, spans: np.ndarray, size: int, indices: Block, values: Block) -> None:
-    coordinates = len(indices) > len(values)
-    _launch("copy_rows", stack, spans, size, coordinates, as_result(indices), as_result(values))
+class Plan(NamedTuple):
+    """The spans of some rows and the table of their stack's members, on its GPU."""
+
+    spans: Tensor
+    members: Tensor
+    types: list[tuple[Tensor, Tensor]]  # for each kind of member, empty indices and values
+    held: list[Tensor]  # the arrays at the members' addresses
+
+    @classmethod
+    def of(cls, stack: Stack, spans: np.ndarray) -> "Plan":
+        """Upload both tables in one copy."""
+        for matrix in stack.matrices:
+            structure.recheck(matrix.indptr, matrix.indices, matrix.n_columns)
+        both = cuda.upload(to_torch(np.append(spans, stack.members())), stack.device)
+        types = [(both.new_empty(0, dtype=i), both.new_empty(0, dtype=v)) for i, v in stack.kinds]
+        held = [array.detach() for matrix in stack.matrices for array in matrix[1:3]]
+        return cls(both[: spans.size].view(spans.shape), both[spans.size :], types, held)
+
+    def between(self, first: int, last: int) -> "Plan":
+        return self._replace(spans=self.spans[first : last + 1])
+
+    def copy(self, size: int, indices: Tensor, values: Tensor, coordinates: bool) -> Tensor:
+        """Write the entries of batches of `size` rows end to end, and return an `indptr` for each.
+
+        With `coordinates`, each batch's row numbers precede its columns, and it has no `indptr`.
+        """
+        count = len(self.spans) - 1
+        shape = 0 if coordinates else max(-(-count // size), 1), size + 1
+        indptrs = indices.new_empty(shape) if count else indices.new_zeros(shape)
+        self._launch("copy_rows", size, coordinates, indptrs, indices, values)
+        return indptrs
+
+    def spread(self, out: Tensor) -> None:
+        """Write dense rows."""
+        self._launch("spread_rows", out.shape[1], out)
+
+    def _launch(self, name: str, *rest: Tensor | int) -> None:
+        count = len(self.spans) - 1
+        for kind, types in enumerate(self.types):
+            tables = self.spans, self.members, count, kind
+            kernels.launch(name, count * cuda.BLOCK, *tables, *types, *rest)
 
 
-def spread(stack: Stack, spans: np.ndarray, block: Block, zeroed: bool) -> None:
-    out = as_result(block)
-    _launch("spread_rows", stack, spans, stack.n_columns, out if zeroed else out.zero_())
+def to_dense(matrix: Csr, advice: str) -> Tensor:
+    indptr, indices, values, _ = matrix
+    out = memory.empty_on(values.device, matrix.shape, values.dtype, advice)
+    word = SIGNED[values.itemsize]
+    arguments = indptr, indices, values.view(word), *matrix.shape, matrix.nnz, out.view(word)
+    kernels.launch("spread_matrix", len(out) * cuda.BLOCK, *arguments)
+    return out
 
 
-def _launch(name: str, stack: Stack, spans: np.ndarray, *out: Tensor | int) -> None:
-    """Upload the plan that kernels.cu describes, and launch once for each kind of member."""
-    facts = stack.members()[spans[:, MEMBER]].T
-    offsets = spans[:, OFFSET] - spans[0, OFFSET]
-    plan = np.stack([offsets, spans[:, START], facts[INDICES], facts[VALUES], facts[KIND]])
-    uploaded, nnz = cuda.upload(to_torch(plan), stack.device), int(offsets[-1])
-    for kind, dtypes in enumerate(stack.kinds):
-        types = (torch.empty(0, dtype=dtype, device=stack.device) for dtype in dtypes)
-        kernels.launch(name, nnz, uploaded, len(spans) - 1, nnz, kind, *types, *out)
+def to_coo(matrix: Csr) -> Tensor:
+    """Return a tensor that shares the values."""
+    coordinates = torch.stack([structure.expand(matrix.indptr, matrix.nnz), matrix.indices])
+    return torch.sparse_coo_tensor(
+        coordinates,
+        matrix.values,
+        matrix.shape,
+        device=coordinates.device,
+        is_coalesced=True,
+        check_invariants=False,
+    )

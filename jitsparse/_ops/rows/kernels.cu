@@ -1,51 +1,83 @@
-// One thread per entry, so uneven rows cost nothing and writes are coalesced.
-// `plan` holds five vectors of `count + 1` elements. For each row, they give the entries before it,
-// its first entry in its matrix, the addresses of that matrix's indices and values, and its kind.
-// A launch copies the rows of one kind, whose types the two unused pointers carry.
+// A block for each row. `spans` and `members` are the tables that stack.py describes. A launch
+// copies the rows of one kind of member, whose types the two unused pointers carry.
+
+enum { MEMBER, START, OFFSET, SPAN };
+enum { INDICES, VALUES, KIND, WIDTH, FACTS = 8 };
 
 template <typename Index, typename Value>
-struct Entry {
-  int64 row, kind;
-  const Index* column;
-  const Value* value;
+struct Row {
+  const Index* __restrict__ columns;
+  const Value* __restrict__ values;
+  int64 length, width;
 
-  __device__ Entry(const int64* plan, int64 count, int64 position)
-      : row(locate(plan, count, position)) {
-    const int64 *facts = plan + row, step = count + 1, at = facts[step] + position - facts[0];
-    column = (const Index*)facts[2 * step] + at;
-    value = (const Value*)facts[3 * step] + at;
-    kind = facts[4 * step];
+  // Writes zeros and then the entries. All threads of the block must call it.
+  template <typename OutValue>
+  __device__ void spread(OutValue* out, int64 n_columns, Alarm* alarm) const {
+    FOR_EACH_IN_BLOCK(column, n_columns) out[column] = OutValue();
+    __syncthreads();
+    FOR_EACH_IN_BLOCK(i, length) {
+      const int64 column = columns[i];
+      if (in_range(column, width)) out[column] = converted<OutValue>(values[i]);
+      else *alarm = 1;
+    }
   }
 };
 
-// With `coordinates`, the row numbers of each batch of `size` rows precede its columns.
+template <typename Index, typename Value>
+__device__ Row<Index, Value> row_at(const int64* span, const int64* facts) {
+  return {(const Index*)facts[INDICES] + span[START], (const Value*)facts[VALUES] + span[START],
+          span[SPAN + OFFSET] - span[OFFSET], facts[WIDTH]};
+}
+
+// Writes batches of `size` rows end to end. With `coordinates`, the row numbers of each precede its
+// columns. Without, each has `size + 1` elements of `out_indptr`.
 template <typename Index, typename Value, typename OutIndex, typename OutValue>
-__global__ void copy_rows(const int64* plan, int64 count, int64 nnz, int64 kind,
+__global__ void copy_rows(const int64* spans, const int64* members, int64 count, int64 kind,
                           const Index* index_type, const Value* value_type, int64 size,
-                          int64 coordinates, OutIndex* out_indices, OutValue* out_values) {
-  FOR_EACH(position, nnz) {
-    const Entry<Index, Value> entry(plan, count, position);
-    if (entry.kind != kind) continue;
-    int64 columns = 0;
-    if (coordinates) {
-      const int64 number = entry.row % size, first = entry.row - number;
-      out_indices[plan[first] + position] = number;
-      columns = plan[first + size < count ? first + size : count];
+                          int64 coordinates, OutIndex* out_indptr, OutIndex* out_indices,
+                          OutValue* out_values, Alarm* alarm) {
+  const auto before = [=](int64 row) { return spans[row * SPAN + OFFSET] - spans[OFFSET]; };
+  FOR_EACH_BLOCK(row, count) {
+    const int64 *span = spans + row * SPAN, *facts = members + span[MEMBER] * FACTS;
+    if (facts[KIND] != kind) continue;
+    const auto source = row_at<Index, Value>(span, facts);
+    const int64 batch = row / size, first = batch * size, at = before(row);
+    const int64 numbers = before(first);
+    const int64 columns = coordinates ? before(first + size < count ? first + size : count) : 0;
+    if (!coordinates && !threadIdx.x) {
+      if (row == first) out_indptr[row + batch] = 0;
+      out_indptr[row + batch + 1] = before(row + 1) - numbers;
     }
-    out_indices[columns + position] = *entry.column;
-    out_values[position] = converted<OutValue>(*entry.value);
+    FOR_EACH_IN_BLOCK(i, source.length) {
+      const int64 column = source.columns[i];
+      const bool good = in_range(column, source.width);
+      out_values[at + i] = converted<OutValue>(source.values[i]);
+      out_indices[columns + at + i] = good ? column : 0;
+      if (coordinates) out_indices[numbers + at + i] = row - first;
+      if (!good) *alarm = 1;
+    }
   }
 }
 
-// `out` must hold zeros.
 template <typename Index, typename Value, typename OutValue>
-__global__ void spread_rows(const int64* plan, int64 count, int64 nnz, int64 kind,
+__global__ void spread_rows(const int64* spans, const int64* members, int64 count, int64 kind,
                             const Index* index_type, const Value* value_type, int64 n_columns,
-                            OutValue* out) {
-  FOR_EACH(position, nnz) {
-    const Entry<Index, Value> entry(plan, count, position);
-    if (entry.kind == kind && in_range(*entry.column, n_columns)) {
-      out[entry.row * n_columns + *entry.column] = converted<OutValue>(*entry.value);
-    }
+                            OutValue* out, Alarm* alarm) {
+  FOR_EACH_BLOCK(row, count) {
+    const int64 *span = spans + row * SPAN, *facts = members + span[MEMBER] * FACTS;
+    if (facts[KIND] != kind) continue;
+    row_at<Index, Value>(span, facts).spread(out + row * n_columns, n_columns, alarm);
+  }
+}
+
+// Spreads all rows of one matrix, which needs no tables from the host.
+template <typename Offset, typename Index, typename Key>
+__global__ void spread_matrix(const Offset* indptr, const Index* indices, const Key* values,
+                              int64 n_rows, int64 n_columns, int64 nnz, Key* out, Alarm* alarm) {
+  FOR_EACH_BLOCK(row, n_rows) {
+    int64 start = indptr[row], stop = indptr[row + 1];
+    if (start < 0 || stop < start || stop > nnz) *alarm = 1, start = stop = 0;
+    const Row<Index, Key> source{indices + start, values + start, stop - start, n_columns};
+    source.spread(out + row * n_columns, n_columns, alarm);
   }
 }

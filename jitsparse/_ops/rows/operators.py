@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from jitsparse._ops import rearranging
 from jitsparse._ops.rearranging import Arrays
-from jitsparse._ops.rows import Request, cut_one
+from jitsparse._ops.rows import Request, cut_one, in_layout
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.sums import row_indices
 from jitsparse._runtime.arguments import positions
@@ -35,5 +34,4 @@ def take_rows(
     {"values": lambda a, grad: grad[row_indices(a.indptr, a.indices), a.indices]},
 )
 def to_dense(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
-    matrix = rearranging.plain(indptr, indices, values, n_columns)
-    return cut_one(Stack([matrix]), np.arange(matrix.shape[0]), Request("dense"))
+    return in_layout(rearranging.plain(indptr, indices, values, n_columns), "dense")

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.rearranging import plain
-from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure import Csr, recheck
 from jitsparse._ops.sums import cpu, cuda
 from jitsparse._runtime.interop import literal
 from jitsparse._runtime.operators import Call, operator
+
+ANY_WIDTH = 2**63 - 1  # for operations that read no columns
 
 
 def _repeat_gradient(call: Call, grad: Tensor) -> Tensor:
@@ -31,7 +33,9 @@ def summed_in(dtype: torch.dtype) -> torch.dtype:
 )
 def sum_rows(indptr: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     """Return the sum of each row."""
-    return _exactly((cuda if values.is_cuda else cpu).sum_rows, plain(indptr, indices, values, 0))
+    return _exactly(
+        (cuda if values.is_cuda else cpu).sum_rows, plain(indptr, indices, values, ANY_WIDTH)
+    )
 
 
 @operator(
@@ -52,6 +56,7 @@ def repeat_along_rows(indptr: Tensor, indices: Tensor, per_row: Tensor) -> Tenso
     """Return, for each entry, the element of `per_row` that belongs to its row."""
     if per_row.shape != (len(indptr) - 1,):
         raise ValueError(f"{len(indptr) - 1} rows need as many values; got {tuple(per_row.shape)}")
+    recheck(indptr, indices, ANY_WIDTH)
     backend = cuda if per_row.is_cuda else cpu
     return backend.repeat(indptr.contiguous(), indices, literal(per_row).contiguous())
 
