@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import scipy.sparse
@@ -29,6 +30,11 @@ def plain():
             name,
             epochs(js.SparseLoader(numbered(96), 8, shuffle=True, distributed=True, **options)),
         )
+    with mock.patch.object(dist, "get_backend", return_value="nccl"):
+        spy = mock.Mock(wraps=dist.broadcast_object_list)
+        with mock.patch.object(dist, "broadcast_object_list", spy):
+            yield "as if on NCCL", epochs(js.SparseLoader(numbered(96), 8, True, distributed=True))
+        assert spy.call_args.kwargs["group"] is not None  # the seed needs no current GPU
     weights = np.arange(96) % 2
     yield "weights", epochs(js.SparseLoader(numbered(96), 8, weights=weights, distributed=True))
 

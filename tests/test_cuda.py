@@ -1,63 +1,39 @@
-"""The CUDA back end: what can be checked anywhere, then what needs a GPU."""
+"""The Python side of the CUDA back end: on the stand-in GPU, then what needs a real one."""
 
-import contextlib
-import importlib
-import itertools
+import pickle
 import sys
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from torch.utils.data._utils import pin_memory
 
 import jitsparse as js
-from jitsparse._data import transfer
+from jitsparse._data import workers
+from jitsparse._ops.combinations import operators
+from jitsparse._ops.unique import cuda as unique_cuda
 from jitsparse._runtime import cuda
-from tests import emulator
-from tests.support import DTYPES, FLOATS, LAYOUTS, SIGNED, A, dense, random_csr
+from tests.emulator.device import MAIN
+from tests.support import LAYOUTS, A, dense, random_csr
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-INDICES = [torch.int32, torch.int64]
-#: The types that each name of a template parameter stands for.
-TYPES = {"Value": DTYPES, "OutValue": DTYPES, "Key": SIGNED, "Real": FLOATS, "Sum": FLOATS[2:]}
-TYPES |= dict.fromkeys(["Offset", "Index", "OutIndex"], INDICES)
+needs_gpu = pytest.mark.gpu
+each_layout = pytest.mark.parametrize("layout", [*LAYOUTS, "matrix"])
 
 X = random_csr(0, 50)
 
 
-def kernels_of(operation):
-    return getattr(importlib.import_module(f"jitsparse._ops.{operation}.cuda"), "kernels", None)
+def loader_on(home, layout="matrix", **options):
+    dataset = js.SparseDataset(js.as_csr(X, device=home), np.arange(50))
+    return js.SparseLoader(dataset, 8, shuffle=True, layout=layout, device="cuda", **options)
 
 
-@pytest.mark.parametrize("operation", sorted(o for o in emulator.OPERATIONS if kernels_of(o)))
-def test_every_kernel_compiles_for_every_dtype(operation):
-    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
-    kernels = kernels_of(operation)
-    assert len(kernels.declarations) == kernels.source.count("__global__")
-    names = [
-        f"{name}<{', '.join(map(cuda.c_type, dtypes))}>" if dtypes else name
-        for name, (template, _) in kernels.declarations.items()
-        for dtypes in itertools.product(*(TYPES[parameter] for parameter in template))
-    ]
-    program = nvrtc.createProgram(kernels.source, f"{operation}.cu", [], [])
-    for name in names:
-        nvrtc.addNameExpression(program, name)
-    with contextlib.suppress(nvrtc.NVRTCError):
-        nvrtc.compileProgram(program, [*cuda.OPTIONS, "-arch=sm_90"])
-    assert not nvrtc.getProgramLog(program).strip("\0")
-    binary = nvrtc.getCUBIN(program)
-    assert all(nvrtc.getLoweredName(program, name).encode() in binary for name in names)
-
-
-def test_the_launcher_checks_every_argument():
-    launch, longs = kernels_of("unique").launch, torch.zeros(4, dtype=torch.int64)
-    with pytest.raises(TypeError, match=r"takes int64\* where it was given int32\*"):
-        launch("encode", 4, longs, 4, 0, 0, 0, longs.int())
-    with pytest.raises(TypeError, match=r"takes int64 where it was given int64\*"):
-        launch("encode", 4, longs, longs, 0, 0, 0, longs)
-    with pytest.raises(ValueError, match="contiguous"):
-        launch("encode", 2, longs[::2], 2, 0, 0, 0, longs)
+def check(batches):
+    assert sum(len(y) for _, y in batches) == 50
+    for x, y in batches:
+        assert (x.device.type, y.device.type) == ("cuda", "cuda")
+        x = x.to_torch() if isinstance(x, js.CSRMatrix) else x
+        assert_array_equal(dense(x), X[y.cpu().numpy()].toarray())
 
 
 def test_errors_say_what_to_do(monkeypatch):
@@ -69,33 +45,215 @@ def test_errors_say_what_to_do(monkeypatch):
         cuda.require()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+# Waits, launches and uploads
+
+
+@each_layout
+def test_a_resident_batch_is_one_launch_for_each_field(layout, log, monkeypatch):
+    monkeypatch.setattr("jitsparse._ops.rows.GROUP_BYTES", 0)
+    monkeypatch.setattr("jitsparse._data.plan.STRETCH_BYTES", 0)
+    loader = loader_on("cuda", layout)
+    log.clear()
+    batches = list(loader)
+    assert log.names("wait") == []
+    assert len(log.names("upload")) == 2  # for the epoch: the matrix's spans and the labels' rows
+    kernel = "spread_rows" if layout == "dense" else "copy_rows"
+    assert log.names("launch", "op") == [kernel, "index_select"] * 7
+    check(batches)
+
+
+@each_layout
 @pytest.mark.parametrize("transform", [None, tuple])
-def test_the_host_to_gpu_pipeline_with_stand_in_streams(layout, transform, monkeypatch):
-    log, empty = [], torch.empty
-
-    class Stream:
-        device = torch.device("cpu")
-
-        def __init__(self, name):
-            self.name = "main" if name == "main" else "side"
-
-        def wait_stream(self, other):
-            log.append(f"{self.name} waits")
-
-    monkeypatch.setattr(transfer, "side_stream", Stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream("main"))
-    monkeypatch.setattr(torch.cuda, "stream", lambda _: contextlib.nullcontext(log.append("send")))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k))
-    options = {"layout": layout, "dtype": torch.float16, "transform": transform, "device": "cuda"}
-    loader = js.SparseLoader(js.SparseDataset(X, range(50)), 25, shuffle=True, **options)
-    for done, (x, y) in enumerate(loader, 1):
-        log.append("step")
-        assert (x.layout, x.dtype) == (LAYOUTS[layout], torch.float16)
-        assert_array_equal(dense(x), X[y.numpy()].toarray())
+def test_a_streamed_batch_is_sent_ahead_and_never_waited_for(layout, transform, log):
+    loader, batches = loader_on("cpu", layout, transform=transform), []
+    arrays = 4 if transform is None else {"dense": 2, "coo": 3}.get(layout, 4)
+    for done, batch in enumerate(loader, 1):
+        batches.append(batch)
         assert loader.state_dict()["done"] == done
-    assert log == ["main waits", "side waits", "send"] * 2 + ["step", "main waits", "step"]
+        assert len(log.names("upload")) == arrays * min(done + 1, 7)
+        assert len(log.names("record")) == arrays * done
+    assert log.names("wait") == []
+    assert all((event.stream is MAIN) == (event.kind != "upload") for event in log)
+    order = "".join(event.kind[0] for event in log if event.kind in ("upload", "join", "record"))
+    assert order == "j" + ("u" * arrays + "j" + "r" * arrays) * 7
+    check(batches)
+    assert pickle.loads(pickle.dumps(loader)).state_dict() == loader.state_dict()
+
+
+def step(log, layer, loader, prepare=lambda x: x):
+    """Return the waits of a second step, its loading included."""
+    optimizer, batches = js.SparseAdam(layer.parameters()), iter(loader)
+    for _ in range(2):
+        log.clear()
+        optimizer.zero_grad()
+        layer(prepare(next(batches)[0])).square().sum().backward()
+        optimizer.step()
+    return log.names("wait")
+
+
+@pytest.mark.parametrize("home", ["cuda", "cpu"])
+@pytest.mark.parametrize(("layout", "waits"), [("matrix", 0), ("csr", 2), ("coo", 3)])
+def test_the_waits_of_a_linear_step(home, layout, waits, log):
+    layer = js.SparseLinear(60, 8, device="cuda")
+    assert len(step(log, layer, loader_on(home, layout))) == waits
+
+
+@pytest.mark.parametrize("home", ["cuda", "cpu"])
+def test_a_row_sparse_step_waits_once(home, log):
+    layer = js.SparseEmbeddingBag(60, 8, device="cuda")
+    assert step(log, layer, loader_on(home)) == ["unique_consecutive"]
+
+
+@pytest.mark.parametrize("kind", ["slice", "list", "host", "tensor", "mask"])
+def test_choosing_columns_waits_once_and_all_else_never(kind, log):
+    numbers = torch.arange(59, 0, -2)
+    columns = {
+        "slice": slice(1, None, 2),
+        "list": numbers.tolist(),
+        "host": numbers,
+        "tensor": numbers.cuda(),
+        "mask": (torch.arange(60) % 2 == 1).cuda(),
+    }[kind]
+
+    def prepare(x):
+        x = x[:, columns] * (1e4 / (1 + x.sum(1)))[:, None] / (1 + x.sum())
+        x.to_dense(), x.to_padded(9, order="value"), x.T.sum(0), x.row_indices()
+        return x.with_values(x.values.log1p())
+
+    assert len(step(log, js.SparseLinear(30, 8, device="cuda"), loader_on("cuda"), prepare)) == 1
+
+
+@each_layout
+def test_a_view_of_some_columns_waits_once_a_batch(layout, log):
+    view = js.SparseDataset(js.as_csr(X, device="cuda")).select(columns=[9, 3, 4])
+    log.clear()
+    assert len(list(js.SparseLoader(view, 10, layout=layout))) == len(log.names("wait")) == 5
+
+
+def test_unique_sorts_no_indices_and_samples_on_the_gpu(log, monkeypatch):
+    monkeypatch.setattr(unique_cuda, "SMALL", 2)
+    keys = torch.tensor(np.random.default_rng(0).integers(0, 2**62, 5000)).cuda()
+    log.clear()
+    js.unique(keys)
+    assert log.names("launch", "upload") == ["pick", "count_repeats"]
+    assert log.names("op").count("sort") == 1  # the sample's
+
+
+def test_few_keys_are_counted_in_many_places(log):
+    keys = torch.zeros(99, dtype=torch.int64, device="cuda")
+    assert unique_cuda._counters(keys, 3, unique_cuda.Wanted(False, True)).shape == (1024, 3)
+    assert unique_cuda._counters(keys, 3, unique_cuda.Wanted(True, False)).dtype == torch.int32
+
+
+def test_combinations_upload_their_table_once_and_go_back_in_few_steps(log):
+    x = torch.ones(1000, device="cuda", requires_grad=True)
+    js.combinations(x)
+    log.clear()
+    pairs = js.combinations(x)
+    assert pairs.numel() > 7 * operators.BACKWARD_CHUNK
+    pairs.sum().backward()
+    assert log.names("upload", "wait") == []
+    assert log.names("launch").count("write_rows") == 2
+    assert x.grad.tolist() == [999] * 1000
+
+
+def test_a_launch_selects_its_device_through_torch(log, monkeypatch):
+    selected, select = [], torch.cuda.device
+    monkeypatch.setattr(torch.cuda, "device", lambda d: selected.append(d) or select(d))
+    js.unique(torch.ones(3, device="cuda"))
+    assert selected == [torch.device("cuda:0")] * len(log.names("launch")) != []
+
+
+# Errors and limits
+
+USES = {
+    "coo": lambda M: js.select_rows(M, [0, 2]),
+    "csr": lambda M: js.select_rows(M, [0, 2], layout="csr"),
+    "dense": lambda M: js.select_rows(M, [0, 2], layout="dense"),
+    "to_dense": lambda M: M.to_dense(),
+    "matmul": lambda M: M @ M.values,
+    "sampled": lambda M: js.sampled_matmul(M, M.values[:, None], M.values[:, None]),
+}
+TORCH_USES = {"sum": lambda M: M.sum(0), "columns": lambda M: M[:, [1]], "T": lambda M: M.T}
+
+
+@pytest.mark.parametrize("use", [*USES.values(), *TORCH_USES.values()], ids=[*USES, *TORCH_USES])
+@pytest.mark.parametrize("column", [3, -1])
+def test_a_column_that_torch_puts_out_of_range_raises_at_once(use, column, gpu):
+    matrix = js.as_csr(A, device=gpu)
+    matrix.indices[1] = 1
+    use(matrix)
+    matrix.indices[1] = column
+    with pytest.raises(ValueError, match=f"changed after as_csr: column index {column} is out"):
+        use(matrix)
+    assert js.as_csr(A, device=gpu).to_dense().tolist() == A.toarray().tolist()
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_column_changed_behind_torchs_back_raises_by_the_next_call(use, gpu):
+    matrix, sound = js.as_csr(A, device=gpu), js.as_csr(A, device=gpu)
+    matrix.indices.data[1] = 10**9
+
+    def use_and_go_on():
+        use(matrix)
+        sound.values.tolist()  # the GPU has got this far
+        sound.to_dense()
+
+    with pytest.raises(ValueError, match="changed after as_csr"):
+        use_and_go_on()
+    assert sound.to_dense().tolist() == A.toarray().tolist()
+
+
+SORTS = {
+    "unique": lambda M: js.unique(M.values),
+    "T": lambda M: M.T,
+    "columns": lambda M: M[:, [2, 1, 0]],
+    "padded": lambda M: M.to_padded(2, order="value"),
+    "as_csr": lambda M: js.as_csr(M.to_dense()),
+    "backward": lambda M: (M @ M.values.clone().requires_grad_()).sum().backward(),
+    "bag": lambda M: js.SparseEmbeddingBag(3, 2, device=M.device)(M).sum().backward(),
+}
+
+
+@pytest.mark.parametrize("use", SORTS.values(), ids=SORTS)
+def test_a_sort_too_long_for_torch_is_refused(use, gpu, monkeypatch):
+    monkeypatch.setattr(cuda, "MOST_SORTED", 2)
+    with pytest.raises(ValueError, match="sort of 3 elements, but torch sorts at most 2"):
+        use(js.as_csr(A, device=gpu))
+    use(js.as_csr(A))
+
+
+@each_layout
+def test_pinning_that_turns_tuples_into_lists(layout, gpu, monkeypatch):
+    def read_as_torch_2_8(*arguments, read=workers.Workers.read):
+        return (list(pin_memory.pin_memory(batch)) for batch in read(*arguments))
+
+    monkeypatch.setattr(workers.Workers, "read", read_as_torch_2_8)
+    monkeypatch.setattr(workers, "_OPTIONS", ())
+    check(list(loader_on("cpu", layout, pin_memory=True)))
+
+
+def test_whatever_a_transform_returns_arrives(gpu):
+    class Movable:
+        def to(self, device):
+            return str(device)
+
+    def transform(batch):
+        trained = batch[0].detach().requires_grad_()
+        return batch[0].to_sparse_csc(), trained, batch[1].cuda(), Movable()
+
+    *tensors, moved = next(iter(loader_on("cpu", "coo", transform=transform)))
+    assert {str(tensor.device) for tensor in tensors} == {moved} == {"cuda:0"}
+    assert tensors[1].requires_grad
+
+
+def test_joined_labels_and_a_sampler_on_the_gpu(gpu):
+    halves = range(25), range(25, 50)
+    parts = [js.SparseDataset(js.as_csr(X[rows], device=gpu), rows) for rows in halves]
+    check(list(js.SparseLoader(js.concat(parts), 8, sampler=range(49, -1, -1), device=gpu)))
+
+
+# A real GPU only
 
 
 @needs_gpu
@@ -122,26 +280,25 @@ def test_work_runs_on_the_current_stream():
 
 
 @needs_gpu
-@pytest.mark.parametrize("layout", LAYOUTS)
+@each_layout
 @pytest.mark.parametrize("home", ["cuda", "cpu"])
-def test_the_loader_never_waits_for_the_gpu(layout, home):
-    dataset = js.SparseDataset(js.as_csr(X, device=home), np.arange(50))
-    loader = js.SparseLoader(dataset, 8, shuffle=True, layout=layout, device="cuda")
-    list(loader)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        batches = list(loader)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    for x, y in batches:
-        assert x.is_cuda
-        assert_array_equal(dense(x), X[y.cpu().numpy()].toarray())
+def test_torch_sees_no_wait_in_loading_and_a_linear_step(layout, home):
+    loader, layer = loader_on(home, layout), js.SparseLinear(60, 8, device="cuda")
+    for mode in "default", "error":  # the first pass compiles
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            batches = list(loader)
+            if layout == "matrix":
+                layer(batches[0][0]).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    check(batches)
 
 
 @needs_gpu
-@pytest.mark.parametrize("workers", [0, 1])
-def test_leaving_the_loop_early_leaks_nothing(workers):
-    loader = js.SparseLoader(js.SparseDataset(X), 8, device="cuda", num_workers=workers)
+@pytest.mark.parametrize("count", [0, 1])
+def test_leaving_the_loop_early_leaks_nothing(count):
+    loader = js.SparseLoader(js.SparseDataset(X), 8, device="cuda", num_workers=count)
     before = torch.cuda.memory_allocated()
     for _ in range(5):
         next(iter(loader))

@@ -71,7 +71,7 @@ def _deliver(
     if isinstance(collate, SparseCollate) and device is not None:
         collate = collate._staying()  # a forked worker cannot use CUDA
     stock = table is not None and type(collate) is SparseCollate
-    resident = table is not None and any(f.device.type == "cuda" for f in table.fields)
+    resident = table is not None and table.is_resident
     streams = device is not None and device.type == "cuda" and not resident
     # With no transform to run on the host, a batch crosses as CSR and takes its layout on the GPU.
     compact = streams and stock and collate._transform is None

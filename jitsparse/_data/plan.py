@@ -17,6 +17,7 @@ from jitsparse._data.table import Table
 from jitsparse._runtime import readahead
 
 STRETCH_BYTES = 12 << 20  # of the dataset, in the batches that are planned at a time
+RESIDENT_ROWS = 1 << 22  # the same on a GPU, where each stretch costs an upload
 AHEAD = 2  # stretches, or windows, that are announced before they are needed
 
 
@@ -25,7 +26,9 @@ def stretches(
 ) -> Iterator[np.ndarray]:
     """Yield the rows between two positions, several whole batches of `size` at a time."""
     row_bytes = 0 if table is None else sum(field.row_bytes for field in table.fields)
-    step = size * max(min(STRETCH_BYTES // max(row_bytes, 1), CHUNK) // size, 1)
+    resident = table is not None and table.is_resident
+    most = RESIDENT_ROWS if resident else min(STRETCH_BYTES // max(row_bytes, 1), CHUNK)
+    step = size * max(most // size, 1)
     # A file that is read from start to end is best left to the system's own read-ahead.
     selects = table is not None and any(isinstance(f, SelectedField) for f in table.fields)
     if table is None or not table.is_mapped or not (order.is_random or selects):

@@ -56,7 +56,11 @@ class Progress:
         """Take rank 0's seed: ranks that shuffled differently would overlap. All must call this."""
         if dist.is_available() and dist.is_initialized():
             seed = [self.draw_seed()]
-            dist.broadcast_object_list(seed)
+            # NCCL would use the current GPU, which is the same on all ranks until the user sets it.
+            on_host = dist.new_group(backend="gloo") if dist.get_backend() == "nccl" else None
+            dist.broadcast_object_list(seed, group=on_host)
+            if on_host is not None:
+                dist.destroy_process_group(on_host)
             self.seed = seed[0]
 
     def begin(self) -> Position:

@@ -71,16 +71,18 @@ for _name, _method in vars(list).items():
         setattr(Selection, _name, _filling(_method))
 
 
-def keys_of(record: tuple | Mapping) -> Iterable[Any]:
-    """Return the positions of a tuple or the keys of a mapping."""
-    return range(len(record)) if isinstance(record, tuple) else record.keys()
+def keys_of(record: tuple | list | Mapping) -> Iterable[Any]:
+    """Return the positions of a sequence or the keys of a mapping."""
+    return range(len(record)) if isinstance(record, tuple | list) else record.keys()
 
 
-def values_of(record: tuple | Mapping) -> Iterable[Any]:
-    """Return the elements of a tuple or the values of a mapping."""
-    return record if isinstance(record, tuple) else record.values()
+def values_of(record: tuple | list | Mapping) -> Iterable[Any]:
+    """Return the elements of a sequence or the values of a mapping."""
+    return record if isinstance(record, tuple | list) else record.values()
 
 
-def shaped_like(record: tuple | Mapping, values: Iterable[Any]) -> Any:
-    """Return `values` as a plain tuple or dict, with the keys of `record`."""
-    return tuple(values) if isinstance(record, tuple) else dict(zip(record, values, strict=True))
+def shaped_like(record: tuple | list | Mapping, values: Iterable[Any]) -> Any:
+    """Return `values` as a plain tuple or dict. torch 2.8 makes a list of a tuple that it pins."""
+    if isinstance(record, tuple | list):
+        return tuple(values)
+    return dict(zip(record, values, strict=True))

@@ -36,6 +36,11 @@ class Table:
         return any(field.is_mapped for field in self.fields)
 
     @property
+    def is_resident(self) -> bool:
+        """Whether some field lies on a GPU."""
+        return any(field.device.type == "cuda" for field in self.fields)
+
+    @property
     def keys_or_positions(self) -> Sequence[Hashable]:
         return range(len(self.fields)) if self.keys is None else self.keys
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, is_sparse, select_rows
+from jitsparse._csr import CSRMatrix, arrays_of, is_sparse
 from jitsparse._data.samples import shaped_like, values_of
-from jitsparse._ops.rows import Request
+from jitsparse._ops.rows import Request, in_layout
+from jitsparse._runtime.cuda import upload
 
 
 def _is_movable(item: object) -> bool:
@@ -51,18 +52,45 @@ def move(batch: Any, device: torch.device) -> Any:
     return map_leaves(lambda item: item.to(device), batch)
 
 
-def send(item: Any, device: torch.device) -> Any:
-    """Start copying one part of a batch to a GPU."""
+def _send(item: Any, device: torch.device) -> Any:
+    """Start copying a matrix or tensor from the host. All else is left to `_receive`."""
+    if not isinstance(item, CSRMatrix | Tensor) or item.device.type != "cpu":
+        return item
     if isinstance(item, CSRMatrix):
-        return (item.pin_memory() if item.device.type == "cpu" else item).to(
-            device, non_blocking=True
-        )
-    if isinstance(item, Tensor) and item.is_cpu and item.layout is torch.strided:
-        return item.contiguous().pin_memory().to(device, non_blocking=True)
-    return item.to(device)
+        return item.pin_memory().to(device, non_blocking=True)
+    if item.layout is torch.strided:
+        return upload(item.contiguous(), device)
+    if item.requires_grad or item.layout not in (torch.sparse_coo, torch.sparse_csr):
+        return item
+    arrays: Any = [upload(array.contiguous(), device) for array in _arrays(item)]
+    options: Any = {"size": item.shape, "device": device, "check_invariants": False}
+    if item.layout is torch.sparse_csr:
+        return torch.sparse_csr_tensor(*arrays, **options)
+    return torch.sparse_coo_tensor(*arrays, is_coalesced=item.is_coalesced(), **options)
 
 
-def expand(batch: tuple | dict, request: Request) -> tuple | dict:
+def _receive(item: Any, stream: torch.cuda.Stream) -> Any:
+    """Keep the side stream from reusing an item's memory while `stream` may still read it."""
+    item = item.to(stream.device)
+    for array in _arrays(item):
+        array.record_stream(stream)
+    return item
+
+
+def _arrays(item: Any) -> tuple[Tensor, ...]:
+    """Return the dense tensors behind an item of a kind that `_send` copies."""
+    if isinstance(item, CSRMatrix):
+        return arrays_of(item)[:3]
+    if not isinstance(item, Tensor):
+        return ()
+    if item.layout is torch.sparse_coo:
+        return item._indices(), item._values()
+    if item.layout is torch.sparse_csr:
+        return item.crow_indices(), item.col_indices(), item.values()
+    return (item,) if item.layout is torch.strided else ()
+
+
+def expand(batch: tuple | list | dict, request: Request) -> tuple | dict:
     """Give the matrices of a batch the layout that was requested, on their device."""
 
     def convert(field: Any) -> Any:
@@ -70,7 +98,7 @@ def expand(batch: tuple | dict, request: Request) -> tuple | dict:
             return field
         if request.layout == "csr":
             return field.to_torch()
-        return select_rows(field, slice(None), layout=request.layout)
+        return in_layout(arrays_of(field), request.layout)
 
     return shaped_like(batch, map(convert, values_of(batch)))
 
@@ -87,14 +115,17 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 def overlap(batches: Iterable, side: torch.cuda.Stream) -> Iterator:
     """Yield batches on `side`'s device, each sent while the caller's previous step computes."""
-    device, sent = side.device, []
+    device, sent = side.device, list[Any]()
     for batch in batches:
-        main = torch.cuda.current_stream(device)
-        main.wait_stream(side)  # the batch about to be yielded has arrived
-        side.wait_stream(main)  # memory that earlier batches gave back is no longer being read
+        arrived = _arrive(sent, side)  # before the next copy starts, which it must not wait for
         with torch.cuda.stream(side):
-            sent.append(map_leaves(lambda item: send(item, device), batch))
-        if len(sent) > 1:
-            yield sent.pop(0)
-    torch.cuda.current_stream(device).wait_stream(side)
-    yield from sent
+            sent = [map_leaves(lambda item: _send(item, device), batch)]
+        yield from arrived
+    yield from _arrive(sent, side)
+
+
+def _arrive(sent: list, side: torch.cuda.Stream) -> list:
+    """Hand what `side` has been sent to the current stream, without holding up the host."""
+    main = torch.cuda.current_stream(side.device)
+    main.wait_stream(side)
+    return [map_leaves(lambda item: _receive(item, main), batch) for batch in sent]

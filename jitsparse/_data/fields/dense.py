@@ -15,6 +15,7 @@ from jitsparse._ops.rows.dense import DenseStack
 from jitsparse._runtime import cuda, mapping
 from jitsparse._runtime.interop import (
     as_signed,
+    gathered,
     to_torch,
 )
 from jitsparse._runtime.mapping import file_of
@@ -44,7 +45,10 @@ class DenseField(Field):
     def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
         self._refresh()
         whole = len(self._readers) == 1 and self.parts[0].dtype is self.dtype
-        batches = map(self._readers[0].take if whole else self._gather, split(rows, size))
+        if whole and isinstance(reader := self._readers[0], _TorchReader):
+            batches = map(reader.select, reader.upload(rows).split(max(size, 1)))
+        else:
+            batches = map(self._readers[0].take if whole else self._gather, split(rows, size))
         return batches if self._recoding is None else map(self._recode, batches, split(rows, size))
 
     def __reduce__(self) -> tuple:
@@ -131,9 +135,13 @@ class _TorchReader(NamedTuple):
     start: int
 
     def take(self, rows: np.ndarray) -> Tensor:
-        tensor, source = self.tensor, as_signed(self.tensor)
-        batch = source.index_select(0, cuda.upload(to_torch(rows - self.start), tensor.device))
-        return batch if source is tensor else batch.view(tensor.dtype)
+        return self.select(self.upload(rows))
+
+    def upload(self, rows: np.ndarray) -> Tensor:
+        return cuda.upload(to_torch(rows - self.start), self.tensor.device)
+
+    def select(self, uploaded: Tensor) -> Tensor:
+        return gathered(self.tensor, uploaded)
 
     def refresh(self) -> None:
         pass
