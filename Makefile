@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench wheel conda
+.PHONY: demo test lint bench gpu-check wheel conda
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(if $(DATA),"$(DATA)") $(if $(LABELS),--labels "$(LABELS)")
@@ -18,6 +18,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# On the interpreter at hand, since a virtual environment would need the network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(OUT) $(ARGS)
 
 wheel: $(VENV)/.dev
 	$(BIN)/python -m build --outdir dist

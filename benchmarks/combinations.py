@@ -2,22 +2,23 @@
 
 import itertools
 
+import numpy as np
 import torch
 
 import jitsparse as js
 from benchmarks import limits
-from benchmarks.harness import LIMIT, OURS, both_ways, race
+from benchmarks.harness import FILL, LIMIT, OURS, both_ways, race, same
 
-FILL = {LIMIT: 1 / 1.5}
+NEAR_FILL = {FILL: 1 / 1.5}
 #: n, r, with replacement, and the speed-ups wanted. C(24, 12) with replacement needs 75 GiB.
 CASES = [
-    (24, 12, False, FILL | {"itertools": 300}),
-    (40, 35, False, FILL),
-    (40, 6, False, FILL),
-    (5000, 2, False, FILL | {"torch": 70}),
-    (5000, 2, True, FILL),
-    (300, 3, False, FILL | {"torch": 70}),
-    (300, 3, True, FILL),
+    (24, 12, False, NEAR_FILL | {"itertools": 300}),
+    (40, 35, False, NEAR_FILL),
+    (40, 6, False, NEAR_FILL),
+    (5000, 2, False, NEAR_FILL | {"torch": 70}),
+    (5000, 2, True, NEAR_FILL),
+    (300, 3, False, NEAR_FILL | {"torch": 70}),
+    (300, 3, True, NEAR_FILL),
     (6, 3, False, {"itertools": 1}),
     (10, 5, False, {"itertools": 1}),
     (6, 1, False, {}),
@@ -33,13 +34,20 @@ def run(options):
 def _case(options, n, r, replace, targets):
     x = torch.arange(n)
     calls = {OURS: lambda: js.combinations(x, r, replace)}
-    if LIMIT in targets:
+    if FILL in targets:
         calls = both_ways(calls[OURS])
     if n**r < 10**8:
         calls["torch"] = lambda: torch.combinations(x, r, replace)
-    if n < 100 and not replace:
+    if n < 30 and not replace:
         calls["itertools"] = lambda: torch.tensor(list(itertools.combinations(range(n), r)))
-    if LIMIT in targets:
-        calls[LIMIT] = limits.moving(written=js.combinations(x, r, replace).nbytes)
+    if FILL in targets:
+        out = js.combinations(x, r, replace)
+        calls |= {FILL: lambda: out.fill_(1), LIMIT: limits.moving(written=out.nbytes)}
     case = f"C({n}, {r})" + " with replacement" * replace
-    return race(options, "combinations", case, calls, targets, rounds=5)
+
+    def check(_, result):
+        choose = itertools.combinations_with_replacement if replace else itertools.combinations
+        expected = np.fromiter(itertools.chain.from_iterable(choose(range(n), r)), np.int64)
+        same(result, expected.reshape(-1, r))
+
+    return race(options, "combinations", case, calls, targets, rounds=5, check=check)

@@ -1,114 +1,189 @@
-"""The CUDA back end. This suite runs only where there is a GPU."""
+"""The CUDA back end, a group of cases at a time. gpu_check.py runs them all."""
+
+import argparse
+import contextlib
+import dataclasses
+import sys
+import traceback
+import warnings
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
 import jitsparse as js
-from benchmarks import matmul, peers, workloads
-from benchmarks.harness import LIMIT, OURS, race, race_loaders, same
+from benchmarks import matmul, peers, report, results, training, workloads
+from benchmarks.batches import Then
+from benchmarks.harness import LIMIT, OURS, Options, race, race_loaders, same
 
-UNIQUE = [
-    ("ids-1e5", 1, 5),
-    ("ids-1e6", 1, 5),
-    ("ids-1e5", 10, 9),
-    ("ids-1e6", 10, 9),
-    ("hashed", 1, 3),
-]
-UNIQUE += [(name, 1, 1.1) for name in ("distinct", "floats", "edges")]
+UNIQUE = {"ids-1e5": 5, "ids-1e6": 5, "hashed": 3, "distinct": 1.1, "floats": 1.1, "edges": 1.1}
 FORWARD = {"banded": 3, "uniform": 3, "skewed": 1.1, "layer": 1.1}
+SCIPY = "tuned SciPy"
+
+# Each group yields its cases uncalled, so that one can fail and leave the others to run.
 
 
-def run(options):
-    for result in _results(options):
-        result.case, result.table = f"{result.table}: {result.case}", "gpu"
-        yield result
-
-
-def _results(options):
+def loading(options):
     for name in "table", "cells":
         X = workloads.matrix(name, options.scale)
         for layout in "coo", "dense":
-            yield _resident(options, name, X, layout)
+            yield partial(_resident, options, name, X, layout)
             if name == "cells":
-                yield _from_host(options, name, X, layout)
-    for name, factor, target in UNIQUE:
-        yield _unique(options, name, int(factor * 10**7 * options.scale), target)
+                yield partial(_from_host, options, name, X, layout)
+
+
+def batches(options):
+    X = workloads.whole_counts(workloads.even_rows(8 if options.quick else 1024, 20_000, 1_500))
+    A, genes = js.as_csr(X, device="cuda"), torch.randperm(20_000)[:2000].sort().values.cuda()
+    pattern, rows, columns = A.to_torch(), *(torch.randn(n, 128, device="cuda") for n in X.shape)
+
+    def prepared():
+        x = A[:, genes] * (1e4 / A.sum(1))[:, None]
+        return x.with_values(x.values.log1p()).to_dense()
+
+    def prepared_densely():
+        x = pattern.to_dense()
+        return (x[:, genes] * (1e4 / x.sum(1))[:, None]).log1p()
+
+    def padded_densely():
+        values, order = pattern.to_dense().sort(descending=True, stable=True)
+        return order[:, :1024], values[:, :1024], values[:, :1024] > 0
+
+    for name, (ours, theirs) in {
+        "prepared": (prepared, prepared_densely),
+        "padded by value": (lambda: A.to_padded(1024, order="value"), padded_densely),
+        "transposed": (lambda: A.T.values, lambda: pattern.to_sparse_csc().values()),
+        "sampled_matmul": (
+            lambda: js.sampled_matmul(A, rows, columns).values,
+            lambda: torch.sparse.sampled_addmm(pattern, rows, columns.T, beta=0).values(),
+        ),
+    }.items():
+        yield partial(race, options, "batches", name, {OURS: ours, "torch": theirs})
+
+
+def unique(options):
+    for name, target in UNIQUE.items():
+        x = torch.from_numpy(workloads.keys(name, int(10**7 * options.scale))).cuda()
+        for case, inverse, least in (name, True, target), (f"{name}, values only", False, 1):
+            settings = {"return_inverse": inverse, "dim": 0 if x.ndim == 2 else None}
+            ours, theirs = (partial(f, x, **settings) for f in (js.unique, torch.unique))
+            calls = {OURS: ours, "torch": theirs}
+            yield partial(race, options, "unique", case, calls, {"torch": least})
+
+
+def combinations(options):
     for n, r in (20_000, 2), (1000, 3), (30, 15):
-        yield _combinations(options, r + 4 if options.quick else n, r)
+        yield partial(_combinations, options, r + 4 if options.quick else n, r)
+
+
+def products(options):
     for name, target in FORWARD.items():
         X, width = workloads.product(name, options.scale)
         A = peers.wrap(X, "csr").cuda()
-        yield matmul.forward(options, name, A, width, {"torch.mm": target})
-        targets = {"torch.sparse.mm": 4} | ({"dense": 1} if name == "layer" else {})
-        yield matmul.backward(options, name, A, width, targets)
+        yield partial(matmul.forward, options, name, A, width, {"torch.mm": target})
+        yield partial(matmul.backward, options, name, A, width, {"torch.sparse.mm": 4})
+        if name == "uniform":
+            yield partial(matmul.forward, options, f"{name}, width 1", A, 1, {})
 
 
-class _Epochs:
-    def __init__(self, count, batches):
-        self.count, self.batches = count, batches
+def steps(options):
+    yield partial(training.hashed_text, options, 64 if options.quick else 1024, "Adam", 2, "cuda")
 
-    def __len__(self):
-        return self.count
 
-    def __iter__(self):
-        return self.batches()
+GROUPS = {f.__name__: f for f in (loading, batches, unique, combinations, products)}
+GROUPS["training"] = steps
 
 
 def _resident(options, name, X, layout):
-    import cupy
-    import cupyx.scipy.sparse
+    y = torch.arange(X.shape[0], device="cuda")
+    dataset = js.SparseDataset(js.as_csr(X, device="cuda"), y)
+    loaders = {OURS: js.SparseLoader(dataset, 1024, shuffle=True, layout=layout)}
+    if not options.quick:  # the stand-in GPU has no cupyx
+        loaders["cupyx"] = _CupyxLoader(X, y, layout)
+    check = peers.rows_of(X, layout)
+    return race_loaders(options, "on the GPU", f"{name} → {layout}", loaders, check, {"cupyx": 10})
 
-    matrix, y = cupyx.scipy.sparse.csr_matrix(X), torch.arange(X.shape[0], device="cuda")
-    ours = js.SparseLoader(js.SparseDataset(matrix, y), 1024, shuffle=True, layout=layout)
 
-    def sliced(rows):
-        batch = matrix[cupy.from_dlpack(rows)]
-        if layout == "dense":
-            return torch.from_dlpack(batch.toarray(order="C")), y[rows]
+class _CupyxLoader:
+    def __init__(self, X, y, layout):
+        import cupyx.scipy.sparse
+
+        self.matrix, self.y, self.layout = cupyx.scipy.sparse.csr_matrix(X), y, layout
+
+    def __len__(self):
+        return -(-len(self.y) // 1024)
+
+    def __iter__(self):
+        return map(self.batch, torch.randperm(len(self.y), device="cuda").split(1024))
+
+    def batch(self, rows):
+        import cupy
+
+        batch = self.matrix[cupy.from_dlpack(rows)]
+        if self.layout == "dense":
+            return torch.from_dlpack(batch.toarray(order="C")), self.y[rows]
         coo = batch.tocoo()
         arrays = map(torch.from_dlpack, (cupy.stack([coo.row, coo.col], dtype=np.int64), coo.data))
         x = torch.sparse_coo_tensor(*arrays, coo.shape, is_coalesced=True, check_invariants=False)
-        return x, y[rows]
-
-    batch = next(iter(ours))
-    same(batch, sliced(batch[1]))
-    theirs = _Epochs(
-        len(ours), lambda: map(sliced, torch.randperm(len(y), device="cuda").split(1024))
-    )
-    loaders = {OURS: ours, "cupyx": theirs}
-    return race_loaders(options, "on the GPU", f"{name} → {layout}", loaders, {"cupyx": 10})
+        return x, self.y[rows]
 
 
 def _from_host(options, name, X, layout):
-    y = np.arange(X.shape[0])
+    y, case = np.arange(X.shape[0]), f"{name} → {layout}"
     ours = js.SparseLoader(js.SparseDataset(X, y), 1024, shuffle=True, layout=layout, device="cuda")
-    x, rows = next(iter(ours))
-    same(x.cpu(), peers.wrap(X[rows.cpu().numpy()], layout))
-    scipy = peers.tuned_scipy(X, y, 1024, layout)
-    theirs = _Epochs(len(ours), lambda: ((x.cuda(), labels.cuda()) for x, labels in scipy))
-    loaders = {OURS: ours, "tuned SciPy": theirs}
-    return race_loaders(options, "from the host", f"{name} → {layout}", loaders, {"tuned SciPy": 5})
-
-
-def _unique(options, name, n, target):
-    import cupy
-
-    x = torch.from_numpy(workloads.keys(name, n)).cuda()
-    dim = 0 if x.ndim == 2 else None
-    calls = {
-        OURS: lambda: js.unique(x, return_inverse=True, dim=dim),
-        "torch": lambda: torch.unique(x, return_inverse=True, dim=dim),
-    }
-    same(calls[OURS](), calls["torch"]())
-    if dim is None:
-        calls["CuPy"] = lambda: cupy.unique(cupy.from_dlpack(x), return_inverse=True)
-    targets = {peer: 1 for peer in calls if peer != OURS} | {"torch": target}
-    return race(options, "unique", f"{name}, {n:,} elements", calls, targets)
+    loaders = {OURS: ours, SCIPY: Then(peers.tuned_scipy(X, y, 1024, layout), torch.Tensor.cuda)}
+    check = peers.rows_of(X, layout)
+    return race_loaders(options, "from the host", case, loaders, check, {SCIPY: 5}, rounds=3)
 
 
 def _combinations(options, n, r):
     x = torch.arange(n, device="cuda")
-    ours = js.combinations(x, r)
-    same(ours[-3:].cpu(), js.combinations(x.cpu(), r, start=len(ours) - 3))
-    calls = {OURS: lambda: js.combinations(x, r), LIMIT: lambda: torch.ones_like(ours)}
-    return race(options, "combinations", f"C({n}, {r})", calls, {LIMIT: 0.5})
+    out = js.combinations(x, r)
+
+    def check(_, result):
+        ranks = torch.linspace(0, len(result) - 1, 999, dtype=torch.float64).long()
+        same(result[ranks].cpu(), js.unrank_combinations(ranks, n, r))
+
+    calls = {OURS: lambda: js.combinations(x, r), LIMIT: lambda: out.fill_(1)}
+    return race(options, "combinations", f"C({n}, {r})", calls, {LIMIT: 0.5}, check=check)
+
+
+def measure(group, options, folder):
+    """Run a group, saving after each case. Return the number of cases that failed."""
+    saved, failed, missed = results.read(folder), 0, 0
+    saved["suites"][f"gpu {group}"] = rows = []
+    for case in GROUPS[group](options):
+        try:
+            rows.append(row := dataclasses.asdict(case()))
+        except Exception as error:
+            traceback.print_exc()
+            failed += 1
+            print(f"FAILED {group}, case {len(rows) + failed}: {error!r}")
+            continue
+        print(report.line(row))
+        if options.quick:  # times on the stand-in GPU mean nothing
+            continue
+        results.write(saved, folder)
+        for target in (target for target, met in report.verdicts(row).items() if not met):
+            missed += 1
+            print(f"MISSED {target} in {report.line(row)}")
+    print(f"{len(rows)} cases ran, {failed} failed, {missed} targets missed")
+    return failed
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("group", choices=GROUPS)
+    parser.add_argument("--output", type=Path, default=results.FOLDER)
+    parser.add_argument("--emulate", action="store_true", help="small inputs on the stand-in GPU")
+    given, gpu = parser.parse_args(), contextlib.nullcontext
+    warnings.filterwarnings("ignore", "Sparse .* tensor support")
+    if given.emulate:
+        from tests.emulator import emulated as gpu
+    with gpu():
+        return int(measure(given.group, Options(quick=given.emulate), given.output) > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

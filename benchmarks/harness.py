@@ -11,10 +11,10 @@ import torch
 
 from jitsparse._runtime import memory
 
-#: Every contender whose name begins with ours runs jitsparse. All others but the limit are peers.
+#: Every contender whose name begins with ours runs jitsparse. All others but these two are peers.
 OURS = "jitsparse"
 FIRST = "jitsparse, first call"
-LIMIT = "limit"
+LIMIT, FILL = "limit", "fill"
 
 
 @dataclass
@@ -55,7 +55,7 @@ def same(ours, theirs):
         for pair in zip(ours, theirs, strict=True):
             same(*pair)
     else:
-        theirs = torch.as_tensor(theirs)
+        theirs = theirs if isinstance(theirs, torch.Tensor) else torch.as_tensor(theirs)
         tolerance = 1e-3 if ours.is_floating_point() else 0
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
@@ -125,7 +125,7 @@ def _warm_up(calls, check):
         start, result = time.perf_counter(), call()
         first = time.perf_counter() - start
         ours = result if name == OURS else ours
-        if name != LIMIT:
+        if name not in (LIMIT, FILL):
             check(name, result) if check else same(ours, result)
         del result
         warm[name] = _timed(call) if first < 1.5 or name.startswith(OURS) else first

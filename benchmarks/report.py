@@ -6,7 +6,7 @@ A page asks for a table with `<!-- name -->` and `<!-- end -->` on lines of thei
 import re
 from pathlib import Path
 
-from benchmarks.harness import LIMIT, OURS
+from benchmarks.harness import FILL, LIMIT, OURS
 
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
@@ -61,7 +61,7 @@ def table(rows):
         lines = [["Case", "Measured"], *map(_figure, rows)]
     else:
         names = list(dict.fromkeys(name for row in rows for name in row["ms"]))
-        names.sort(key=lambda name: (name == LIMIT, not name.startswith(OURS)))
+        names.sort(key=lambda name: (name == LIMIT, name == FILL, not name.startswith(OURS)))
         lines = [["Case", *names], *([r["case"], *(_cell(r, n) for n in names)] for r in rows)]
     lines.insert(1, ["---"] * len(lines[0]))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -106,7 +106,7 @@ def publish(saved):
 
 def against_the_fastest_peer(ms):
     """Return its time over ours, and its name."""
-    peer = min((name for name in ms if name != LIMIT and not name.startswith(OURS)), key=ms.get)
+    peer = min((name for name in ms if not name.startswith((OURS, LIMIT, FILL))), key=ms.get)
     return ms[peer] / ms[OURS], peer
 
 

@@ -25,10 +25,10 @@ class TorchBag(nn.EmbeddingBag):
 class Training:
     """Calling it trains for one epoch."""
 
-    def __init__(self, loader, first, make_optimizers):
+    def __init__(self, loader, first, make_optimizers, device="cpu"):
         torch.manual_seed(0)
-        self.model = nn.Sequential(first, nn.ReLU(), nn.Linear(WIDTH, CLASSES))
-        self.loader, self.optimizers = loader, make_optimizers(self.model)
+        self.model = nn.Sequential(first, nn.ReLU(), nn.Linear(WIDTH, CLASSES)).to(device)
+        self.device, self.loader, self.optimizers = device, loader, make_optimizers(self.model)
 
     def __call__(self):
         for x, y in self.loader:
@@ -36,6 +36,7 @@ class Training:
 
     def step(self, x, y):
         self.model.zero_grad()
+        x, y = x.to(self.device), y.to(self.device)
         (loss := nn.functional.cross_entropy(self.model(x), y)).backward()
         for optimizer in self.optimizers:
             optimizer.step()
@@ -58,9 +59,9 @@ def _fused_adam(model):
     return [optim.Adam(model.parameters(), 1e-4, fused=True)]
 
 
-def _ours(X, size):
+def _ours(X, size, device=None):
     dataset = js.SparseDataset(X, np.arange(X.shape[0]) % CLASSES)
-    return js.SparseLoader(dataset, size, shuffle=True, layout="matrix")
+    return js.SparseLoader(dataset, size, shuffle=True, layout="matrix", device=device)
 
 
 def _theirs(X, size, layout="csr"):
@@ -81,25 +82,31 @@ def _race(options, case, X, trainings, targets):
     return race(options, "training", case, trainings, targets, steps, rounds=5, check=check)
 
 
+OPTIMIZERS = {"Adam": (_sparse_adam, _torch_adams), "SGD": (_sgd, _sgd)}
+
+
 def run(options):
-    n_columns = 2**12 if options.quick else 2**20
-    for size, ours, theirs, name, target in (
-        (256, _sparse_adam, _torch_adams, "Adam", 4),
-        (1024, _sparse_adam, _torch_adams, "Adam", 4),
-        (1024, _sgd, _sgd, "SGD", 1.3),
-    ):
-        X = workloads.hashed_text(STEPS * size, n_columns)
-        layer, bag = js.SparseEmbeddingBag(n_columns, WIDTH), TorchBag(n_columns, sparse=True)
-        bag.load_state_dict(layer.state_dict())
-        trainings = {
-            OURS: Training(_ours(X, size), layer, ours),
-            BAG: Training(_theirs(X, size), bag, theirs),
-        }
-        yield _race(
-            options, f"hashed text, {name}, batches of {size:,}", X, trainings, {BAG: target}
-        )
-    yield from _wider(options, n_columns)
+    for size, name, target in (256, "Adam", 4), (1024, "Adam", 4), (1024, "SGD", 1.3):
+        yield hashed_text(options, size, name, target)
+    yield from _wider(options, _columns(options))
     yield from _cells(options)
+
+
+def _columns(options):
+    return 2**12 if options.quick else 2**20
+
+
+def hashed_text(options, size, optimizer, target, device="cpu"):
+    X = workloads.hashed_text(STEPS * size, _columns(options))
+    layer, bag = js.SparseEmbeddingBag(X.shape[1], WIDTH), TorchBag(X.shape[1], sparse=True)
+    bag.load_state_dict(layer.state_dict())
+    ours, theirs = OPTIMIZERS[optimizer]
+    trainings = {
+        OURS: Training(_ours(X, size, device), layer, ours, device),
+        BAG: Training(_theirs(X, size), bag, theirs, device),
+    }
+    case = f"hashed text, {optimizer}, batches of {size:,}"
+    return _race(options, case, X, trainings, {BAG: target})
 
 
 def _wider(options, n_columns):

@@ -2,12 +2,12 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
 
-from benchmarks import __main__ as command
-from benchmarks import report
+from benchmarks import gpu_check, report, results
 from benchmarks.harness import FIRST, LIMIT, OURS, Options, race
 from tests.support import run
 
@@ -24,13 +24,13 @@ def test_the_chart_takes_the_fastest_peer():
 
 
 def test_each_machine_has_a_file_of_its_own(tmp_path, monkeypatch):
-    here = command.describe()
+    here = results.describe()
     for gpu in "none", "H100":
-        monkeypatch.setattr(command, "describe", lambda gpu=gpu: here | {"GPU": gpu})
-        saved = command.open_results(tmp_path)
+        monkeypatch.setattr(results, "describe", lambda gpu=gpu: here | {"GPU": gpu})
+        saved = results.read(tmp_path)
         assert saved["suites"] == {}
-        command.save_results(saved | {"suites": {gpu: []}}, tmp_path)
-    assert command.open_results(tmp_path)["suites"] == {"H100": []}
+        results.write(saved | {"suites": {gpu: []}}, tmp_path)
+    assert results.read(tmp_path)["suites"] == {"H100": []}
     assert len(list(tmp_path.iterdir())) == 2
 
 
@@ -49,3 +49,25 @@ def test_the_manual_shows_the_saved_results_and_no_targets():
     )
     assert report.fill(text, report.tables(saved)) == text
     assert not re.search("(?i)target|missed", text)
+
+
+def test_the_gpu_check_goes_on_past_failures_and_hangs(tmp_path, monkeypatch, capsys):
+    def step(name, code):
+        return gpu_check.Step(name, [sys.executable, "-c", code], {})
+
+    failing = step("failing", "print(*['FAILED a test'] * 99, sep='\\n'); exit(1)")
+    missing = gpu_check.Step("missing", ["no-such-sanitizer"], {})
+    hanging = step("hanging", "import time; time.sleep(999)")
+    monkeypatch.setattr(gpu_check, "TESTS_END", 5)
+    monkeypatch.setattr(gpu_check, "checks", lambda _: [failing, missing, hanging])
+    monkeypatch.setattr(gpu_check, "benchmarks", lambda *_: [step("last", "print('done')")])
+    assert gpu_check.main([str(tmp_path), "--emulate"]) == 1
+    verdicts = [step["verdict"] for step in json.loads((tmp_path / "steps.json").read_text())]
+    assert verdicts == ["passed", "FAILED", "NOT RUN", "TIMED OUT", "passed"]
+    assert (printed := capsys.readouterr().out) == (tmp_path / "verdict.txt").read_text()
+    assert len(printed.splitlines()) == gpu_check.SCREEN
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_the_gpu_check_fails_without_a_gpu(tmp_path):
+    assert gpu_check.main([str(tmp_path)]) == 1

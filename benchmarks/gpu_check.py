@@ -1,0 +1,148 @@
+"""Everything that needs a GPU, in under nine minutes: the tests, memcheck and the benchmarks.
+
+Each step is a process with a deadline, so a crash or a hang costs only that step.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+#: Seconds from the start by which the tests, and then everything, must have ended.
+TESTS_END, END = 220, 515
+SCREEN = 40  # lines
+
+#: A few tests that together launch every kernel, for the memory checkers.
+SMALL_SET = [
+    "tests/test_rows.py::test_matches_scipy",
+    "tests/test_matrix.py::test_no_entries",
+    "tests/test_matmul.py::test_every_path_of_the_kernels",
+    "tests/test_matmul.py::test_broken_tensors_raise",
+    "tests/test_layers.py::test_an_embeddings_repeated_rows_in_any_type_and_layout",
+    "tests/test_unique.py::test_each_shape_on_each_back_end",
+    "tests/test_combinations.py::test_long_combinations_with_endings_of_any_length",
+    "tests/test_combinations.py::test_streaming_and_the_dataset",
+    "tests/test_combinations.py::test_indices_that_are_no_combination",
+    "tests/test_cuda.py::test_a_column_changed_behind_torchs_back_raises_by_the_next_call",
+]
+#: The groups of benchmarks in gpu.py.
+GROUPS = ["loading", "batches", "unique", "combinations", "products", "training"]
+
+
+class Step(NamedTuple):
+    name: str
+    command: list[str]
+    environment: dict[str, str]
+
+
+class Outcome(NamedTuple):
+    name: str
+    verdict: str  # passed, skipped, FAILED, TIMED OUT or NOT RUN
+    seconds: float
+    summary: str
+    problems: list[str]
+
+
+def checks(emulate):
+    """Return the steps that may run side by side, the longest first."""
+    pytest = [sys.executable, "-m", "pytest", "-q", "-rfE", "--tb=short", "-pno:cacheprovider"]
+    pytest += ["-k", "emulated"] if emulate else ["-m", "gpu"]
+    memcheck = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", *pytest, *SMALL_SET]
+    files = [
+        file
+        for file in sorted(ROOT.glob("tests/test_*.py"))
+        if re.search(r"def test_\w+\([^)]*\b(device|gpu)\b", file.read_text("utf-8"))
+    ]
+    if emulate:  # the test suite has run all of them on the stand-in
+        memcheck, files = [*pytest, SMALL_SET[1]], [ROOT / "tests" / "test_csr.py"]
+    return [
+        Step("memcheck", memcheck, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
+        *(Step(file.stem, [*pytest, str(file)], {"OMP_NUM_THREADS": "2"}) for file in files),
+    ]
+
+
+def benchmarks(emulate, folder):
+    command = [sys.executable, "-m", "benchmarks.gpu", f"--output={folder}"]
+    return [Step(f"bench_{g}", [*command, g, *["--emulate"] * emulate], {}) for g in GROUPS]
+
+
+def perform(step, folder, deadline):
+    """Run a step until it ends or `deadline` comes, with its output in a file of `folder`."""
+    start, log = time.monotonic(), folder / f"{step.name}.log"
+    if start >= deadline:
+        return Outcome(step.name, "NOT RUN", 0, "no time was left", [])
+    if not shutil.which(step.command[0]):
+        return Outcome(step.name, "NOT RUN", 0, f"{step.command[0]} is not on the path", [])
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"} | step.environment
+    options = {"cwd": ROOT, "env": environment, "start_new_session": True}
+    with log.open("w") as output:
+        process = subprocess.Popen(step.command, stdout=output, stderr=output, **options)
+    try:
+        verdict = "FAILED" if process.wait(deadline - start) else "passed"
+    except subprocess.TimeoutExpired:
+        verdict = "TIMED OUT"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with any workers
+        process.wait()
+    lines = log.read_text(errors="replace").strip().splitlines() or [""]
+    if process.returncode == 5:  # pytest found nothing to run: the file needs an optional package
+        verdict = "skipped"
+    problems = [line for line in lines if line.startswith(("FAILED", "ERROR", "MISSED"))]
+    return Outcome(step.name, verdict, time.monotonic() - start, lines[-1], problems)
+
+
+def verdict_of(outcomes):
+    """Return one screen: a line for each step, then as many of the problems as fit."""
+    lines = [f"{o.name:<20}{o.verdict:<10}{o.seconds:4.0f} s  {o.summary}" for o in outcomes]
+    problems = [problem for outcome in outcomes for problem in outcome.problems]
+    room, bad = max(SCREEN - len(lines) - 1, 0), failures(outcomes)
+    last = f"{bad} of {len(outcomes)} steps did not pass" if bad else "No step failed"
+    if problems[room:]:
+        last += f"; the logs hold {len(problems[room:])} more failures or missed targets"
+    return "\n".join(line[:120] for line in [*lines, *problems[:room], last])
+
+
+def failures(outcomes):
+    return sum(outcome.verdict not in ("passed", "skipped") for outcome in outcomes)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default="build/gpu-check", help="for the logs and results"
+    )
+    parser.add_argument("--emulate", action="store_true", help="a short run on the stand-in GPU")
+    given, start = parser.parse_args(arguments), time.monotonic()
+    (folder := given.folder.resolve()).mkdir(parents=True, exist_ok=True)
+
+    probe = "import cupy, torch; print(torch.cuda.get_device_name(), 'torch', torch.__version__)"
+    probe = "print('the stand-in GPU')" if given.emulate else probe
+    outcomes = [perform(Step("gpu", [sys.executable, "-c", probe], {}), folder, start + 60)]
+    if not failures(outcomes):  # otherwise every test would skip, and so pass
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            steps = checks(given.emulate)
+            outcomes += threads.map(lambda step: perform(step, folder, start + TESTS_END), steps)
+        steps = benchmarks(given.emulate, folder)
+        for done, step in enumerate(steps):  # each may take twice its share of the time left
+            share = min(2 / (len(steps) - done), 1) * (start + END - time.monotonic())
+            outcomes.append(perform(step, folder, time.monotonic() + share))
+
+    (folder / "steps.json").write_text(json.dumps([o._asdict() for o in outcomes], indent=1))
+    (folder / "verdict.txt").write_text((verdict := verdict_of(outcomes)) + "\n", "utf-8")
+    print(verdict)
+    return int(failures(outcomes) > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
