@@ -253,6 +253,26 @@ def test_joined_labels_and_a_sampler_on_the_gpu(gpu):
     check(list(js.SparseLoader(js.concat(parts), 8, sampler=range(49, -1, -1), device=gpu)))
 
 
+@pytest.mark.parametrize("make", [torch.sparse_csr_tensor, torch.sparse_csc_tensor])
+def test_unsorted_entries_are_sorted_and_summed_on_the_gpu(make, gpu):
+    source = make([0, 3, 4], [2, 0, 2, 1], [1.0, 2, 3, 4], check_invariants=False)
+    expected = np.array([[2, 0, 4], [0, 4, 0]])
+    matrix = js.as_csr(source.to(gpu))
+    assert (matrix.nnz, matrix.device) == (3, gpu)
+    assert_array_equal(
+        dense(matrix.cpu().cuda().to_torch()), expected if matrix.shape[0] == 2 else expected.T
+    )
+
+
+@each_layout
+def test_views_of_a_compact_file_stream_to_the_gpu(layout, gpu, tmp_path):
+    js.save(js.SparseDataset(X[:, ::-1], np.arange(50)), tmp_path / "x.npz", compact=True)
+    view = js.load(tmp_path / "x.npz").select(columns=slice(None, None, -1))
+    check(list(js.SparseLoader(view, 8, shuffle=True, layout=layout, device=gpu)))
+    collate = js.SparseCollate(layout, device=gpu)
+    check(list(torch.utils.data.DataLoader(view, 8, collate_fn=collate)))
+
+
 # A real GPU only
 
 

@@ -44,8 +44,10 @@ def test_conversion_matches_torch(dtype, device):
     integers = torch.tensor([0, 1, -1, 127, -128, 255, 2049, 70_000, 2**40 + 1, -(2**62)])
     fractions = torch.tensor([0, 0.3, 0.999, 1, 1.5, 2.5, 100.7, 127, 1e-9], dtype=torch.float64)
     pairs = (integers, dtype), (fractions, dtype), (integers.to(dtype), torch.float32)
-    for values, target in (*pairs, (torch.tensor([-1.0, -200.5, 300.0]), dtype)):
+    for values, target in pairs:
         assert _converted(values, target, device).tolist() == values.to(target).tolist()
+    beyond = torch.tensor([-1, -200, 300] * 4)  # floats wrap into narrow types as integers do
+    assert _converted(beyond.float(), dtype, device).tolist() == beyond.to(dtype).tolist()
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
@@ -62,7 +64,7 @@ def test_every_16_bit_float_converts_exactly(half, device):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
 def test_paths_for_large_batches(layout, dtype, threads, monkeypatch):
-    monkeypatch.setattr(cpu, "STREAM_ENTRIES", 0)
+    monkeypatch.setattr(cpu, "STREAM_BYTES", 0)
     monkeypatch.setattr(cpu, "STREAM_LENGTH", 0)
     monkeypatch.setattr(memory, "LARGE", 0)
     X, rows = random_csr(3, 30, 201), np.random.default_rng(0).integers(0, 30, 50)

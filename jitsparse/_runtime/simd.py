@@ -116,8 +116,11 @@ def convert(builder: ir.IRBuilder, value: ir.Value, source: Any, target: Any) ->
     if source in types.real_domain:
         if target in types.real_domain:
             return (builder.fpext if target == types.float64 else builder.fptrunc)(value, result)
-        whole = builder.fptoui if target == types.uint64 else builder.fptosi
-        return convert(builder, whole(value, vector(I64, lanes)), types.int64, target)
+        whole = builder.fptosi(value, vector(I64, lanes))
+        if target == types.uint64:  # negative numbers wrap, as they do for the narrower types
+            negative = builder.fcmp_ordered("<", value, ir.Constant(value.type, None))
+            whole = builder.select(negative, whole, builder.fptoui(value, whole.type))
+        return convert(builder, whole, types.int64, target)
     signed = source in types.signed_domain
     if target in types.real_domain:
         return (builder.sitofp if signed else builder.uitofp)(value, result)

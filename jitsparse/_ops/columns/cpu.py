@@ -19,12 +19,22 @@ from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share, share_rows
 from jitsparse._runtime.interop import DTYPES, SIGNED, as_words, index_dtype, to_numpy, to_torch
-from jitsparse._runtime.simd import fence, load, move, prefetch, store, trailing_zeros
+from jitsparse._runtime.simd import (
+    bit_count,
+    fence,
+    fill,
+    load,
+    matches,
+    move,
+    prefetch,
+    store,
+    trailing_zeros,
+)
 
 __all__ = ["gather_columns", "group_entries", "take_columns", "transpose"]
 
 MOSTLY = 0.8  # of the columns; if as many are chosen, a branch on each entry is predictable
-AHEAD = 512  # entries
+AHEAD = 1024  # entries
 CHUNK = 1 << 22  # entries that are filtered at a time, which bounds the scratch memory
 
 
@@ -120,13 +130,16 @@ def _wanted(is_chosen: np.ndarray, indices: np.ndarray, start: int, stop: int) -
 @helper
 def _filter_row(
     indices: Any, values: Any, start: int, stop: int, is_chosen: np.ndarray, first: np.ndarray,
-    places: np.ndarray, kept: np.ndarray, at: int,
+    places: np.ndarray, kept: np.ndarray, at: int, upcoming: tuple,
 ) -> int:  # fmt: skip
-    """Write a canonical row's chosen values and their first places from `at` on. Return the end."""
+    """Write a canonical row's chosen values and their first places from `at` on. Return the end.
+
+    Meanwhile, fetch the same range of the `upcoming` indices and values.
+    """
     for block in range(start, stop, 64):
         for k in range(0, 64, 16):  # the hardware loses track of scattered reads
-            prefetch(indices, block + AHEAD + k)
-            prefetch(values, block + AHEAD + k)
+            prefetch(upcoming[0], block + k)
+            prefetch(upcoming[1], block + k)
         wanted = _wanted(is_chosen, indices, block, stop)
         while wanted:
             entry = block + trailing_zeros(wanted)
@@ -145,13 +158,15 @@ def _filter(
     """Keep the chosen entries with their first places. Note each row's bounds and length."""
     for part in prange(parts):
         first_row, last_row = share_rows(indptr, part, parts)
-        at = int64(indptr[first_row] - indptr[0])
+        at, later = int64(indptr[first_row] - indptr[0]), (indices[AHEAD:], values[AHEAD:])
         for row in range(first_row, last_row):
             start, stop, begin = load(indptr, row), load(indptr, row + 1), at
             if not is_canonical_row(indices, start, stop, len(first)):
                 fault[0] = True
                 continue
-            at = _filter_row(indices, values, start, stop, is_chosen, first, places, kept, at)
+            at = _filter_row(
+                indices, values, start, stop, is_chosen, first, places, kept, at, later
+            )
             repeats = 0
             for i in range(begin, at if len(following) else begin):
                 place = load(following, load(places, i))
@@ -176,8 +191,9 @@ def _filter_spans(
             indices, values = entries_of(members, spans, i, types)
             if is_canonical_row(indices, 0, length, members[member, WIDTH]):
                 own, own_first = is_chosen[shifts[member] :], first[shifts[member] :]
+                later = entries_of(members, spans, min(i + 1, last_row - 1), types)
                 stops[i] = _filter_row(
-                    indices, values, 0, length, own, own_first, places, kept, starts[i]
+                    indices, values, 0, length, own, own_first, places, kept, starts[i], later
                 )
             else:
                 fault[0] = member
@@ -199,6 +215,7 @@ def _spread_spans(
             if members[member, KIND] != kind:
                 continue
             indices, values = entries_of(members, spans, i, types)
+            later = entries_of(members, spans, min(i + 1, last_row - 1), types)
             target, own = row if streams else out[i], first[shifts[member] :]
             for column in range(width):
                 store(target, column, 0)
@@ -206,17 +223,18 @@ def _spread_spans(
                 fault[0] = member
             elif keeps_most:
                 for entry in range(length):
+                    if not entry % 16:
+                        prefetch(later[0], entry), prefetch(later[1], entry)
                     place = load(own, load(indices, entry))
                     if place >= 0:
                         move(values, entry, target, place, 1)
             else:
                 chosen = is_chosen[shifts[member] :]
-                for k in range(
-                    _filter_row(indices, values, 0, length, chosen, own, places, kept, 0)
-                ):
+                size = _filter_row(indices, values, 0, length, chosen, own, places, kept, 0, later)
+                for k in range(size):
                     move(kept, k, target, load(places, k), 1)
             if streams:
-                stream_run(row, 1, out, i * width, width)
+                stream_run(row, 1, out, i * width, width, row)
         fence()
 
 
@@ -238,43 +256,47 @@ def _pack_sorted(
     parts: int, places: In, kept: In, starts: In, stops: In, offsets: In, indices: Out, values: Out,
     following: In, width: int,
 ) -> None:  # fmt: skip
-    """Sort each row by spreading it out, and reading it back along a bitmap of two levels."""
+    """Sort each row by a bitmap of its places: an entry goes after as many as have lower bits.
+
+    Places are flagged in bytes, because setting a bit would wait for the last write to its word. A
+    second level flags the words in use, so that a short row of a wide matrix costs little.
+    """
     for part in prange(parts):
-        row_values = np.empty(width, kept.dtype)
-        bits, words = np.zeros((width >> 6) + 1, np.int64), np.zeros((width >> 12) + 1, np.int64)
+        flags, words = np.zeros(width + 64, np.int8), np.zeros((width >> 6) + 64, np.int8)
+        bits, before = np.empty(len(words), np.int64), np.empty(len(words), np.int64)
         first, last = share_rows(offsets, part, parts)
         for row in range(first, last):
             for i in range(starts[row], stops[row]):
                 place = int64(load(places, i))
                 while place >= 0:
-                    move(kept, i, row_values, place, 1)
-                    _set_bit(bits, place)
-                    _set_bit(words, place >> 6)
+                    store(flags, place, 1)
+                    store(words, place >> 6, 1)
                     place = int64(load(following, place)) if len(following) else -1
+            for at in range(offsets[row], offsets[row + 1], 16):
+                prefetch(indices, at), prefetch(values, at)
             at, top = offsets[row], 0
             while at < offsets[row + 1]:
-                for_words = _take_word(words, top)
-                while for_words:
-                    word = top << 6 | trailing_zeros(for_words)
-                    for_words &= for_words - 1
-                    for_places = _take_word(bits, word)
-                    while for_places:
-                        place = word << 6 | trailing_zeros(for_places)
-                        for_places &= for_places - 1
-                        store(indices, at, place)
-                        move(row_values, place, values, at, 1)
-                        at += 1
+                in_use = _take_word(words, top)
+                while in_use:
+                    word = top << 6 | trailing_zeros(in_use)
+                    in_use &= in_use - 1
+                    store(before, word, at)
+                    store(bits, word, _take_word(flags, word))
+                    at += bit_count(load(bits, word))
                 top += 1
+            for i in range(starts[row], stops[row]):
+                place = int64(load(places, i))
+                while place >= 0:
+                    lower = load(bits, place >> 6) & ~(-1 << (place & 63))
+                    target = load(before, place >> 6) + bit_count(lower)
+                    store(indices, target, place)
+                    move(kept, i, values, target, 1)
+                    place = int64(load(following, place)) if len(following) else -1
 
 
 @helper
-def _set_bit(bitmap: np.ndarray, bit: int) -> None:
-    store(bitmap, bit >> 6, load(bitmap, bit >> 6) | 1 << (bit & 63))
-
-
-@helper
-def _take_word(bitmap: np.ndarray, word: int) -> int:
-    """Return one word of a bitmap, and clear it."""
-    bits = load(bitmap, word)
-    store(bitmap, word, 0)
+def _take_word(flags: np.ndarray, word: int) -> int:
+    """Return 64 flags as bits, and clear them."""
+    bits = matches(flags, word << 6, 1, 64)
+    fill(flags, word << 6, 0, 64)
     return bits

@@ -36,8 +36,9 @@ LANES = 8
 # Rows lie at random addresses, which the hardware cannot foresee. The first entry of a row is
 # fetched far ahead, to cover its page walk. The rest follow at the pace of the copying.
 FAR, NEAR = 16, 4
-# A batch of this many entries overflows the cache, so rows this long are written past it.
-STREAM_ENTRIES, STREAM_LENGTH = 1 << 20, 256
+# A batch of this many bytes overflows the cache, so rows this long are written past it. A smaller
+# one is left there for whatever reads it next.
+STREAM_BYTES, STREAM_LENGTH = 16 << 20, 256
 CACHED_ROW = 1 << 20  # bytes; a dense row up to this size can be put together in the cache
 
 _TYPES = {dtype: np.empty(0, seen) for dtype, seen in DTYPES.items()}
@@ -49,7 +50,7 @@ def copy(stack: Stack, spans: np.ndarray, size: int, indices: Block, values: Blo
     If `indices` is twice as long as `values`, each batch's row numbers precede its columns.
     """
     nnz = len(values)
-    large = nnz >= STREAM_ENTRIES and nnz >= STREAM_LENGTH * len(spans)
+    large = indices.nbytes + values.nbytes >= STREAM_BYTES and nnz >= STREAM_LENGTH * len(spans)
     outputs = size, writable(indices), writable(values)
     launch(_stream_rows if large else _copy_rows, 4 * nnz, stack, spans, *outputs)
 
@@ -168,17 +169,22 @@ def _copy_rows(
 
 
 @helper
-def stream_run(source: Any, step: int, target: np.ndarray, offset: int, length: int) -> None:
-    """Copy a run past the cache. With a `step` of 0, repeat the first vector instead."""
-    head = -(int64(target.ctypes.data) // target.itemsize + offset) & (STREAM_LANES - 1)
-    k = 0
-    while k < length:
-        if k < head or k + STREAM_LANES > length:
-            move(source, step * k, target, offset + k, 1)
-            k += 1
-        else:
-            stream(source, step * k, target, offset + k)
-            k += STREAM_LANES
+def stream_run(
+    source: Any, step: int, target: np.ndarray, offset: int, length: int, upcoming: Any
+) -> None:
+    """Copy a run past the cache, while fetching as much of `upcoming`.
+
+    With a `step` of 0, repeat the first vector instead.
+    """
+    head = min(-(int64(target.ctypes.data) // target.itemsize + offset) & STREAM_LANES - 1, length)
+    tail = length - (length - head) % STREAM_LANES
+    for k in range(head):
+        move(source, step * k, target, offset + k, 1)
+    for k in range(head, tail, STREAM_LANES):
+        prefetch(upcoming, k)
+        stream(source, step * k, target, offset + k)
+    for k in range(tail, length):
+        move(source, step * k, target, offset + k, 1)
 
 
 @kernel
@@ -192,20 +198,20 @@ def _stream_rows(
         types, numbers = (index_type, value_type), np.empty(STREAM_LANES, np.int64)
         first, last = share_rows(spans[:, OFFSET], part, parts)
         for i in range(first, last):
-            _look_ahead(members, spans, i, types)
+            next_indices, next_values = entries_of(members, spans, min(i + 1, last - 1), types)
             if _member(members, spans, i, KIND) != kind:
                 continue
             indices, values = entries_of(members, spans, i, types)
             number, rows, columns = _places(spans, i, size, coordinates)
             offset = _offset(spans, i)
             length = _offset(spans, i + 1) - offset
-            stream_run(indices, 1, out_indices, columns, length)
+            stream_run(indices, 1, out_indices, columns, length, next_indices)
             if coordinates:
                 fill(numbers, 0, number, STREAM_LANES)
-                stream_run(numbers, 0, out_indices, rows, length)
+                stream_run(numbers, 0, out_indices, rows, length, indices)
             if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
                 fault[0] = spans[i, MEMBER]
-            stream_run(values, 1, out_values, offset, length)
+            stream_run(values, 1, out_values, offset, length, next_values)
         fence()
 
 
@@ -262,5 +268,5 @@ def _stream_dense_rows(
                 continue
             if not _spread_row(members, spans, i, types, row, 0, width):
                 fault[0] = spans[i, MEMBER]
-            stream_run(row, 1, out, i * width, width)
+            stream_run(row, 1, out, i * width, width, row)
         fence()
