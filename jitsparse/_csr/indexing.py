@@ -11,7 +11,7 @@ from jitsparse._ops.columns import take_columns, transpose
 from jitsparse._ops.columns.choice import choice_of
 from jitsparse._ops.rearranging import Arrays, IndexOverflow
 from jitsparse._ops.rows.operators import take_rows
-from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import is_scalar, position, positions
 from jitsparse._runtime.cuda import CPU
 from jitsparse._runtime.interop import from_numpy
@@ -36,13 +36,14 @@ def select(matrix: Csr, rows: Any, columns: Any) -> Csr:
     """Return a copy of some rows and columns."""
     takes_columns = not _is_all(columns)
     if not (_is_all(rows) and takes_columns):
-        index = _as_index(rows, matrix.shape[0], "row")
+        index = _as_index(rows, shape_of(matrix)[0], "row")
         matrix = Csr(*_apply(take_rows, matrix, index), matrix.n_columns)
     if not takes_columns:
         return matrix
     if isinstance(columns, slice):
-        span = list(columns.indices(matrix.n_columns))
-        return Csr(*_apply(take_columns, matrix, None, span), len(range(*span)))
+        chosen = range(matrix.n_columns)[columns]
+        span = [chosen.start, chosen.stop, chosen.step]
+        return Csr(*_apply(take_columns, matrix, None, span), len(chosen))
     index = _as_index(columns, matrix.n_columns, "column")
     arrays = _apply(take_columns, matrix, index, [])
     if index.dtype is not torch.bool:
@@ -53,7 +54,7 @@ def select(matrix: Csr, rows: Any, columns: Any) -> Csr:
 
 
 def transposed(matrix: Csr) -> Csr:
-    return Csr(*_apply(transpose, matrix), matrix.shape[0])
+    return Csr(*_apply(transpose, matrix), shape_of(matrix)[0])
 
 
 def _is_all(index: Any) -> bool:
@@ -73,10 +74,8 @@ def _as_index(index: Any, size: int, axis: str) -> Tensor:
     """Return an index as a vector of numbers or a mask. The operators check its elements."""
     if not isinstance(index, Tensor):
         if isinstance(index, slice):
-            start, stop, step = index.indices(size)
-            return torch.arange(
-                start, stop if (stop - start) * step > 0 else start, step, device=CPU
-            )
+            chosen = range(size)[index]
+            return torch.arange(len(chosen), device=CPU) * chosen.step + chosen.start
         if torch.compiler.is_compiling():
             index = torch.as_tensor(index, device=CPU)
         elif is_scalar(index):

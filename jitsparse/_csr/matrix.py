@@ -208,7 +208,7 @@ class CSRMatrix:
 
     def _by_entry(self, scale: Any) -> tuple[Any, bool]:
         """Return a scale as one number, or as a new vector with one for each entry. Tell which."""
-        if isinstance(scale, int | float | np.number):
+        if isinstance(scale, (int, float, np.number)):  # Dynamo in torch 2.8 takes no union
             return scale, False
         scale, (n_rows, n_columns) = as_operand(scale, "the scale"), self.shape
         if scale.shape in ((), (1,), (1, 1)):

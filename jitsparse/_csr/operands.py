@@ -57,7 +57,8 @@ def _as_given(sparse: Tensor, values: Tensor) -> Tensor:
     watched = sparse.retains_grad or sparse._backward_hooks
     if watched or not type(node).__name__.startswith("SparseCompressedTensorBackward"):
         return values
-    if getattr(node._raw_saved_values, "unpack_hook", None) is not None:
+    active = torch._C._autograd._top_saved_tensors_default_hooks(True)  # all that torch 2.8 tells
+    if getattr(node._raw_saved_values, "unpack_hook", active) is not None:
         # Under `checkpoint`, asking for a saved tensor runs the whole segment once more.
         if (leaf := getattr(node.next_functions[0][0], "variable", None)) is not None:
             return leaf
@@ -81,8 +82,7 @@ def _split_coo(sparse: Tensor, shape: tuple[int, int]) -> Csr:
     rows, columns = sparse._indices().contiguous()
     values = sparse.values() if sparse.is_coalesced() else sparse._values()
     ends = rows[:: max(len(rows) - 1, 1)]
-    unsorted, *extremes = torch.cat([(rows[1:] < rows[:-1]).any()[None], ends]).tolist()  # one wait
-    if unsorted or not all(0 <= row < shape[0] for row in extremes):
+    if (rows[1:] < rows[:-1]).any() | ((ends < 0) | (ends >= shape[0])).any():  # one wait on a GPU
         structure.check_range(rows, shape[0], "row")
         check_sortable(rows)
         rows, order = rows.sort(stable=True)

@@ -29,7 +29,7 @@ class Csr(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.indptr.shape[0] - 1, self.n_columns
+        return shape_of(self)
 
     @property
     def nnz(self) -> int:
@@ -45,6 +45,11 @@ class Csr(NamedTuple):
             if check_compressed(self.indptr, self.indices, self.shape):
                 return
         self.explain()
+
+
+def shape_of(matrix: Csr) -> tuple[int, int]:
+    """Return the shape, in code that Dynamo traces: in torch 2.8 it cannot follow the property."""
+    return matrix.indptr.shape[0] - 1, matrix.n_columns
 
 
 def expand(indptr: Tensor, nnz: int) -> Tensor:

@@ -50,7 +50,9 @@ def axis(dim: Any, ndim: int) -> int:
 
 def is_scalar(index: object) -> bool:
     """Tell whether `index` names one position instead of several."""
-    return isinstance(index, int | float | np.generic) or getattr(index, "ndim", None) == 0
+    if isinstance(index, slice):  # Dynamo in torch 2.8 fails on its attributes
+        return False
+    return isinstance(index, (int, float, np.generic)) or getattr(index, "ndim", None) == 0
 
 
 def position(index: Any, size: int, axis: str = "row") -> int:

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,13 +29,12 @@ VECTOR = 32  # bytes; the copies keep their place within the widest one
 
 def sanitizing_environment():
     """Return the variables under which a new process checks its kernels, or None."""
-    libraries = [
-        subprocess.check_output([COMPILER, f"-print-file-name={name}.so"], text=True).strip()
-        for name in ("libasan", "libstdc++")  # it must find the latter to pass exceptions on
-    ]
-    if not all(map(os.path.exists, libraries)):
+    asan = subprocess.check_output([COMPILER, "-print-file-name=libasan.so"], text=True).strip()
+    if not os.path.exists(asan):
         return None
-    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    # It must find torch's C++ library at the start, to pass exceptions on.
+    runtime = re.search(r"/\S+/libstdc\+\+\S+", Path("/proc/self/maps").read_text())[0]
+    return {"LD_PRELOAD": f"{asan} {runtime}", "ASAN_OPTIONS": "detect_leaks=0"}
 
 
 def install(patches):

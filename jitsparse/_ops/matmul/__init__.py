@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.matmul.operators import product, sampled_product, side_by_side
-from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
 from jitsparse._runtime.cuda import on_gpu
 
@@ -13,7 +13,7 @@ _AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
 
 def multiply(sparse: Csr, dense: Tensor, transposed: bool, trusted: bool) -> Tensor:
     """Return the product of a matrix, or its transpose, and a vector, matrix or batch of them."""
-    shape = sparse.shape[::-1] if transposed else sparse.shape
+    shape = shape_of(sparse)[::-1] if transposed else shape_of(sparse)
     if not dense.ndim or dense.shape[max(dense.ndim - 2, 0)] != shape[1]:
         raise ValueAndRuntimeError(
             f"cannot multiply sparse of shape {shape} by dense of shape {tuple(dense.shape)}: "
@@ -31,7 +31,7 @@ def multiply(sparse: Csr, dense: Tensor, transposed: bool, trusted: bool) -> Ten
 
 def sample(pattern: Csr, left: Tensor, right: Tensor) -> Tensor:
     """Return the elements of `left @ right.T` at the entries of a `CSRMatrix`."""
-    n_rows, n_columns = pattern.shape
+    n_rows, n_columns = shape_of(pattern)
     if left.ndim != 2 or left.shape[0] != n_rows or right.shape != (n_columns, left.shape[1]):
         raise ValueAndRuntimeError(
             f"a pattern of shape {pattern.shape} needs left of shape ({n_rows}, m) and right of "
