@@ -215,3 +215,7 @@ def test_a_disabled_jit_is_named():
             print(error)
     """
     assert "NUMBA_DISABLE_JIT" in run_code(code, NUMBA_DISABLE_JIT="1")
+
+
+def test_an_empty_result_has_ordinary_strides():
+    assert js.select_rows(js.as_csr([[0.0]]), [0], layout="matrix").indices.stride() == (1,)

@@ -207,9 +207,11 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
 def to_torch(array: np.ndarray) -> Tensor:
     """Hand a writable array with no negative strides, such as a kernel's output, to torch."""
-    if array.dtype.names is None:
-        return from_dlpack(array.__dlpack__())
-    return from_dlpack(array.view(np.int16).__dlpack__()).view(_FROM_RECORD[array.dtype])
+    if array.dtype.names is not None:
+        return to_torch(array.view(np.int16)).view(_FROM_RECORD[array.dtype])
+    tensor = from_dlpack(array.__dlpack__())
+    # NumPy gives an empty array strides of 0, which torch 2.10 takes for not contiguous.
+    return tensor if array.size else tensor.new_empty(array.shape)
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
