@@ -122,7 +122,7 @@ def chart(saved, path):
     axes.barh([bar[2] for bar in BARS], [r - 1 for r in ratios], left=1, color=colours)
     for place, (ratio, peer) in enumerate(zip(ratios, peers, strict=True)):
         axes.text(1.06 * max(ratio, 1), place, f"{number(ratio)}× {peer}", va="center")
-    axes.set(xscale="log", xlim=(0.8 * min(*ratios, 1), 4 * max(ratios)))
+    axes.set(xscale="log", xlim=(0.8 * min(*ratios, 1), 8 * max(ratios)))
     axes.set_xlabel(f"Speed over the fastest peer's, on {saved['machine']['CPU']}")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.invert_yaxis()
