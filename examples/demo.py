@@ -80,12 +80,14 @@ def accuracy(model, dataset):
 
 
 def compare_loaders(matrix):
-    ids = np.arange(matrix.shape[0])
+    X, ids = matrix.to_scipy(), np.arange(matrix.shape[0])
     loaders = {
         harness.OURS: js.SparseLoader(js.SparseDataset(matrix, ids), BATCH_SIZE, shuffle=True),
-        "tuned SciPy": peers.tuned_scipy(matrix.to_scipy(), ids, BATCH_SIZE),
+        "tuned SciPy": peers.tuned_scipy(X, ids, BATCH_SIZE),
     }
-    for name, ms in harness.race_loaders(harness.Options(), "", "", loaders, rounds=5).ms.items():
+    check = peers.rows_of(X, "coo")
+    result = harness.race_loaders(harness.Options(), "", "", loaders, check, rounds=5)
+    for name, ms in result.ms.items():
         print(f"{name:>17}: {1000 / ms:,.0f} batches a second")
 
 
