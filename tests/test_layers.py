@@ -120,6 +120,22 @@ def test_unsorted_rows_and_gradients_of_the_values(device):
     assert_close([grad.to_dense() for grad in ours], list(theirs))
 
 
+@pytest.mark.parametrize("sparse", [True, False])
+def test_a_bag_starts_from_pretrained_vectors(sparse, device):
+    vectors, x = torch.randn(300, 9, dtype=torch.float64).to(device), batch(0, device)
+    assert not js.SparseEmbeddingBag.from_pretrained(vectors).weight.requires_grad
+    ours = js.SparseEmbeddingBag.from_pretrained(vectors, freeze=False, sparse=sparse)
+    theirs = TorchBag.from_pretrained(vectors, freeze=False, mode="sum")
+    assert ours.weight.data_ptr() == vectors.data_ptr()
+    assert_close(ours(x), theirs(x))
+    for layer in ours, theirs:
+        layer(x).square().sum().backward()
+    assert ours.weight.grad.is_sparse == sparse
+    assert_close(ours.weight.grad.to_dense(), theirs.weight.grad)
+    with pytest.raises(ValueError, match=r"2 dimensions; got \(9,\)"):
+        js.SparseEmbeddingBag.from_pretrained(vectors[0])
+
+
 def test_the_gradient_costs_nothing_for_untouched_columns():
     layer = js.SparseEmbeddingBag(1, 4)
     layer.weight = nn.Parameter(torch.from_numpy(np.zeros((2**28, 4), np.float32)))

@@ -51,6 +51,17 @@ class SparseEmbeddingBag(nn.EmbeddingBag):
             num_embeddings, embedding_dim, mode="sum", sparse=sparse, device=device, dtype=dtype
         )
 
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, embeddings: Tensor, freeze: bool = True, *, sparse: bool = True
+    ) -> "SparseEmbeddingBag":
+        """Return a layer whose weight shares the memory of `embeddings`, frozen by default."""
+        if embeddings.ndim != 2:
+            raise ValueError(f"embeddings must have 2 dimensions; got {tuple(embeddings.shape)}")
+        layer = cls(*embeddings.shape, sparse=sparse, device="meta")
+        layer.weight = nn.Parameter(embeddings, requires_grad=not freeze)
+        return layer
+
     def forward(self, input: Any) -> Tensor:  # type: ignore[override]
         if not is_sparse(input):
             raise TypeError(
