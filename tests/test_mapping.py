@@ -5,7 +5,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_array_equal
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
@@ -13,7 +12,7 @@ import jitsparse as js
 from jitsparse._data import plan
 from jitsparse._io import archive
 from jitsparse._runtime import mapping, memory, readahead
-from tests.support import ROOT, A, dense, random_csr, run_code
+from tests.support import A, dense, random_csr, run_code
 
 X = random_csr(0, 500)
 
@@ -143,11 +142,3 @@ def test_a_system_without_announcements(mapped, announced, monkeypatch):
     batches = [dense(x) for x, _ in DataLoader(mapped, 64)]
     assert_array_equal(np.vstack(batches), X.toarray())
     assert not announced
-
-
-def test_what_release_0_1_pickled_still_opens():
-    stored = torch.load(ROOT / "tests" / "stored" / "objects1.pt", weights_only=False)
-    assert_array_equal(stored["matrix"].to_scipy().toarray(), A.toarray())
-    x, y, names = next(iter(DataLoader(stored["dataset"], 3, collate_fn=stored["collate"])))
-    assert (x.tolist(), x.dtype) == (A.toarray().tolist(), torch.float64)
-    assert (y.tolist(), names) == ([4, 5, 6], ["a", "b", "c"])

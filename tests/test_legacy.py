@@ -1,0 +1,95 @@
+"""What earlier releases stored. The files in `stored` were written by those releases."""
+
+import os
+import pickle
+import shutil
+
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from torch.utils.data import DataLoader, default_collate
+
+import jitsparse as js
+from tests.support import ROOT, A, dense, run
+
+STORED = ROOT / "tests" / "stored"
+
+
+def test_what_release_0_1_pickled_still_opens():
+    stored = torch.load(STORED / "objects1.pt", weights_only=False)
+    assert_array_equal(stored["matrix"].to_scipy().toarray(), A.toarray())
+    x, y, names = next(iter(DataLoader(stored["dataset"], 3, collate_fn=stored["collate"])))
+    assert (x.tolist(), x.dtype) == (A.toarray().tolist(), torch.float64)
+    assert (y.tolist(), names) == ([4, 5, 6], ["a", "b", "c"])
+
+
+@pytest.fixture(params=["as stored", "pickled again"])
+def stored(request, tmp_path, monkeypatch):
+    """Return release 0.2's objects. The mapped ones know their files by name, size and time."""
+    if os.name != "posix":
+        pytest.skip("the pickles hold POSIX paths")
+    for name in "mapped2.npz", "version2.npz":
+        os.utime(shutil.copy(STORED / name, tmp_path), ns=(0, 0))
+    monkeypatch.chdir(tmp_path)
+    objects = torch.load(STORED / "objects2.pt", weights_only=False)
+    return objects if request.param == "as stored" else pickle.loads(pickle.dumps(objects))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "columns"),
+    [
+        ("named", "a0 a1 a2", "pqr"),
+        ("mapped", "a0 a1 a2", "pqr"),
+        ("compact", "a-0 a-1 a-2", "abé"),
+    ],
+)
+def test_datasets_of_release_0_2(name, rows, columns, stored):
+    dataset = stored[name]
+    x, types, depths = dataset[:]
+    assert (dense(x).tolist(), x.dtype) == (A.toarray().tolist(), torch.float32)
+    assert (types.tolist(), depths.tolist()) == ([1, 0, 1], [1.5, 2, 3])
+    assert (dataset.row_names, dataset.column_names) == (rows.split(), [*columns])
+    assert dataset.categories == {"type": ["B", "T"]}
+
+
+def test_a_joined_view_of_release_0_2(stored):
+    view, counts = stored["joined"], [[0, 2, 1], [0, 1, 2], [3, 0, 0], [0, 0, 0]]
+    x, types, depths = view[:]
+    assert dense(x).tolist() == stored["joined_matrix"].to_dense().tolist() == counts
+    assert (types.tolist(), depths.tolist()) == ([2, 1, 1, 1], [1.5, 1.5, 3, 3])
+    assert view.row_names == stored["joined_names"] == ["b0", "a0", "b2", "a2"]
+    assert (view.column_names, view.categories) == ([*"spr"], {"type": [*"BTN"]})
+
+
+def test_keyed_datasets_and_samples_of_release_0_2(stored):
+    batch = stored["keyed_view"][:]
+    assert (batch["y"].tolist(), batch["text"]) == ([-1, 0], ["w", "u"])
+    assert stored["keyed"].categories == stored["keyed_view"].categories == {"y": ["T", "B"]}
+    assert (stored["unplaced"].classes, stored["unplaced"].categories) == (["no", "yes"], {})
+    assert default_collate([stored["sample"]] * 2)["text"] == ["u", "u"]
+    assert stored["collate"]([stored["tuple_sample"]])[0].tolist() == [[1, 0, 2]]
+    assert stored["pairs"][:].tolist() == [[0, 1], [0, 2], [1, 2]]
+
+
+def test_a_loader_of_release_0_2_goes_on_with_its_second_epoch(stored):
+    assert [depth.item() for *_, depth in stored["loader"]] == [3, 1.5, 2]
+
+
+def test_layers_of_release_0_2_go_on_training(stored):
+    def step(bag, optimizer):
+        optimizer.zero_grad()
+        bag(stored["matrix"]).square().sum().backward()
+        optimizer.step()
+
+    torch.manual_seed(0)
+    bag, linear = js.SparseEmbeddingBag(3, 2), js.SparseLinear(3, 2)
+    unbroken, resumed = (js.SparseAdam(layer.parameters(), 0.1) for layer in (bag, stored["bag"]))
+    resumed.load_state_dict(stored["optimizer"])
+    step(bag, unbroken), step(bag, unbroken), step(stored["bag"], resumed)
+    torch.testing.assert_close(stored["bag"].weight, bag.weight)
+    torch.testing.assert_close(stored["linear"](stored["matrix"]), linear(stored["matrix"]))
+
+
+def test_an_old_pickle_may_be_the_first_to_import_jitsparse():
+    code = "import pickle; print(pickle.loads(b'cjitsparse._data.fields.dense\\nDenseField\\n.'))"
+    assert "jitsparse" in run("-c", code)
