@@ -16,6 +16,8 @@ from jitsparse._runtime import cpu
 from jitsparse._runtime.interop import as_tensor, to_numpy
 from tests.support import A, dense, random_csr, run_code
 
+PACKAGE = Path(js.__file__).parent
+
 LARGE = """
         torch.set_num_threads(2)
         X = js.as_csr(np.ones((2000, 100), np.float32))
@@ -194,17 +196,27 @@ def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
     assert run_code(full + code, NUMBA_CACHE_DIR=cache).split() == ["2"]
 
 
-def test_code_that_kernels_share_is_part_of_their_cache_key():
-    package = Path(js.__file__).parent
-    for path in package.rglob("*.py"):
-        if path.relative_to(package).parts[0] not in cpu.SHARED_CODE:
-            for name in re.findall(r"@(?:helper|intrinsic).*\ndef (\w+)", path.read_text()):
-                assert name.startswith("_"), f"{path} shares {name}, but is not hashed"
-    before, checks = cpu._source_digest.__wrapped__(), package / "_ops" / "structure.py"
-    read = Path.read_bytes
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == checks))
-        assert cpu._source_digest.__wrapped__() != before
+@pytest.mark.parametrize(
+    ("edited", "recompiles"),
+    [
+        ("_ops/rows/cpu.py", True),
+        ("_ops/structure.py", True),
+        ("_runtime/simd.py", True),
+        ("_ops/rows/__init__.py", False),
+        ("_ops/unique/radix.py", False),
+    ],
+)
+def test_a_kernels_cache_key_covers_what_it_imports_and_no_more(edited, recompiles, monkeypatch):
+    digest, edited, read = cpu._source_digest.__wrapped__, PACKAGE / edited, Path.read_bytes
+    before = digest(rows.__name__)
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == edited))
+    assert (digest(rows.__name__) != before) == recompiles
+
+
+def test_every_import_has_the_form_that_cache_keys_follow():
+    for path in (*PACKAGE.glob("_ops/**/*.py"), *PACKAGE.glob("_runtime/*.py")):
+        found = re.findall(r"(?m)^\s*(?:from|import) (?:jitsparse|\.)", path.read_text("utf-8"))
+        assert len(found) == len(cpu._IMPORT.findall(path.read_bytes())), path
 
 
 def test_a_disabled_jit_is_named():

@@ -6,6 +6,8 @@ import hashlib
 import inspect
 import multiprocessing
 import os
+import re
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -32,8 +34,7 @@ Out = Annotated[np.ndarray, "write"]
 #: The work, in simple operations on one element, that pays for waking one more thread.
 GRAIN = 1 << 15
 
-#: The packages from which a kernel may use the helpers and constants of another file.
-SHARED_CODE = ("_ops", "_runtime")
+_IMPORT = re.compile(rb"^from (jitsparse[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
 # Only explicit `prange` loops run in parallel.
 _IMPLICIT = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion")
@@ -149,7 +150,7 @@ class _Kernel:
         # index, which processes compiling at the same time corrupt.
         source = self.function
         clone = FunctionType(source.__code__, source.__globals__, source.__name__)
-        identity = repr((signature, parallel, _source_digest())).encode()
+        identity = repr((signature, parallel, _source_digest(source.__module__))).encode()
         clone.__qualname__ = f"{source.__name__}_{hashlib.sha256(identity).hexdigest()[:16]}"
         options = {
             "nogil": True,
@@ -215,8 +216,20 @@ def cache_folder() -> str | None:
 
 
 @functools.cache
-def _source_digest() -> str:
-    """Hash the code that kernels share. Numba notices changes to a kernel's own file only."""
-    package = Path(__file__).parents[1]
-    files = sorted(file for name in SHARED_CODE for file in (package / name).rglob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+def _source_digest(module: str) -> str:
+    """Hash a module and all that it imports from jitsparse. Numba watches only the module."""
+    sources, waiting = dict[Path, bytes](), [_source_file(module)]
+    while waiting:
+        if (file := waiting.pop()) is not None and file not in sources:
+            sources[file] = file.read_bytes()
+            for origin, names in _IMPORT.findall(sources[file]):
+                for name in re.findall(r"\w+", names.decode()):  # a module, or something within one
+                    package = origin.decode()
+                    waiting.append(_source_file(f"{package}.{name}") or _source_file(package))
+    return hashlib.sha256(b"".join(map(sources.__getitem__, sorted(sources)))).hexdigest()
+
+
+@functools.cache
+def _source_file(module: str) -> Path | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return None if file is None else Path(file)
