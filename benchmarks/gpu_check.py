@@ -24,16 +24,16 @@ SCREEN = 40  # lines
 
 #: A few tests that together launch every kernel, for the memory checkers.
 SMALL_SET = [
-    "tests/test_rows.py::test_matches_scipy",
-    "tests/test_matrix.py::test_no_entries",
-    "tests/test_matmul.py::test_every_path_of_the_kernels",
-    "tests/test_matmul.py::test_broken_tensors_raise",
-    "tests/test_layers.py::test_an_embeddings_repeated_rows_in_any_type_and_layout",
-    "tests/test_unique.py::test_each_shape_on_each_back_end",
-    "tests/test_combinations.py::test_long_combinations_with_endings_of_any_length",
-    "tests/test_combinations.py::test_streaming_and_the_dataset",
-    "tests/test_combinations.py::test_indices_that_are_no_combination",
-    "tests/test_cuda.py::test_a_column_changed_behind_torchs_back_raises_by_the_next_call",
+    "tests/ops/test_rows.py::test_matches_scipy",
+    "tests/csr/test_matrix.py::test_no_entries",
+    "tests/ops/test_matmul.py::test_every_path_of_the_kernels",
+    "tests/ops/test_matmul.py::test_broken_tensors_raise",
+    "tests/nn/test_layers.py::test_an_embeddings_repeated_rows_in_any_type_and_layout",
+    "tests/ops/test_unique.py::test_each_shape_on_each_back_end",
+    "tests/ops/test_combinations.py::test_long_combinations_with_endings_of_any_length",
+    "tests/ops/test_combinations.py::test_streaming_and_the_dataset",
+    "tests/ops/test_combinations.py::test_indices_that_are_no_combination",
+    "tests/ops/test_cuda.py::test_a_column_changed_behind_torchs_back_raises_by_the_next_call",
 ]
 #: The groups of benchmarks in gpu.py.
 GROUPS = ["loading", "batches", "unique", "combinations", "products", "training"]
@@ -60,11 +60,11 @@ def checks(emulate):
     memcheck = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", *pytest, *SMALL_SET]
     files = [
         file
-        for file in sorted(ROOT.glob("tests/test_*.py"))
+        for file in sorted(ROOT.glob("tests/**/test_*.py"))
         if re.search(r"def test_\w+\([^)]*\b(device|gpu)\b", file.read_text("utf-8"))
     ]
     if emulate:  # the test suite has run all of them on the stand-in
-        memcheck, files = [*pytest, SMALL_SET[1]], [ROOT / "tests" / "test_csr.py"]
+        memcheck, files = [*pytest, SMALL_SET[1]], [ROOT / "tests" / "csr" / "test_convert.py"]
     return [
         Step("memcheck", memcheck, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
         *(Step(file.stem, [*pytest, str(file)], {"OMP_NUM_THREADS": "2"}) for file in files),

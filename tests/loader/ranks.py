@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import jitsparse as js
-from tests.test_layers import batch, models, torch_adams
+from tests.nn.test_layers import batch, models, torch_adams
 
 
 def numbered(n):

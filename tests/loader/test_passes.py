@@ -16,8 +16,8 @@ import jitsparse as js
 from jitsparse._data import plan
 from jitsparse._data.order import Order
 from jitsparse._ops import rows as cutting
+from tests.loader.test_loader import DATASET, X, epoch, rows, shuffled
 from tests.support import ROOT, dense, random_csr
-from tests.test_loader import DATASET, X, epoch, rows, shuffled
 
 
 def test_looking_at_the_sampler_changes_nothing():

@@ -20,7 +20,7 @@ def torchrun(*arguments):
 
 
 def job(name, folder):
-    torchrun("-m", "tests.ranks", name, folder)
+    torchrun("-m", "tests.loader.ranks", name, folder)
     first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
     return {case: (first[case], second[case]) for case in first}
 
