@@ -7,7 +7,7 @@ import torch
 from jitsparse._csr.convert import as_csr
 from jitsparse._csr.deferred import DeferredMatrix
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, stack_of, trusted
-from jitsparse._ops.rows import Request, cut_one
+from jitsparse._ops.rows import Request, gather_batch
 from jitsparse._runtime.arguments import positions
 from jitsparse._runtime.interop import uncompiled
 from jitsparse._runtime.operators import is_plain
@@ -46,7 +46,7 @@ def select_rows(
     rows = positions(rows, matrix.shape[0])
     if isinstance(matrix, DeferredMatrix) or not is_plain(arrays_of(matrix).values):
         return _convert(matrix[rows].to(dtype=dtype), request.layout)
-    batch = cut_one(stack_of(matrix), rows, request)
+    batch = gather_batch(stack_of(matrix), rows, request)
     return trusted(batch) if request.layout == "matrix" else batch
 
 

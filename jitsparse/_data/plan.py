@@ -51,7 +51,7 @@ def stretches(
                     announced = min(begin + unit, stop)
                     upcoming = rows(max(begin, start), announced)
                     if readahead.is_needed(table.extents, upcoming):
-                        future = thread.submit(readahead.announce, table.extents(upcoming))
+                        future = thread.submit(readahead.prefetch, table.extents(upcoming))
                         pending.append((begin, future))
                 while pending and pending[0][0] < last:  # an early fault would read far too much
                     pending.popleft()[1].result()

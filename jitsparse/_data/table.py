@@ -95,12 +95,12 @@ class Table:
 
     def read(self, rows: np.ndarray, request: Request) -> Any:
         """Return checked `rows` as one batch, for a caller that did not know them ahead."""
-        self._announce(rows)
+        self._prefetch(rows)
         return next(self.batches(rows, len(rows), request))
 
     def samples(self, rows: np.ndarray) -> list[Sample]:
         """Return each of checked `rows` as a sample, in which a sparse row is a COO vector."""
-        self._announce(rows)
+        self._prefetch(rows)
         keys = self.keys_or_positions
         listed = frozenset(
             key for key, f in zip(keys, self.fields, strict=True) if _is_a(f, ListField)
@@ -116,9 +116,9 @@ class Table:
         """Return the address ranges in mapped files that hold checked `rows`."""
         return np.concatenate([field.extents(rows) for field in self.fields if field.is_mapped])
 
-    def _announce(self, rows: np.ndarray) -> None:
+    def _prefetch(self, rows: np.ndarray) -> None:
         if self.is_mapped:
-            readahead.announce_if_needed(self.extents, rows)
+            readahead.prefetch_if_needed(self.extents, rows)
 
     def record(self, values: Iterable[Any]) -> Any:
         return tuple(values) if self.keys is None else dict(zip(self.keys, values, strict=True))

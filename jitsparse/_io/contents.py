@@ -127,7 +127,7 @@ class Contents:
 class Growing:
     """A vector that grows in place, and widens its type when it must.
 
-    Only the `expected` elements lie in huge pages, from which batches are cut faster.
+    Only the `expected` elements lie in huge pages, from which batches are gathered faster.
     """
 
     def __init__(self, dtype: Any = None, expected: int = 0) -> None:

@@ -35,16 +35,16 @@ class Csr(NamedTuple):
     def nnz(self) -> int:
         return self.indices.shape[0]
 
-    def explain(self) -> NoReturn:
+    def raise_invalid(self) -> NoReturn:
         """Raise the error for a fault that a kernel met in a matrix that should have none."""
-        explain(self.indptr, self.indices, self.shape, trusted=True)
+        raise_invalid(self.indptr, self.indices, self.shape, trusted=True)
 
     def verify(self) -> None:
         """Check all of a matrix that should be canonical."""
         with contextlib.suppress(ValueError):
             if check_compressed(self.indptr, self.indices, self.shape):
                 return
-        self.explain()
+        self.raise_invalid()
 
 
 def shape_of(matrix: Csr) -> tuple[int, int]:
@@ -93,7 +93,7 @@ def recheck(indptr: Tensor, indices: Tensor, n_columns: int) -> None:
             check_indptr(indptr, len(indptr) - 1, len(indices))
             check_range(indices, n_columns)
         except ValueError:
-            explain(indptr, indices, (len(indptr) - 1, n_columns), trusted=True)
+            raise_invalid(indptr, indices, (len(indptr) - 1, n_columns), trusted=True)
         _checked[indices] = writes, n_columns
 
 
@@ -135,7 +135,7 @@ def sound_indptr(indptr: Tensor, indices: Tensor, trusted: bool = True) -> np.nd
     """Return `indptr` for a kernel that relies on it. Kernels check the columns themselves."""
     array = to_numpy(indptr)
     if not (len(array) and _is_sound(array, len(indices))):
-        explain(indptr, indices, (max(len(array) - 1, 0), 0), trusted)
+        raise_invalid(indptr, indices, (max(len(array) - 1, 0), 0), trusted)
     return array
 
 
@@ -192,7 +192,9 @@ def check_compressed(
     return bool(fine.index_fill_(0, indptr.long(), True).all())
 
 
-def explain(indptr: Tensor, indices: Tensor, shape: tuple[int, int], trusted: bool) -> NoReturn:
+def raise_invalid(
+    indptr: Tensor, indices: Tensor, shape: tuple[int, int], trusted: bool
+) -> NoReturn:
     """Raise the error for arrays in which a kernel met a fault.
 
     `trusted` arrays were valid once, or come from a file that should be, so the error says which.

@@ -11,7 +11,7 @@ from jitsparse._runtime.interop import lender_of
 class Addresses:
     """The addresses of some tensors, which `share_memory_` may move between any two batches.
 
-    Asking a thousand tensors takes longer than cutting a batch. Memory that NumPy has lent is
+    Asking a thousand tensors takes longer than gathering a batch. Memory that NumPy has lent is
     therefore held on to, so that its address stays safe to read until the next `refresh`.
     """
 

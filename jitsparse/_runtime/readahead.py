@@ -1,7 +1,7 @@
 """Telling the system which bytes of mapped files are about to be read.
 
-Unannounced, each page fault reads hundreds of kilobytes around it and waits for them. Announced
-ranges are read exactly, many at a time. An announcement costs a system call even if its bytes are
+Left alone, each page fault reads hundreds of kilobytes around it and waits for them. Prefetched
+ranges are read exactly, many at a time. A prefetch costs a system call even if its bytes are
 cached, which is more than copying a row, so `is_needed` first looks for signs of disk reads.
 """
 
@@ -20,32 +20,32 @@ Extents = Callable[[np.ndarray], np.ndarray]
 AVAILABLE = hasattr(mmap, "MADV_WILLNEED")
 LONGEST = 512 << 10  # bytes in one call: Linux ignores what exceeds the disk's largest request
 SAMPLE = 8  # rows
-PATIENCE = 4  # checks that must find the disk idle before announcements stop
+PATIENCE = 4  # checks that must find the disk idle before prefetching stops
 
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 _reads, _idle = -1, PATIENCE
 
 
-def announce(extents: np.ndarray) -> None:
+def prefetch(extents: np.ndarray) -> None:
     """Start reading the address ranges in the rows of `extents`. It releases the GIL."""
-    _announce(extents[np.argsort(extents[:, 0])], mmap.PAGESIZE, mmap.MADV_WILLNEED)
+    _prefetch(extents[np.argsort(extents[:, 0])], mmap.PAGESIZE, mmap.MADV_WILLNEED)
 
 
-def announce_if_needed(extents_of: Extents, rows: np.ndarray) -> None:
-    """Announce rows that are about to be read, so that the disk fetches them all at once."""
+def prefetch_if_needed(extents_of: Extents, rows: np.ndarray) -> None:
+    """Prefetch rows that are about to be read, so that the disk fetches them all at once."""
     if is_needed(extents_of, rows):
-        announce(extents_of(rows))
+        prefetch(extents_of(rows))
 
 
 def is_needed(extents_of: Extents, rows: np.ndarray) -> bool:
-    """Announce a few of `rows`, and tell whether this process has lately read from a disk."""
+    """Prefetch a few of `rows`, and tell whether this process has lately read from a disk."""
     global _reads, _idle
     if not AVAILABLE:
         return False
     if _reads < 0:
         _reads = _count_reads()
-    announce(extents_of(rows[:: max(len(rows) // SAMPLE, 1)].copy()))
+    prefetch(extents_of(rows[:: max(len(rows) // SAMPLE, 1)].copy()))
     before, _reads = _reads, _count_reads()
     _idle = _idle + 1 if _reads == before else 0
     return _idle < PATIENCE
@@ -60,7 +60,7 @@ def _count_reads() -> int:
 
 
 @kernel
-def _announce(extents: In, page: int, advice: int) -> None:
+def _prefetch(extents: In, page: int, advice: int) -> None:
     """Advise on extents in ascending order, joining those whose pages touch."""
     i = 0
     while i < len(extents):

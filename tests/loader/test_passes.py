@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Distribute
 import jitsparse as js
 from jitsparse._data import plan
 from jitsparse._data.order import Order
-from jitsparse._ops import rows as cutting
+from jitsparse._ops import rows as gathering
 from tests.loader.test_loader import DATASET, X, epoch, rows, shuffled
 from tests.support import ROOT, dense, random_csr
 
@@ -190,7 +190,7 @@ def test_any_options_give_the_same_batches_with_workers_and_after_a_resume(
     seed, tmp_path, monkeypatch
 ):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(cutting, "GROUP_BYTES", int(rng.choice([1, 5000, 10**6])))
+    monkeypatch.setattr(gathering, "GROUP_BYTES", int(rng.choice([1, 5000, 10**6])))
     monkeypatch.setattr(plan, "STRETCH_BYTES", int(rng.choice([1, 5000, 10**6])))
     dataset, shown = random_dataset(rng, tmp_path)
     ranks = int(rng.integers(1, 4))
@@ -229,7 +229,7 @@ def test_any_options_give_the_same_batches_with_workers_and_after_a_resume(
 
 @pytest.mark.parametrize("layout", ["coo", "csr", "dense"])
 def test_groups_of_batches_match_scipy(layout, device, threads, monkeypatch):
-    monkeypatch.setattr(cutting, "GROUP_BYTES", 9000)
+    monkeypatch.setattr(gathering, "GROUP_BYTES", 9000)
     wide = X.copy()
     wide.indptr, wide.indices = wide.indptr.astype(np.int64), wide.indices.astype(np.int64)
     sources = X, wide, X[:0], X.astype(np.float64), X
@@ -267,7 +267,7 @@ def test_arrays_may_move_to_shared_memory_within_a_pass():
     sources = [torch.tensor(X.toarray()).to_sparse_csr(), X.tocoo()]
     members = [js.SparseDataset(x, torch.arange(50)) for x in sources]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "GROUP_BYTES", 1)
+        patch.setattr(gathering, "GROUP_BYTES", 1)
         batches = iter(js.SparseLoader(ConcatDataset(members), 8, shuffle=True))
         seen = rows([next(batches)])
         for matrix, labels in (member.fields for member in members):

@@ -57,7 +57,7 @@ def test_a_resident_batch_is_one_launch_for_each_field(layout, log, monkeypatch)
     batches = list(loader)
     assert log.names("wait") == []
     assert len(log.names("upload")) == 2  # for the epoch: the matrix's spans and the labels' rows
-    kernel = "spread_rows" if layout == "dense" else "copy_rows"
+    kernel = "densify_rows" if layout == "dense" else "copy_rows"
     assert log.names("launch", "op") == [kernel, "index_select"] * 7
     check(batches)
 

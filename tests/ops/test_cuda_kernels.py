@@ -107,7 +107,7 @@ def test_sampled_products_load_vectors_as_a_team(compile_as_cupy):
 
 @pytest.mark.parametrize("target", ["uint8", "uint16", "uint32", "uint64"])
 def test_negative_floats_wrap_instead_of_saturating(target, compile_as_cupy):
-    ptx = compile_as_cupy("rows", [f"spread_rows<int32, float32, {target}>"])
+    ptx = compile_as_cupy("rows", [f"densify_rows<int32, float32, {target}>"])
     assert "cvt.rzi.ftz.s64.f32" in ptx
 
 

@@ -1,4 +1,4 @@
-"""Mapped files: what they hold on to, how they travel, and how their reads are announced."""
+"""Mapped files: what they hold on to, how they travel, and how their reads are prefetched."""
 
 import mmap
 import pickle
@@ -86,17 +86,17 @@ def test_a_system_that_refuses_copy_on_write_gets_a_read_only_map(mapped, tmp_pa
 
 
 @pytest.fixture
-def announced(monkeypatch):
-    """Pretend that the disk is busy, and collect the addresses that are announced."""
+def prefetched(monkeypatch):
+    """Pretend that the disk is busy, and collect the addresses that are prefetched."""
     addresses, reads = set(), iter(range(10**9))
-    announce = readahead.announce
+    prefetch = readahead.prefetch
 
     def note(extents):
         addresses.update(a for start, stop in extents.tolist() for a in range(start, stop))
-        announce(extents)
+        prefetch(extents)
 
     monkeypatch.setattr(readahead, "_count_reads", lambda: next(reads))
-    monkeypatch.setattr(readahead, "announce", note)
+    monkeypatch.setattr(readahead, "prefetch", note)
     return addresses
 
 
@@ -113,32 +113,34 @@ def bytes_of(dataset, rows):
 
 
 @pytest.mark.skipif(not hasattr(mmap, "MADV_WILLNEED"), reason="needs madvise")
-class TestAnnouncing:
+class TestPrefetching:
     @pytest.mark.parametrize("options", [{}, {"block_size": 4, "buffer_size": 30}])
-    def test_each_row_is_announced_before_it_is_read(self, options, mapped, announced, monkeypatch):
+    def test_each_row_is_prefetched_before_it_is_read(
+        self, options, mapped, prefetched, monkeypatch
+    ):
         monkeypatch.setattr(plan, "STRETCH_BYTES", 1)
         joined = ConcatDataset([mapped, js.SparseDataset(X, -np.ones(500, int))])
         for step, (_, y) in enumerate(js.SparseLoader(joined, 20, True, seed=0, **options)):
-            assert bytes_of(mapped, y[y >= 0].tolist() or [0]) <= announced or (y < 0).all()
-            assert step or len(announced) < len(bytes_of(mapped, range(500))) / 4
-        assert announced == bytes_of(mapped, range(500))
+            assert bytes_of(mapped, y[y >= 0].tolist() or [0]) <= prefetched or (y < 0).all()
+            assert step or len(prefetched) < len(bytes_of(mapped, range(500))) / 4
+        assert prefetched == bytes_of(mapped, range(500))
 
-    def test_rows_that_are_not_known_ahead(self, mapped, announced):
+    def test_rows_that_are_not_known_ahead(self, mapped, prefetched):
         next(iter(DataLoader(mapped, 30)))
-        assert announced == bytes_of(mapped, range(30))
+        assert prefetched == bytes_of(mapped, range(30))
 
-    def test_only_a_sample_is_announced_while_the_disk_is_idle(
-        self, mapped, announced, monkeypatch
+    def test_only_a_sample_is_prefetched_while_the_disk_is_idle(
+        self, mapped, prefetched, monkeypatch
     ):
         monkeypatch.setattr(readahead, "_count_reads", lambda: 0)
         monkeypatch.setattr(readahead, "_reads", 0)
         monkeypatch.setattr(readahead, "_idle", readahead.PATIENCE)
         list(js.SparseLoader(mapped, 100, shuffle=True))
-        assert 0 < len(announced) < len(bytes_of(mapped, range(500))) / 10
+        assert 0 < len(prefetched) < len(bytes_of(mapped, range(500))) / 10
 
 
-def test_a_system_without_announcements(mapped, announced, monkeypatch):
+def test_a_system_without_prefetching(mapped, prefetched, monkeypatch):
     monkeypatch.setattr(readahead, "AVAILABLE", False)
     batches = [dense(x) for x, _ in DataLoader(mapped, 64)]
     assert_array_equal(np.vstack(batches), X.toarray())
-    assert not announced
+    assert not prefetched

@@ -9,8 +9,8 @@ import torch
 
 from jitsparse._csr import trusted
 from jitsparse._data.fields.base import Field, Promotion
-from jitsparse._ops.columns.mapped import ColumnMap, cut_mapped
-from jitsparse._ops.rows import Request, cut
+from jitsparse._ops.columns.remap import ColumnMap, gather_remapped
+from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
@@ -78,9 +78,9 @@ class SparseField(Field):
 
     def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
         if self.sources is None:
-            cuts: Iterator[Any] = cut(self.stack, rows, size, request, pinned)
+            cuts: Iterator[Any] = gather_rows(self.stack, rows, size, request, pinned)
         else:
-            cuts = cut_mapped(self.stack, self._columns, rows, size, request)
+            cuts = gather_remapped(self.stack, self._columns, rows, size, request)
         return map(trusted, cuts) if request.layout == "matrix" else cuts
 
     def extents(self, rows: np.ndarray) -> np.ndarray:

@@ -61,7 +61,7 @@ def _take(matrix: Csr, indptr: np.ndarray, choice: Choice) -> tuple[np.ndarray, 
         parts_for(2 * nnz), indptr, *source, *tables, places, kept, starts, stops, lengths, fault
     )
     if fault[0]:
-        matrix.explain()
+        matrix.raise_invalid()
     _, indices, values = _packed(choice, places, kept, starts, stops, lengths, result_index(matrix))
     return lengths, indices, values.view(DTYPES[matrix.values.dtype])
 
@@ -81,7 +81,14 @@ def gather_columns(
         out = memory.empty((len(rows), choice.width), dtype)
         options = len(choice.places) >= MOSTLY * choice.n_columns, out.nbytes >= memory.LARGE
         launch(
-            _spread_spans, 2 * nnz + out.size // 4, stack, spans, shifts, *tables[:2], *options, out
+            _densify_spans,
+            2 * nnz + out.size // 4,
+            stack,
+            spans,
+            shifts,
+            *tables[:2],
+            *options,
+            out,
         )
         return to_torch(out)
     places, kept = memory.empty((nnz,), SIGNED[tables.first.itemsize]), memory.empty((nnz,), dtype)
@@ -200,7 +207,7 @@ def _filter_spans(
 
 
 @kernel
-def _spread_spans(
+def _densify_spans(
     parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
     shifts: In, is_chosen: In, first: In, keeps_most: bool, streams: bool, out: Out,
 ) -> None:  # fmt: skip

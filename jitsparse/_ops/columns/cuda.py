@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.columns.choice import Choice
-from jitsparse._ops.rows import Request, cut
+from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import MEMBER, Stack
 from jitsparse._ops.structure import Csr, compress, expand
 from jitsparse._runtime.cuda import check_sortable, upload
@@ -52,7 +52,7 @@ def gather_columns(
     dtype: torch.dtype,
 ) -> Csr:  # fmt: skip
     """Gather rows of a stack, and choose among their columns, numbered from each member's shift."""
-    batch: Any = next(cut(stack, rows, len(rows), Request("matrix", dtype)))
+    batch: Any = next(gather_rows(stack, rows, len(rows), Request("matrix", dtype)))
     by_row = upload(to_torch(shifts[stack.measure(rows)[:-1, MEMBER]]), stack.device)
     columns = batch.indices + by_row[expand(batch.indptr, batch.nnz)]
     return take_columns(batch._replace(indices=columns), choice)

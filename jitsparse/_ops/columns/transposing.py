@@ -26,7 +26,7 @@ def transpose(matrix: Csr) -> Csr:
     if not _transpose(
         indptr, to_numpy(matrix.indices), as_words(source), offsets, rows, as_words(values)
     ):
-        matrix.explain()
+        matrix.raise_invalid()
     return Csr(to_torch(offsets), to_torch(rows), to_torch(values), n_rows)
 
 
@@ -64,7 +64,7 @@ def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tens
     )
     count = _group(bounds, to_numpy(indices), n_columns, items, columns, offsets, rows, order)
     if count < 0:
-        structure.explain(indptr, indices, (len(bounds) - 1, n_columns), trusted=False)
+        structure.raise_invalid(indptr, indices, (len(bounds) - 1, n_columns), trusted=False)
     return tuple(map(to_torch, (columns[:count], offsets[: count + 1], rows, order)))
 
 

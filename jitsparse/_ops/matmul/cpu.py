@@ -60,7 +60,7 @@ def _compact(pattern: Pattern) -> tuple[Tensor, Pattern]:
     """Return the columns that have entries, and the pattern without the others."""
     columns, indices = unique(pattern.indices, return_inverse=True)
     if len(columns) and not (columns[0] >= 0 and columns[-1] < pattern.shape[1]):
-        pattern.explain()
+        pattern.raise_invalid()
     structure.sound_indptr(pattern.indptr, pattern.indices, pattern.trusted)
     shape = pattern.shape[0], len(columns)
     return columns.long(), Pattern(pattern.indptr, indices.to(pattern.indices.dtype), shape, False)
@@ -122,7 +122,7 @@ def _run(function: Callable, parts: int, pattern: Pattern, *arrays: np.ndarray) 
     fault = np.zeros(1, bool)
     function(parts, indptr, to_numpy(pattern.indices), fault, *arrays)
     if fault[0]:
-        pattern.explain()
+        pattern.raise_invalid()
 
 
 @helper

@@ -59,7 +59,7 @@ def _check(pattern: Pattern) -> None:
         threads = max(len(pattern.indptr), len(pattern.indices))
         kernels.launch("find_fault", threads, *_describe(pattern), fault)
         if fault.item():
-            pattern.explain()
+            pattern.raise_invalid()
 
 
 def _product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:

@@ -21,9 +21,9 @@ class Pattern(NamedTuple):
     shape: tuple[int, int]
     trusted: bool
 
-    def explain(self) -> NoReturn:
+    def raise_invalid(self) -> NoReturn:
         """Raise the error for a fault that a kernel met."""
-        structure.explain(*self)
+        structure.raise_invalid(*self)
 
     def transposed(self) -> tuple["Pattern", Tensor]:
         """Return the transposed structure, and for each of its entries the entry here.

@@ -33,7 +33,7 @@ def pad(matrix: Csr, length: int, keys: Tensor | None) -> tuple[Tensor, Tensor, 
         parts = parts_for(2 * columns.size + 8 * matrix.nnz)
         _pad_sorted(parts, *source, as_words(to_numpy(keys)), CODES[keys.dtype], longest, *out)
     if fault[0]:
-        matrix.explain()
+        matrix.raise_invalid()
     return to_torch(values), to_torch(columns), to_torch(mask)
 
 

@@ -1,4 +1,4 @@
-"""Cutting batches of rows out of CSR matrices, in any layout."""
+"""Gathering batches of rows from CSR matrices, in any layout."""
 
 import bisect
 import itertools
@@ -49,10 +49,10 @@ class Request(NamedTuple):
         )
 
 
-def cut(
+def gather_rows(
     stack: Stack, rows: np.ndarray, size: int, request: Request, pinned: bool = False
 ) -> Iterator[Tensor | Csr]:
-    """Yield `rows` in batches of `size`, cut a group at a time. No rows make one empty batch."""
+    """Yield `rows` in batches of `size`, several at a time. No rows make one empty batch."""
     spans, count = stack.measure(rows), len(rows)
     size, dtype = max(min(size, count), 1), stack.dtype(request.dtype)
     bounds = [*range(0, max(count, 1), size), count]
@@ -79,11 +79,11 @@ def cut(
         first = last
 
 
-def cut_one(stack: Stack, rows: np.ndarray, request: Request) -> Any:
+def gather_batch(stack: Stack, rows: np.ndarray, request: Request) -> Any:
     """Return `rows` as one batch, for a caller that did not know them ahead."""
     if stack.is_mapped:
-        readahead.announce_if_needed(stack.extents, rows)
-    return next(cut(stack, rows, len(rows), request))
+        readahead.prefetch_if_needed(stack.extents, rows)
+    return next(gather_rows(stack, rows, len(rows), request))
 
 
 def in_layout(matrix: Csr, layout: str) -> Any:
@@ -95,7 +95,7 @@ def in_layout(matrix: Csr, layout: str) -> Any:
         return torch.sparse_csr_tensor(*matrix[:3], matrix.shape, **options)
     if layout in ("dense", "coo") and matrix.values.is_cuda:
         return cuda.to_dense(matrix, ADVICE) if layout == "dense" else cuda.to_coo(matrix)
-    return cut_one(Stack([matrix]), np.arange(matrix.shape[0]), Request(layout))
+    return gather_batch(Stack([matrix]), np.arange(matrix.shape[0]), Request(layout))
 
 
 class _Group(NamedTuple):
@@ -113,9 +113,9 @@ class _Group(NamedTuple):
         shape = len(self.spans) - 1, self.stack.n_columns
         out, zeroed = self.allocator.recycled(shape, self.dtype, ADVICE)
         if self.plan is None:
-            cpu.spread(self.stack, self.spans, out, zeroed)
+            cpu.densify(self.stack, self.spans, out, zeroed)
         else:
-            self.plan.spread(as_result(out))
+            self.plan.densify(as_result(out))
         for first in range(0, max(len(out), 1), self.size):
             yield as_result(out[first : first + self.size])
 

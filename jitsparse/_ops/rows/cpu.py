@@ -55,14 +55,14 @@ def copy(stack: Stack, spans: np.ndarray, size: int, indices: Block, values: Blo
     launch(_stream_rows if large else _copy_rows, 4 * nnz, stack, spans, *outputs)
 
 
-def spread(stack: Stack, spans: np.ndarray, block: Block, zeroed: bool) -> None:
+def densify(stack: Stack, spans: np.ndarray, block: Block, zeroed: bool) -> None:
     """Write dense rows into `block`, which already holds zeros if `zeroed`."""
     out = writable(block)
     work = 4 * int(spans[-1, OFFSET] - spans[0, OFFSET]) + out.size // 4
     if out.nbytes >= memory.LARGE and not zeroed and out[0].nbytes <= CACHED_ROW:
         launch(_stream_dense_rows, work, stack, spans, out)
     else:
-        launch(_spread_rows, work, stack, spans, out, not zeroed)
+        launch(_densify_rows, work, stack, spans, out, not zeroed)
 
 
 def indptrs(spans: np.ndarray, size: int, dtype: torch.dtype) -> np.ndarray:
@@ -78,7 +78,7 @@ def launch(function: Callable, work: int, stack: Stack, spans: np.ndarray, *out:
     for kind, (index, value) in enumerate(stack.kinds):
         function(parts, members, spans, kind, _TYPES[index], _TYPES[value], fault, *out)
     if fault[0] >= 0:
-        stack.explain(fault[0])
+        stack.raise_invalid(fault[0])
 
 
 @kernel
@@ -216,7 +216,7 @@ def _stream_rows(
 
 
 @helper
-def _spread_row(
+def _densify_row(
     members: np.ndarray, spans: np.ndarray, i: int, types: tuple, out: np.ndarray, offset: int,
     clear: int,
 ) -> bool:  # fmt: skip
@@ -237,7 +237,7 @@ def _spread_row(
 
 
 @kernel
-def _spread_rows(
+def _densify_rows(
     parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
     out: Out, clear: bool,
 ) -> None:  # fmt: skip
@@ -249,7 +249,7 @@ def _spread_rows(
         for i in range(first, last):
             if _member(members, spans, i, KIND) != kind:
                 continue
-            if not _spread_row(members, spans, i, types, out, i * width, clear * width):
+            if not _densify_row(members, spans, i, types, out, i * width, clear * width):
                 fault[0] = spans[i, MEMBER]
 
 
@@ -266,7 +266,7 @@ def _stream_dense_rows(
         for i in range(first, last):
             if _member(members, spans, i, KIND) != kind:
                 continue
-            if not _spread_row(members, spans, i, types, row, 0, width):
+            if not _densify_row(members, spans, i, types, row, 0, width):
                 fault[0] = spans[i, MEMBER]
             stream_run(row, 1, out, i * width, width, row)
         fence()

@@ -48,9 +48,9 @@ class Plan(NamedTuple):
         self._launch("copy_rows", size, coordinates, indptrs, indices, values)
         return indptrs
 
-    def spread(self, out: Tensor) -> None:
+    def densify(self, out: Tensor) -> None:
         """Write dense rows."""
-        self._launch("spread_rows", out.shape[1], out)
+        self._launch("densify_rows", out.shape[1], out)
 
     def _launch(self, name: str, *rest: Tensor | int) -> None:
         count = len(self.spans) - 1
@@ -64,7 +64,7 @@ def to_dense(matrix: Csr, advice: str) -> Tensor:
     out = memory.empty_on(values.device, matrix.shape, values.dtype, advice)
     word = SIGNED[values.itemsize]
     arguments = indptr, indices, values.view(word), *matrix.shape, matrix.nnz, out.view(word)
-    kernels.launch("spread_matrix", len(out) * cuda.BLOCK, *arguments)
+    kernels.launch("densify_matrix", len(out) * cuda.BLOCK, *arguments)
     return out
 
 

@@ -12,7 +12,7 @@ struct Row {
 
   // Writes zeros and then the entries. All threads of the block must call it.
   template <typename OutValue>
-  __device__ void spread(OutValue* out, int64 n_columns, Alarm* alarm) const {
+  __device__ void densify(OutValue* out, int64 n_columns, Alarm* alarm) const {
     FOR_EACH_IN_BLOCK(column, n_columns) out[column] = OutValue();
     __syncthreads();
     FOR_EACH_IN_BLOCK(i, length) {
@@ -60,24 +60,24 @@ __global__ void copy_rows(const int64* spans, const int64* members, int64 count,
 }
 
 template <typename Index, typename Value, typename OutValue>
-__global__ void spread_rows(const int64* spans, const int64* members, int64 count, int64 kind,
+__global__ void densify_rows(const int64* spans, const int64* members, int64 count, int64 kind,
                             const Index* index_type, const Value* value_type, int64 n_columns,
                             OutValue* out, Alarm* alarm) {
   FOR_EACH_BLOCK(row, count) {
     const int64 *span = spans + row * SPAN, *facts = members + span[MEMBER] * FACTS;
     if (facts[KIND] != kind) continue;
-    row_at<Index, Value>(span, facts).spread(out + row * n_columns, n_columns, alarm);
+    row_at<Index, Value>(span, facts).densify(out + row * n_columns, n_columns, alarm);
   }
 }
 
 // Spreads all rows of one matrix, which needs no tables from the host.
 template <typename Offset, typename Index, typename Key>
-__global__ void spread_matrix(const Offset* indptr, const Index* indices, const Key* values,
+__global__ void densify_matrix(const Offset* indptr, const Index* indices, const Key* values,
                               int64 n_rows, int64 n_columns, int64 nnz, Key* out, Alarm* alarm) {
   FOR_EACH_BLOCK(row, n_rows) {
     int64 start = indptr[row], stop = indptr[row + 1];
     if (start < 0 || stop < start || stop > nnz) *alarm = 1, start = stop = 0;
     const Row<Index, Key> source{indices + start, values + start, stop - start, n_columns};
-    source.spread(out + row * n_columns, n_columns, alarm);
+    source.densify(out + row * n_columns, n_columns, alarm);
   }
 }

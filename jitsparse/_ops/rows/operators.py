@@ -1,4 +1,4 @@
-"""The operators behind `A[rows]` and `A.to_dense()`. The loader calls `cut` itself."""
+"""The operators behind `A[rows]` and `A.to_dense()`. The loader calls `gather_rows` itself."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jitsparse._ops import rearranging
 from jitsparse._ops.rearranging import Arrays
-from jitsparse._ops.rows import Request, cut_one, in_layout
+from jitsparse._ops.rows import Request, gather_batch, in_layout
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.sums import row_indices
 from jitsparse._runtime.arguments import positions
@@ -25,7 +25,7 @@ def take_rows(
 ) -> Arrays:
     """Return the matrix of the rows that numbers or a mask name."""
     matrix = rearranging.plain(indptr, indices, values, n_columns)
-    taken = cut_one(Stack([matrix]), positions(rows, matrix.shape[0]), Request("matrix"))
+    taken = gather_batch(Stack([matrix]), positions(rows, matrix.shape[0]), Request("matrix"))
     return rearranging.as_arrays(taken, matrix)
 
 

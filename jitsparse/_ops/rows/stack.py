@@ -77,7 +77,7 @@ class Stack:
             self._indptrs.refresh(), self._indices.refresh()
         indptrs, parts = self._indptrs.current(), parts_for(16 * len(rows))
         if (faulty := _measure(parts, self._members, self._starts, indptrs, rows, spans)) >= 0:
-            self.explain(faulty)
+            self.raise_invalid(faulty)
         return spans
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
@@ -90,9 +90,9 @@ class Stack:
         first = members[:, [INDICES, VALUES]] + spans[:, START, None] * sizes
         return np.stack([first, first + lengths * sizes], 2).reshape(-1, 2)
 
-    def explain(self, member: int) -> NoReturn:
+    def raise_invalid(self, member: int) -> NoReturn:
         """Raise the error for a fault that a kernel met in a member."""
-        self.matrices[member].explain()
+        self.matrices[member].raise_invalid()
 
 
 @kernel

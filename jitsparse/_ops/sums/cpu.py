@@ -26,7 +26,7 @@ def sum_columns(matrix: Csr, dtype: torch.dtype) -> Tensor:
     sums, fault = np.zeros((parts, matrix.n_columns), DTYPES[dtype]), np.zeros(1, bool)
     _sum_columns(parts, to_numpy(matrix.indices), _addends(matrix.values, dtype), sums, fault)
     if fault[0]:
-        matrix.explain()
+        matrix.raise_invalid()
     return to_torch(sums.sum(0))
 
 

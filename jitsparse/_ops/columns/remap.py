@@ -1,4 +1,4 @@
-"""Cutting batches out of a stack whose members' columns are chosen, reordered or lined up."""
+"""Gathering batches from a stack whose members' columns are chosen, reordered or lined up."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -40,7 +40,7 @@ class ColumnMap:
         self.choice.is_ascending = is_ascending
 
 
-def cut_mapped(
+def gather_remapped(
     stack: Stack, columns: ColumnMap, rows: np.ndarray, size: int, request: Request
 ) -> Iterator[Any]:
     """Yield `rows` in batches of `size`, with columns mapped. No rows make one empty batch."""
