@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint bench gpu-check wheel conda
+.PHONY: demo test test-slow lint bench gpu-check wheel conda
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(if $(DATA),"$(DATA)") $(if $(LABELS),--labels "$(LABELS)")
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Whatever starts from an empty cache, runs a compiler of its own, or trains a model.
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

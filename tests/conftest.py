@@ -1,3 +1,8 @@
+import os
+
+# Threads that spin while they wait would starve the other test process.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

@@ -34,6 +34,7 @@ def test_each_machine_has_a_file_of_its_own(tmp_path, monkeypatch):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_missing_peer_is_skipped_and_named():
     code = (
         "import sys; sys.modules.update(polars=None, fastremap=None, pandas=None)\n"
@@ -51,6 +52,7 @@ def test_the_manual_shows_the_saved_results_and_no_targets():
     assert not re.search("(?i)target|missed", text)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_goes_on_past_failures_and_hangs(tmp_path, monkeypatch, capsys):
     def step(name, code):
         return gpu_check.Step(name, [sys.executable, "-c", code], {})

@@ -26,6 +26,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", CODE)
+@pytest.mark.slow
 def test_the_code_on_each_page_runs(page):
     if ".svm" in CODE[page]:
         pytest.importorskip("sklearn")

@@ -15,6 +15,7 @@ def accuracy(printed):
 @pytest.mark.parametrize(
     ("name", "least"), [("agaricus.train.svm", 0.99), ("pbmc68k_reduced_oldformat.h5ad", 0.6)]
 )
+@pytest.mark.slow
 def test_demo(name, least):
     for module in "tqdm", "sklearn", "h5py":
         pytest.importorskip(module)
@@ -24,6 +25,7 @@ def test_demo(name, least):
 
 
 @needs_data
+@pytest.mark.slow
 def test_hashed_text_learns_banking77():
     pytest.importorskip("sklearn")
     files = DATA / "banking77" / "train.csv", DATA / "banking77" / "test.csv"
@@ -32,6 +34,7 @@ def test_hashed_text_learns_banking77():
 
 @needs_data
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_single_cell(tmp_path):
     anndata = pytest.importorskip("anndata")
     cells = anndata.read_h5ad(DATA / "pbmc68k_reduced_oldformat.h5ad").raw.to_adata()
@@ -45,11 +48,13 @@ def test_single_cell(tmp_path):
     assert accuracy(printed) == round((obs.predicted == obs.bulk_labels).mean(), 3) >= 0.7
 
 
+@pytest.mark.slow
 def test_the_recommender_beats_popularity():
     model, popularity = map(float, re.findall(r": ([\d.]+)", run("examples/recommender.py")))
     assert model > 1.5 * popularity > 0
 
 
+@pytest.mark.slow
 def test_tokenizer():
     hub = pytest.importorskip("huggingface_hub")
     try:
@@ -67,6 +72,7 @@ def test_info(capsys):
     assert capsys.readouterr().out == printed
 
 
+@pytest.mark.slow
 def test_warmup_fills_an_empty_cache_with_every_kernel(tmp_path):
     code = """
         import gc

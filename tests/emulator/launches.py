@@ -7,12 +7,12 @@ argument is copied to a block of exactly its size.
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,10 +20,13 @@ from torch import Tensor
 
 from jitsparse._runtime import cuda
 from tests.emulator.device import Stream, log
+from tests.support import ROOT
 
 COMPILER = shutil.which("g++")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
 SANITIZING = "libasan" in os.environ.get("LD_PRELOAD", "")
+HEADER = Path(__file__).with_name("host.hpp")
+CACHE = ROOT / "build" / "stand-in"  # the libraries, named by all that goes into them
 VECTOR = 32  # bytes; the copies keep their place within the widest one
 
 
@@ -93,13 +96,17 @@ def _build(code, options, name, count):
     extern "C" void run(unsigned blocks, const int64* words) {{
       run_grid(blocks, words, [] {{ {call}; }});
     }}"""
-    flags = [*options, "-O1", "-include", Path(__file__).with_name("host.hpp")]
-    with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/kernel.so"
-        flags += [*SANITIZERS * SANITIZING, "-shared", "-fPIC", "-xc++", "-", "-o", library]
-        plain = os.environ | {"LD_PRELOAD": ""}
-        subprocess.run([COMPILER, *flags], input=code + driver, text=True, check=True, env=plain)
-        return ctypes.CDLL(library).run
+    flags = [*options, "-O1", *SANITIZERS * SANITIZING, "-shared", "-fPIC", "-xc++", "-"]
+    source = HEADER.read_text() + code + driver
+    library = CACHE / f"{hashlib.sha256(repr((flags, source)).encode()).hexdigest()[:32]}.so"
+    if not library.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        own, plain = library.with_suffix(f".{os.getpid()}"), os.environ | {"LD_PRELOAD": ""}
+        subprocess.run(
+            [COMPILER, *flags, "-o", own], input=source, text=True, check=True, env=plain
+        )
+        own.replace(library)
+    return ctypes.CDLL(library).run
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""One rank of the job in test_distributed.py. It writes down the rows of each epoch's batches."""
+"""One rank of the jobs in test_distributed.py. It writes down the rows of each epoch's batches."""
 
 import json
 import sys
@@ -82,14 +82,14 @@ def with_seedable_sampler():
             seen[epoch].append(y.tolist())
             torch.rand(1)
             if len(seen[epoch]) == 2:
-                accelerator.save_state(Path(sys.argv[2], str(epoch)))
+                accelerator.save_state(Path(sys.argv[1], str(epoch)))
     yield "unbroken", seen
 
     resumed = []
     for epoch in range(2):
         torch.manual_seed(99)
         loader = make()
-        accelerator.load_state(Path(sys.argv[2], str(epoch)))
+        accelerator.load_state(Path(sys.argv[1], str(epoch)))
         if epoch:
             loader.set_epoch(epoch)
         resumed.append([y.tolist() for _, y in accelerator.skip_first_batches(loader, 2)])
@@ -136,8 +136,10 @@ def with_lightning():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    torch.manual_seed(dist.get_rank())
-    seen = dict(globals()[sys.argv[1]]())
-    Path(sys.argv[2], f"{dist.get_rank()}.json").write_text(json.dumps(seen))
+    seen = {}
+    for name in sys.argv[2:]:
+        torch.manual_seed(dist.get_rank())
+        seen[name] = dict(globals()[name]())
+    Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(seen))
     dist.barrier()
     dist.destroy_process_group()

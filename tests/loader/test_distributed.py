@@ -1,3 +1,4 @@
+import importlib.util
 import itertools
 import json
 import socket
@@ -19,10 +20,28 @@ def torchrun(*arguments):
     return run("-m", "torch.distributed.run", *options, *arguments, GLOO_SOCKET_IFNAME=loopback)
 
 
-def job(name, folder):
-    torchrun("-m", "tests.loader.ranks", name, folder)
+JOBS = {
+    "plain": "torch",
+    "with_sparse_gradients": "torch",
+    "with_lightning": "lightning",
+    "with_accelerate": "accelerate",
+    "with_seedable_sampler": "accelerate",
+}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Run all jobs in one launch. Return a function that gives one job's cases, for both ranks."""
+    folder = tmp_path_factory.mktemp("ranks")
+    names = [name for name, package in JOBS.items() if importlib.util.find_spec(package)]
+    torchrun("-m", "tests.loader.ranks", folder, *names)
     first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
-    return {case: (first[case], second[case]) for case in first}
+
+    def cases(name):
+        pytest.importorskip(JOBS[name])
+        return {case: (first[name][case], second[name][case]) for case in first[name]}
+
+    return cases
 
 
 def check_sharded_once(case, ranks, n_rows=96, n_batches=6):
@@ -32,8 +51,8 @@ def check_sharded_once(case, ranks, n_rows=96, n_batches=6):
     assert len(ranks[0]) == 1 or ranks[0][0] != ranks[0][1], case
 
 
-def test_ranks_get_equal_and_disjoint_shares(tmp_path):
-    cases = job("plain", tmp_path)
+def test_ranks_get_equal_and_disjoint_shares(job):
+    cases = job("plain")
     check_sharded_once("large", cases.pop("large"), 50_000, 25)
     first, second = np.array(cases.pop("weights"))
     assert first.shape == second.shape == (2, 6, 8)
@@ -45,9 +64,8 @@ def test_ranks_get_equal_and_disjoint_shares(tmp_path):
 
 
 @pytest.mark.parametrize(("framework", "count"), [("accelerate", 2), ("lightning", 6)])
-def test_frameworks_shard_once(framework, count, tmp_path):
-    pytest.importorskip(framework)
-    cases = job(f"with_{framework}", tmp_path)
+def test_frameworks_shard_once(framework, count, job):
+    cases = job(f"with_{framework}")
     assert len(cases) == count
     for case, ranks in cases.items():
         check_sharded_once(case, ranks)
@@ -55,18 +73,18 @@ def test_frameworks_shard_once(framework, count, tmp_path):
             assert (np.diff(np.reshape(ranks, (-1, 2))) == 1).all(), case
 
 
-def test_accelerates_seedable_sampler_shards_once_and_resumes(tmp_path):
-    pytest.importorskip("accelerate")
-    cases = job("with_seedable_sampler", tmp_path)
+def test_accelerates_seedable_sampler_shards_once_and_resumes(job):
+    cases = job("with_seedable_sampler")
     check_sharded_once("seedable", cases["unbroken"])
     for epochs, resumed in zip(cases["unbroken"], cases["resumed"], strict=True):
         assert resumed == [epochs[0][2:], epochs[1][2:]]
 
 
-def test_ddp_averages_row_sparse_gradients(tmp_path):
-    assert max(job("with_sparse_gradients", tmp_path)["error"]) < 1e-9
+def test_ddp_averages_row_sparse_gradients(job):
+    assert max(job("with_sparse_gradients")["error"]) < 1e-9
 
 
+@pytest.mark.slow
 def test_ddp_resumed_mid_epoch_ends_with_the_unbroken_weights(tmp_path):
     X = random_csr(0, 2000)
     js.save(

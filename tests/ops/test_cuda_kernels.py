@@ -80,6 +80,7 @@ def compile_as_cupy(monkeypatch):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.slow
 def test_every_kernel_compiles_for_every_dtype(operation, compile_as_cupy):
     kernels = kernels_of(operation)
     assert len(kernels.declarations) == kernels.source.count("__global__")
@@ -128,12 +129,14 @@ def sanitizing():
     return environment
 
 
+@pytest.mark.slow
 def test_no_kernel_strays_under_the_sanitizers(sanitizing):
     printed = run("-m", "pytest", "-sk", "emulated", *SMALL_SET, timeout=900, **sanitizing)
     every = {name for operation in OPERATIONS for name in kernels_of(operation).declarations}
     assert set(re.findall(r"sanitizing (\w+)", printed)) == every
 
 
+@pytest.mark.slow
 def test_the_sanitizers_notice_one_element_past_a_view(sanitizing):
     code = """if True:
         import torch

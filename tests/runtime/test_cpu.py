@@ -81,6 +81,7 @@ def test_importing_compiles_nothing_and_threads_change_nothing():
     assert printed.split() == ["[True]", "2", "None", "4"]
 
 
+@pytest.mark.slow
 def test_no_writable_cache_folder(tmp_path):
     package = shutil.copytree(
         Path(js.__file__).parent, tmp_path / "jitsparse", ignore=lambda *_: ["__pycache__"]
@@ -185,6 +186,7 @@ def test_ctrl_c_never_leaks_the_thread_pool():
     assert run_code(code).split() == ["free"]
 
 
+@pytest.mark.slow
 def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
     code, cache = "print(js.as_csr(scipy.sparse.eye_array(2).tocsr()).nnz)", str(tmp_path)
     for suffix in "nbi", "nbc":

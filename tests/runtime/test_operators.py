@@ -195,6 +195,7 @@ def batches():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_a_model_compiles_once_for_any_number_of_entries(backend):
     torch.compiler.reset()
     model = Model()
