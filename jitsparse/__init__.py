@@ -1,12 +1,13 @@
 """Fast sparse batches, products, unique and combinations for PyTorch."""
 
+from jitsparse import _legacy  # noqa: F401 (old pickles look for what it registers)
 from jitsparse._config import show_config
 from jitsparse._csr import CSRMatrix, as_csr, matmul, sampled_matmul, select_rows
-from jitsparse._data.collate import SparseCollate
 from jitsparse._data.combinations import CombinationsDataset
 from jitsparse._data.dataset import SparseDataset, concat
-from jitsparse._data.loader import SparseLoader
 from jitsparse._io import convert, from_anndata, load, save
+from jitsparse._loader.collate import SparseCollate
+from jitsparse._loader.loader import SparseLoader
 from jitsparse._nn import SparseAdam, SparseEmbeddingBag, SparseLinear
 from jitsparse._ops.combinations import (
     combinations,

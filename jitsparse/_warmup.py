@@ -10,8 +10,8 @@ import torch
 
 from jitsparse._csr import CSRMatrix, as_csr, matmul, sampled_matmul, select_rows
 from jitsparse._data.dataset import SparseDataset, concat
-from jitsparse._data.loader import SparseLoader
 from jitsparse._io import load, save
+from jitsparse._loader.loader import SparseLoader
 from jitsparse._nn import SparseAdam, SparseEmbeddingBag, SparseLinear
 from jitsparse._ops.combinations import combinations, rank_combinations, unrank_combinations
 from jitsparse._ops.unique import unique

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree  # torch.export's only way to learn a container
 
 from jitsparse._csr import indexing
 from jitsparse._ops import structure, sums
@@ -15,6 +14,7 @@ from jitsparse._ops.padding import pad_rows
 from jitsparse._ops.rows.operators import to_dense
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.tensors import csr_tensor
 from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import axis, integer, is_scalar
 from jitsparse._runtime.cuda import on_gpu
@@ -29,6 +29,7 @@ from jitsparse._runtime.interop import (
     lasting_view,
 )
 from jitsparse._runtime.operators import is_plain
+from jitsparse._runtime.torch_internals import pytree
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -78,17 +79,18 @@ class CSRMatrix:
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("build a CSRMatrix with jitsparse.as_csr(source)")
 
-    @staticmethod
-    def _wrap(
-        indptr: Tensor,
-        indices: Tensor,
-        values: Tensor,
-        shape: tuple[int, int],
-        read_only: bool = False,
-        file: str | None = None,
-    ) -> "CSRMatrix":
-        """Release 0.1 pickled a matrix as a call of this."""
-        return borrowed(Csr(indptr, indices, values, shape[1]), read_only, file)
+    def _arrays(self) -> Csr:
+        return Csr(self._indptr, self._indices, self._values, self._n_columns)
+
+    def _loaded(self) -> "CSRMatrix":
+        """Return a matrix with the same entries that has arrays of its own."""
+        return self
+
+    def _shown(self, number: int) -> Tensor:
+        array: Any = self._arrays()[number]
+        if not self._read_only:
+            return array
+        return array.clone() if self._protected[number] else mapping.expose(array)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -108,20 +110,20 @@ class CSRMatrix:
 
     @property
     def indptr(self) -> Tensor:
-        return self._indptr.clone() if self._protected[0] else self._indptr
+        return self._shown(0)
 
     @property
     def indices(self) -> Tensor:
-        return self._indices.clone() if self._protected[1] else self._indices
+        return self._shown(1)
 
     @property
     def values(self) -> Tensor:
-        return self._values.clone() if self._protected[2] else self._values
+        return self._shown(2)
 
     @property
     def T(self) -> "CSRMatrix":
         """The transpose, as a copy. Keep it if you use it again."""
-        return trusted(indexing.transposed(arrays_of(self)))
+        return trusted(indexing.transposed(self._arrays()))
 
     def __repr__(self) -> str:
         return (
@@ -130,13 +132,11 @@ class CSRMatrix:
         )
 
     def __reduce__(self) -> tuple:
-        # Mapped arrays travel as their path. Others reach spawned workers in shared memory.
-        arrays = list(map(mapping.pack, arrays_of(self)))
-        return _unpickle, (arrays, self._read_only, self._file)
+        return _unpickle, packed_state(self)
 
     def row_indices(self) -> Tensor:
         """Return the row of each entry, as int64."""
-        return sums.row_indices(self._indptr, self._indices)
+        return sums.row_indices(*self._arrays()[:2])
 
     def with_values(self, values: Any) -> "CSRMatrix":
         """Return a matrix that shares this one's structure, and holds `values` at its entries.
@@ -150,7 +150,10 @@ class CSRMatrix:
         if not isinstance(values, Tensor):
             values = as_operand(values.copy() if is_read_only(values) else values, "values")
         check_dtype(as_operand(values, "values").dtype, "the dtype of values")
-        if values.shape != self._indices.shape:
+        indptr, indices, _, n_columns = self._arrays()
+        if values.ndim == 1 and torch.compiler.is_compiling():  # the sizes may depend on the data
+            torch._check(values.shape[0] == indices.shape[0])
+        elif values.shape != indices.shape:
             raise ValueError(
                 f"values must be a vector with one element for each of the {self.nnz} entries, "
                 f"like A.values; got shape {tuple(values.shape)}"
@@ -158,7 +161,7 @@ class CSRMatrix:
         if values.device != self.device:
             raise ValueError(f"values are on {values.device}, but the matrix is on {self.device}")
         values = values.resolve_neg().contiguous()
-        matrix = trusted(Csr(self._indptr, self._indices, values, self._n_columns))
+        matrix = trusted(Csr(indptr, indices, values, n_columns))
         if self._read_only:
             matrix._read_only, matrix._file = True, self._file
             matrix._protected = *self._protected[:2], False
@@ -166,19 +169,19 @@ class CSRMatrix:
 
     def __getitem__(self, key: Any) -> Any:
         rows, columns = indexing.split_key(key)
-        part = trusted(indexing.select(arrays_of(self), rows, columns))
+        part = trusted(indexing.select(self._arrays(), rows, columns))
         return part.to_dense()[0, 0] if is_scalar(rows) and is_scalar(columns) else part
 
     def __matmul__(self, dense: Any) -> Tensor:
-        return multiply(arrays_of(self), as_operand(dense, "dense"), False, True)
+        return multiply(self._arrays(), as_operand(dense, "dense"), False, True)
 
     def __mul__(self, scale: Any) -> "CSRMatrix":
-        return self._scaled(torch.mul, scale)
+        return self._loaded()._scaled(torch.mul, scale)
 
     __rmul__ = __mul__
 
     def __truediv__(self, scale: Any) -> "CSRMatrix":
-        return self._scaled(torch.div, scale)
+        return self._loaded()._scaled(torch.div, scale)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -234,7 +237,7 @@ class CSRMatrix:
         >>> A.sum(0), A.sum(1), A.sum()
         (tensor([300,   1]), tensor([200, 101]), tensor(301))
         """
-        indptr, indices, values, n_columns = arrays_of(self)
+        indptr, indices, values, n_columns = self._arrays()
         if dim is None:
             total = sums.sum_rows(torch.stack([indptr[0], indptr[-1]]), indices, values)
             total = total.view((1, 1) if keepdim else ())
@@ -249,7 +252,7 @@ class CSRMatrix:
 
     def to_dense(self) -> Tensor:
         """Return the matrix as a dense tensor."""
-        return to_dense(*arrays_of(self))
+        return to_dense(*self._arrays())
 
     def to_padded(self, length: int, *, order: str = "column") -> tuple[Tensor, Tensor, Tensor]:
         """Return each row as a sequence of `length` tokens.
@@ -275,8 +278,9 @@ class CSRMatrix:
         """
         if order not in ("column", "value"):
             raise ValueError(f"order must be 'column' or 'value'; got {order!r}")
-        keys = self._values.detach() if order == "value" else None
-        values, columns, mask = pad_rows(*arrays_of(self), integer(length, "length", 0), keys)
+        arrays = self._arrays()
+        keys = arrays.values.detach() if order == "value" else None
+        values, columns, mask = pad_rows(*arrays, integer(length, "length", 0), keys)
         return columns, values, mask
 
     def to(self, *args: Any, **kwargs: Any) -> "CSRMatrix":
@@ -287,16 +291,18 @@ class CSRMatrix:
         >>> js.as_csr(np.eye(3)).to("cpu", torch.float32)
         CSRMatrix(shape=(3, 3), nnz=3, dtype=torch.float32, device='cpu')
         """
-        values = self._values.to(*args, **kwargs)
+        matrix = self._loaded()
+        indptr, indices, own, n_columns = matrix._arrays()
+        values = own.to(*args, **kwargs)
         if values.device == self.device:
-            return self if values is self._values else self.with_values(values)
+            return self if values is own else matrix.with_values(values)
         on_gpu(values.device)
         self._verify()
         options = {"device": values.device, "non_blocking": kwargs.get("non_blocking", False)}
-        indptr, indices = self._indptr.to(**options), self._indices.to(**options)
-        if self._indptr.is_cpu and not torch.compiler.is_compiling():
-            structure.mirrored(indptr, self._indptr)
-        return trusted(Csr(indptr, indices, values, self._n_columns))
+        moved = Csr(indptr.to(**options), indices.to(**options), values, n_columns)
+        if indptr.is_cpu and not torch.compiler.is_compiling():
+            structure.mirrored(moved.indptr, indptr)
+        return trusted(moved)
 
     def cpu(self) -> "CSRMatrix":
         """Return the matrix on the host."""
@@ -309,11 +315,11 @@ class CSRMatrix:
     def pin_memory(self) -> "CSRMatrix":
         """Return the matrix in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
         self._verify()
-        indptr, indices, values = (array.pin_memory() for array in arrays_of(self)[:3])
-        return trusted(Csr(indptr, indices, values, self._n_columns))
+        indptr, indices, values = (array.pin_memory() for array in self._arrays()[:3])
+        return trusted(Csr(indptr, indices, values, self.shape[1]))
 
     def is_pinned(self) -> bool:
-        return all(array.is_pinned() for array in arrays_of(self)[:3])
+        return all(array.is_pinned() for array in self._arrays()[:3])
 
     def to_scipy(self) -> "csr_array":
         """Return a SciPy `csr_array`. It shares the memory that came from SciPy, NumPy or a file.
@@ -329,8 +335,9 @@ class CSRMatrix:
         from scipy.sparse import csr_array
 
         self._verify()
-        values = self._values.float() if self.dtype in HALVES else self._values
-        arrays = list(map(lasting_view, (values, self._indices, self._indptr)))
+        indptr, indices, values, _ = self._arrays()
+        values = values.float() if self.dtype in HALVES else values
+        arrays = list(map(lasting_view, (values, indices, indptr)))
         if self._read_only:
             for array in arrays:
                 array.flags.writeable = False
@@ -345,21 +352,15 @@ class CSRMatrix:
         [0, 1]
         """
         self._verify()
-        index = torch.promote_types(self._indptr.dtype, self._indices.dtype)
-        copy = self._read_only
-        return torch.sparse_csr_tensor(
-            self._indptr.to(index, copy=copy),
-            self._indices.to(index, copy=copy),
-            self._values.to(self.dtype, copy=copy),
-            self.shape,
-            device=self.device,
-            check_invariants=False,
-        )
+        indptr, indices, values, n_columns = self._arrays()
+        index, copy = torch.promote_types(indptr.dtype, indices.dtype), self._read_only
+        indptr, indices = indptr.to(index, copy=copy), indices.to(index, copy=copy)
+        return csr_tensor(Csr(indptr, indices, values.to(self.dtype, copy=copy), n_columns))
 
     def _verify(self) -> None:
         """Check a mapped matrix in full, before its arrays go to code that trusts them."""
         if self._file is not None:
-            arrays_of(self).verify()
+            self._arrays().verify()
 
 
 def trusted(arrays: Csr) -> CSRMatrix:
@@ -383,7 +384,12 @@ def borrowed(arrays: Csr, read_only: bool, file: str | None = None) -> CSRMatrix
 
 def arrays_of(matrix: CSRMatrix) -> Csr:
     """Return a matrix's own arrays, for code that only reads them and checks what it reads."""
-    return Csr(matrix._indptr, matrix._indices, matrix._values, matrix._n_columns)
+    return matrix._arrays()
+
+
+def packed_state(matrix: CSRMatrix) -> tuple:
+    """Return what a matrix pickles as. Mapped arrays travel as their path."""
+    return list(map(mapping.pack, matrix._arrays())), matrix._read_only, matrix._file
 
 
 def stack_of(matrix: CSRMatrix) -> Stack:
@@ -413,19 +419,24 @@ def _unflatten(arrays: Iterable[Any], n_columns: int) -> CSRMatrix:
     return trusted(Csr(indptr, indices, values, n_columns))
 
 
-torch.serialization.add_safe_globals([_unpickle])
+def register_container(kind: type[CSRMatrix], name: str) -> None:
+    """Tell `torch.export` and `torch.func` how to take a matrix apart."""
 
-_ARRAYS = ("indptr", "indices", "values")
-pytree.register_pytree_node(
-    CSRMatrix,
-    lambda A: ([getattr(A, name) for name in _ARRAYS], A._n_columns),
-    _unflatten,
-    serialized_type_name="jitsparse.CSRMatrix",
-    flatten_with_keys_fn=lambda A: (
-        [(pytree.GetAttrKey(name), getattr(A, name)) for name in _ARRAYS],
-        A._n_columns,
-    ),
-)
+    def flatten(matrix: CSRMatrix) -> tuple[list[Tensor], int]:
+        loaded = matrix._loaded()
+        return [loaded.indptr, loaded.indices, loaded.values], matrix.shape[1]
+
+    def with_keys(matrix: CSRMatrix) -> tuple[list, int]:
+        (arrays, width), keys = flatten(matrix), map(pytree.GetAttrKey, Csr._fields)
+        return list(zip(keys, arrays, strict=False)), width
+
+    pytree.register_pytree_node(
+        kind, flatten, _unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+    )
+
+
+torch.serialization.add_safe_globals([_unpickle])
+register_container(CSRMatrix, "jitsparse.CSRMatrix")
 
 
 def join_values(arrays: Sequence[Tensor]) -> Tensor:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from jitsparse._csr.convert import as_csr
-from jitsparse._csr.deferred import DeferredMatrix
-from jitsparse._csr.matrix import CSRMatrix, arrays_of, stack_of, trusted
+from jitsparse._csr.lazy import LazyMatrix
+from jitsparse._csr.matrix import arrays_of, stack_of, trusted
 from jitsparse._ops.rows import Request, gather_batch
+from jitsparse._ops.rows.operators import in_layout
 from jitsparse._runtime.arguments import positions
 from jitsparse._runtime.interop import uncompiled
 from jitsparse._runtime.operators import is_plain
@@ -44,19 +45,8 @@ def select_rows(
     """
     request, matrix = Request.of(layout, dtype), as_csr(matrix)
     rows = positions(rows, matrix.shape[0])
-    if isinstance(matrix, DeferredMatrix) or not is_plain(arrays_of(matrix).values):
-        return _convert(matrix[rows].to(dtype=dtype), request.layout)
-    batch = gather_batch(stack_of(matrix), rows, request)
+    if isinstance(matrix, LazyMatrix) or not is_plain(arrays_of(matrix).values):
+        batch = in_layout(arrays_of(matrix[rows].to(dtype=dtype)), request.layout)
+    else:
+        batch = gather_batch(stack_of(matrix), rows, request)
     return trusted(batch) if request.layout == "matrix" else batch
-
-
-def _convert(matrix: CSRMatrix, layout: str) -> Any:
-    """Give a matrix a layout by steps that autograd follows."""
-    if layout != "coo":
-        return {"matrix": lambda: matrix, "dense": matrix.to_dense, "csr": matrix.to_torch}[
-            layout
-        ]()
-    coordinates = torch.stack([matrix.row_indices(), matrix.indices])
-    return torch.sparse_coo_tensor(
-        coordinates, matrix.values, matrix.shape, is_coalesced=True, check_invariants=False
-    )

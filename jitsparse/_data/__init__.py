@@ -1,1 +1,1 @@
-"""Datasets, samplers, collation and the loader."""
+"""What the rows are: fields, tables, datasets and joins."""

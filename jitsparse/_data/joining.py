@@ -1,19 +1,17 @@
 """Joining tables: lining columns up by name, and merging categories by name."""
 
 import collections
-import contextlib
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from jitsparse._csr import arrays_of
 from jitsparse._csr.convert import indicator
-from jitsparse._data.fields import DenseField, Field, SparseField, join_fields, unselected
-from jitsparse._data.names import JoinedNames, Names
+from jitsparse._data.field import Field, stack
 from jitsparse._data.table import Table
-from jitsparse._ops.rows import Request
 from jitsparse._runtime.interop import common_dtype, lossless_dtype
 
 JOINS = ("exact", "inner", "outer")
@@ -30,179 +28,188 @@ def join(tables: Sequence[Table], how: str | None, titles: Sequence[str] | None 
     A `how` of None stands for torch's `ConcatDataset`, which promotes types as torch does, and can
     only warn of columns that cannot be lined up.
     """
-    titles = titles or [f"dataset {i}" for i in range(len(tables))]
-    first, groups, columns = tables[0], {}, None
-    main = first.main_key
-    if all(main in table.keys_or_positions and _is_sparse(table.field(main)) for table in tables):
-        group = _widened([table.field(main) for table in tables], tables, main)
-        groups[main], columns = _lined_up(
-            group, [t.names.columns if t.main_key == main else None for t in tables], how, titles
-        )
-    for table, title in zip(tables, titles, strict=True):
-        with _blaming(title):
-            _check_keys(first, table)
-    fields, categories, composites = [], {}, dict[tuple, np.ndarray]()
-    for key in first.keys_or_positions:
-        group = groups.get(key) or _widened([table.field(key) for table in tables], tables, key)
-        for field, title in zip(group, titles, strict=True):
-            if field.schema != group[0].schema:
+    return _Join(tables, how, titles or [f"dataset {i}" for i in range(len(tables))]).table()
+
+
+@dataclass
+class _Join:
+    """Its methods take a group: one field of each member."""
+
+    tables: Sequence[Table]
+    how: str | None
+    titles: Sequence[str]
+
+    def table(self) -> Table:
+        tables, shared_rows = self.tables, dict[tuple, np.ndarray]()
+        promote, fields = lossless_dtype if self.how else common_dtype, {}
+        for key in self.keys():
+            group = _widened([table.fields[key] for table in tables])
+            if all(field.is_sparse for field in group):
+                group = self.lined_up(key, group)
+            for field, title in zip(group, self.titles, strict=True):
+                if field.parts.schema != group[0].parts.schema:
+                    raise ValueError(
+                        f"cannot join {title}: concatenated datasets need the same fields, but "
+                        f"field {key!r} is {field.parts.schema}, where it is "
+                        f"{group[0].parts.schema} in {self.titles[0]}"
+                    )
+            fields[key] = stack(self.recoded(key, group), promote, shared_rows).named(
+                label=next((field.names.label for field in group if field.names.label), None),
+                open_ended=all(field.names.open_ended for field in group),
+            )
+        named = [table.row_names for table in tables if table.row_names is not None]
+        row_names = stack(named, promote, shared_rows) if len(named) == len(tables) else None
+        return Table(fields, tables[0].is_keyed, row_names, self.classes())
+
+    def object(self, problem: str) -> None:
+        """Raise, or for a `ConcatDataset` warn that it goes on as torch would."""
+        if self.how is not None:
+            raise ValueError(problem)
+        warnings.warn(f"ConcatDataset joins by position, though {problem}", stacklevel=2)
+
+    def keys(self) -> list[Hashable]:
+        def describe(table: Table) -> str:
+            labels = list(map(table.label, table.fields))
+            if table.is_keyed:
+                return f"the fields {labels}"
+            return f"the labels {labels[1:]}" if labels[1:] else "no labels"
+
+        first = self.tables[0]
+        places = {field.names.label: key for key, field in first.fields.items()}
+        for table, title in zip(self.tables, self.titles, strict=True):
+            labels = ((key, field.names.label) for key, field in table.fields.items())
+            moved = any(label and places.get(label, key) != key for key, label in labels)
+            if moved or first.fields.keys() != table.fields.keys():
                 raise ValueError(
-                    f"cannot join {title}: concatenated datasets need the same fields, but field "
-                    f"{key!r} is {field.schema}, where it is {group[0].schema} in {titles[0]}"
+                    f"cannot join {title}: it has {describe(table)}, but the first has "
+                    f"{describe(first)}. All need the same fields, so load the same labels from "
+                    "each, in the same order"
                 )
-        known = [table.names.categories.get(key) for table in tables]
-        if any(names is not None for names in known):
-            group, categories[key] = _merged(group, known, how, titles)
-        fields.append(join_fields(group, lossless_dtype if how else common_dtype, composites))
-    rows: list[Any] = [table.names.rows for table in tables]
-    names = Names(
-        None if any(part is None for part in rows) else JoinedNames(rows),
-        columns,
-        {key: name for table in reversed(tables) for key, name in table.names.labels.items()},
-        {key: names for key, names in categories.items() if names is not None},
-        _common_classes(tables, how, titles),
-        frozenset.intersection(*(table.names.open_ended for table in tables)),
-    )
-    return Table(tuple(fields), first.keys, names)
+        return list(first.fields)
 
+    def lined_up(self, key: Hashable, group: list[Field]) -> list[Field]:
+        """Return sparse fields with their columns in one order."""
+        names: list[Any] = [field.names.columns for field in group]
+        known = [own for own in names if own is not None]
+        is_main = key == self.tables[0].main_key
+        if len(known) < len(names) and self.how in ("inner", "outer") and (known or is_main):
+            raise ValueError(
+                f"cannot join {self.titles[names.index(None)]}: join={self.how!r} needs the names "
+                "of columns; set column_names, or use join='exact'"
+            )
+        if all(own == known[0] for own in known):
+            return self.by_position(key, group, known[0] if known else None)
+        try:
+            columns = self.columns(names)
+        except ValueError as error:
+            if len({field.width for field in group}) > 1:
+                raise
+            self.object(str(error))
+            return [field.named(columns=None) for field in group]
+        if self.how is None and is_main:
+            warnings.warn(
+                "the members of a ConcatDataset have their columns in different orders. Loaders "
+                "line them up by name, but indexing it does not; use jitsparse.concat",
+                stacklevel=2,
+            )
+        maps: dict[tuple, np.ndarray] = {}  # members that are named alike share one
+        for own, table in zip(map(tuple, names), self.tables, strict=True):
+            if own not in maps:
+                numbers = {name: number for number, name in enumerate(own)}
+                maps[own] = np.array([numbers.get(name, -1) for name in columns], np.int64)
+                if is_main:
+                    table.warn_of_unnamed_twins()
+        return [
+            field.with_columns(maps[tuple(field.names.columns or ())], columns) for field in group
+        ]
 
-@contextlib.contextmanager
-def _blaming(title: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"cannot join {title}: {error}") from None
-
-
-def _object(problem: str, how: str | None) -> None:
-    """Raise, or for a `ConcatDataset` warn that it goes on as torch would."""
-    if how is not None:
-        raise ValueError(problem)
-    warnings.warn(f"ConcatDataset joins by position, though {problem}", stacklevel=2)
-
-
-def _check_keys(first: Table, table: Table) -> None:
-    def describe(table: Table) -> str:
-        labels = [table.names.labels.get(key, key) for key in table.keys_or_positions]
-        if table.keys is not None:
-            return f"the fields {labels}"
-        return f"the labels {labels[1:]}" if labels[1:] else "no labels"
-
-    places = {name: key for key, name in first.names.labels.items()}
-    moved = any(places.get(name, key) != key for key, name in table.names.labels.items())
-    if moved or set(first.keys_or_positions) != set(table.keys_or_positions):
-        raise ValueError(
-            f"it has {describe(table)}, but the first has {describe(first)}. All need the same "
-            "fields, so load the same labels from each, in the same order"
-        )
-
-
-def _widened(group: list[Field], tables: Sequence[Table], key: Hashable) -> list[Field]:
-    """Give fields whose files did not state their width the largest, as matrices if any is one."""
-    is_open = [key in table.names.open_ended for table in tables]
-    if not (any(is_open) and any(map(_is_sparse, group))):
-        return group
-    group = [_as_indicator(f) if o else f for f, o in zip(group, is_open, strict=True)]
-    width = max(field.width for field in group)
-    return [f.widened(width) if o else f for f, o in zip(group, is_open, strict=True)]
-
-
-def _is_sparse(field: Field) -> bool:
-    return isinstance(unselected(field), SparseField)
-
-
-def _as_indicator(field: Field) -> Field:
-    if not isinstance(unselected(field), DenseField):
-        return field
-    labels = next(field.batches(np.arange(len(field)), len(field), Request(), False)).numpy()
-    return SparseField([arrays_of(indicator(np.arange(len(labels) + 1), labels))])
-
-
-def _lined_up(
-    group: list[Field], names: list[Any], how: str | None, titles: Sequence[str]
-) -> tuple[list[Field], Sequence[str] | None]:
-    """Return the fields with their columns in one order, and the names of those."""
-    named = [i for i, own in enumerate(names) if own is not None]
-    if how in ("inner", "outer") and len(named) < len(names):
-        raise ValueError(
-            f"cannot join {titles[names.index(None)]}: join={how!r} needs the names of columns; "
-            "set column_names, or use join='exact'"
-        )
-    if all(names[i] == names[named[0]] for i in named):
-        for field, title in zip(group, titles, strict=True):
+    def by_position(self, key: Hashable, group: list[Field], columns: Any) -> list[Field]:
+        for field, title in zip(group, self.titles, strict=True):
             if field.width != group[0].width:
                 raise ValueError(
                     f"cannot join {title}: it has {field.width} columns, but an earlier file has "
                     f"{group[0].width}. Without names to line them up, all need the same fields"
                 )
-        return group, names[named[0]] if named else None
-    try:
-        columns = _joined_columns(names, how or "exact", titles)
-    except ValueError as error:
-        if len({field.width for field in group}) > 1:
-            raise
-        _object(str(error), how)
-        return group, None
-    if how is None:
-        warnings.warn(
-            "the members of a ConcatDataset have their columns in different orders. Loaders line "
-            "them up by name, but indexing it does not; use jitsparse.concat",
-            stacklevel=2,
-        )
-    maps: dict[tuple, np.ndarray] = {}  # members that are named alike share one
-    for own in map(tuple, names):
-        if own not in maps:
-            numbers = {name: number for number, name in enumerate(own)}
-            maps[own] = np.array([numbers.get(name, -1) for name in columns], np.int64)
-    return [f.with_columns(maps[tuple(own)]) for f, own in zip(group, names, strict=True)], columns
+            if columns is not None and field.names.columns is None:
+                warnings.warn(
+                    f"field {key!r} of {title} has no column names, so it is joined by position "
+                    "to the others, which have; set its column_names",
+                    stacklevel=2,
+                )
+        return [group[0].named(columns=columns), *group[1:]]
 
-
-def _joined_columns(names: list[Any], how: str, titles: Sequence[str]) -> list[str]:
-    """Return the columns of a join of lists that differ, in the order of `anndata.concat`."""
-    for own, title in zip(names, titles, strict=True):
-        with _blaming(title):
+    def columns(self, names: list[Any]) -> list[str]:
+        """Return the columns of a join of lists that differ, in the order of `anndata.concat`."""
+        for own, title in zip(names, self.titles, strict=True):
+            problem = None
             if own is None:
-                raise ValueError("the others' columns differ, so it needs column_names too")
-            if len(set(own)) < len(own):
-                raise ValueError(
+                problem = "the others' columns differ, so it needs column_names too"
+            elif len(set(own)) < len(own):
+                problem = (
                     f"the column name {collections.Counter(own).most_common(1)[0][0]!r} repeats, "
                     "so they cannot be lined up. Make them unique, as var_names_make_unique does"
                 )
-            if how == "exact" and (odd := set(own) ^ set(names[0])):
-                raise ValueError(
-                    f"only one of it and {titles[0]} has the column {min(odd)!r}. Use join='inner' "
-                    "to keep the columns that all have, or join='outer' to keep every one"
+            elif self.how in ("exact", None) and (odd := set(own) ^ set(names[0])):
+                problem = (
+                    f"only one of it and {self.titles[0]} has the column {min(odd)!r}. Use "
+                    "join='inner' to keep the columns that all have, or join='outer' for every one"
                 )
-    if how == "outer":
-        return sorted(set().union(*names))
-    shared = set(names[0]).intersection(*names)
-    if not shared:
-        raise ValueError(
-            f"no column is in all of {', '.join(titles)}; check that they name columns alike"
-        )
-    return [name for name in names[0] if name in shared]
+            if problem:
+                raise ValueError(f"cannot join {title}: {problem}")
+        if self.how == "outer":
+            return sorted(set().union(*names))
+        if not (shared := set(names[0]).intersection(*names)):
+            raise ValueError(
+                f"no column is in all of {', '.join(self.titles)}; are they named alike?"
+            )
+        return [name for name in names[0] if name in shared]
+
+    def recoded(self, key: Hashable, group: list[Field]) -> list[Field]:
+        """Return fields that share their codes, which are numbered in order of appearance."""
+        if all(field.names.categories == group[0].names.categories for field in group):
+            return group
+        group = list(map(_coded_if_all_missing, group))
+        known: list[Any] = [field.names.categories for field in group]
+        if any(names is None for names in known):
+            named = next(
+                t for t, names in zip(self.titles, known, strict=True) if names is not None
+            )
+            self.object(
+                f"{self.titles[known.index(None)]} has numeric labels in field {key!r}, where "
+                f"{named} has named classes; set its classes, or load the same labels from both"
+            )
+            return [field.named(categories=None) for field in group]
+        codes: dict[Any, int] = {}
+        maps = [np.array([codes.setdefault(n, len(codes)) for n in own], np.int64) for own in known]
+        group = [replace(f, parts=f.parts.recoded(own)) for f, own in zip(group, maps, strict=True)]
+        return [group[0].named(categories=list(codes)), *group[1:]]
+
+    def classes(self) -> list | None:
+        for table, title in zip(self.tables, self.titles, strict=True):
+            if table.classes != self.tables[0].classes:
+                problem = f"the classes of {title} differ from those of {self.titles[0]}"
+                self.object(f"{problem}; say which field they name, by setting categories")
+                return None
+        return self.tables[0].classes
 
 
-def _merged(
-    group: list[Field], known: list[Any], how: str | None, titles: Sequence[str]
-) -> tuple[list[Field], list | None]:
-    """Return label fields that share their codes, and their names in order of appearance."""
-    if any(names is None for names in known):
-        named = next(title for title, names in zip(titles, known, strict=True) if names is not None)
-        problem = f"{titles[known.index(None)]} has numeric labels where {named} has named classes"
-        _object(f"{problem}; set its classes, or load the same labels from both", how)
-        return group, None
-    if all(names == known[0] for names in known):
-        return group, known[0]
-    codes: dict[Any, int] = {}
-    maps = [np.array([codes.setdefault(n, len(codes)) for n in own], np.int64) for own in known]
-    return [field.recoded(own) for field, own in zip(group, maps, strict=True)], list(codes)
+def _widened(group: list[Field]) -> list[Field]:
+    """Give fields whose files did not state their width the largest, as matrices if any is one."""
+    if not (any(f.names.open_ended for f in group) and any(f.is_sparse for f in group)):
+        return group
+    group = [_as_indicator(f) if f.names.open_ended and f.is_dense else f for f in group]
+    width = max(field.width for field in group if field.is_sparse)
+    return [replace(f, parts=f.parts.widened(width)) if f.names.open_ended else f for f in group]
 
 
-def _common_classes(tables: Sequence[Table], how: str | None, titles: Sequence[str]) -> list | None:
-    for table, title in zip(tables, titles, strict=True):
-        if table.names.classes != tables[0].names.classes:
-            problem = f"the classes of {title} differ from those of {titles[0]}"
-            _object(f"{problem}; say which field they name, by setting categories", how)
-            return None
-    return tables[0].names.classes
+def _as_indicator(field: Field) -> Field:
+    return Field.of(indicator(np.arange(len(field) + 1), field.read().numpy()), field.names)
+
+
+def _coded_if_all_missing(field: Field) -> Field:
+    """pandas stores a column of strings as floats if all of them are missing."""
+    numeric = field.names.categories is None and field.is_dense and field.dtype.is_floating_point
+    if numeric and all(block.isnan().all() for block in field.blocks()):
+        codes = torch.tensor(-1, device=field.device).expand(len(field))
+        return Field.of(codes, field.names._replace(categories=[]))
+    return field

@@ -1,9 +1,10 @@
 """What a dataset hands to a collate function."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import default_collate
 
 if TYPE_CHECKING:
     from jitsparse._data.table import Table
@@ -22,6 +23,21 @@ class TupleSample(Sample, tuple):
 
 class DictSample(Sample, dict):
     pass
+
+
+class Row(NamedTuple):
+    """A sample that is yet to be read, on its way to a collate function that can do so."""
+
+    table: "Table"
+    number: int
+
+
+#: The classes of collate function that read a batch of `Row`s in one go, as `default_collate` does.
+ROW_COLLATORS: set[type] = set()
+
+
+def collates_rows(collate: Callable) -> bool:
+    return collate is default_collate or type(collate) in ROW_COLLATORS
 
 
 class Selection(list):

@@ -2,14 +2,18 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, DeferredMatrix, arrays_of, as_csr, is_sparse
+from jitsparse._csr import CSRMatrix, LazyMatrix, arrays_of, as_csr, is_sparse
+from jitsparse._data.field import Field
+from jitsparse._data.naming import Names
+from jitsparse._data.table import Table
 from jitsparse._runtime.interop import as_tensor
 
 #: A dense field stays a NumPy array where a tensor could not share its memory safely.
@@ -19,9 +23,36 @@ _INTEGERS = (int, np.integer, np.bool_)
 _NUMBERS = (*_INTEGERS, float, np.number)
 
 
+def as_field(source: Any, key: Hashable, old: Field | None = None) -> Field:
+    """Return the field for what the user gives. It takes the names of an `old` one that fit it."""
+    field = Field.of(as_stored(source, f"field {key!r}"))
+    if old is None:
+        return field
+    if field.is_sparse and old.is_sparse and field.width == old.width:
+        return replace(field, names=old.names)
+    if old.names.columns is not None:
+        warnings.warn(f"field {key!r} loses its column names, as its width changes", stacklevel=3)
+    categories = old.names.categories if field.holds_codes else None
+    return replace(field, names=Names(old.names.label, categories))
+
+
+def on_one_device(table: Table) -> Table:
+    """Move the dense fields to the device of the sparse ones, unless that is the CPU."""
+    devices = {field.device for field in table.fields.values() if field.is_sparse}
+    if len(devices) > 1:
+        raise ValueError(f"the sparse fields must share a device; got {sorted(map(str, devices))}")
+    if not devices or (device := devices.pop()).type == "cpu":
+        return table
+    return table.updated({
+        key: Field.of(as_tensor(field.shown(), "a field").to(device), field.names)
+        for key, field in table.fields.items()
+        if field.is_dense and field.device != device
+    })  # fmt: skip
+
+
 def as_stored(source: Any, name: str) -> Stored:
     """Return one field in the form that `SparseDataset.fields` shows."""
-    if isinstance(source, DeferredMatrix):
+    if isinstance(source, LazyMatrix):
         return source
     if is_anndata(source):
         raise TypeError(f"{name} is an AnnData; use from_anndata(adata, labels=...) instead")

@@ -1,97 +1,136 @@
 """`Table`: what every dataset, subset and concatenation comes down to."""
 
-import dataclasses
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import functools
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from jitsparse._data.fields import Field, ListField, SparseField, select_fields, unselected
-from jitsparse._data.names import Names, SelectedNames, numbers_of, take
+from jitsparse._data.field import Field, select_rows
+from jitsparse._data.naming import numbers_of
 from jitsparse._data.samples import DictSample, Sample, TupleSample
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import readahead
-from jitsparse._runtime.arguments import positions
+from jitsparse._runtime.arguments import is_scalar, positions
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Aligned fields and their names.
+    """Aligned fields, by key. Unless batches are dicts, the keys are positions."""
 
-    However deeply selections and joins nest, each field flattens into one selection from one stack
-    of parts, so a batch copies each entry once.
-    """
+    fields: Mapping[Hashable, Field]
+    is_keyed: bool = False
+    row_names: Field | None = None
+    classes: list | None = None  # names that the user gave, and that fit no one field
 
-    fields: tuple[Field, ...]
-    keys: tuple[Hashable, ...] | None = None  # the fields' names, if batches are dicts
-    names: Names = dataclasses.field(default_factory=Names)
+    def __post_init__(self) -> None:
+        if not self.fields:
+            raise ValueError("SparseDataset needs at least one field")
+        if len(set(map(len, self.fields.values()))) > 1:
+            found = ", ".join(f"field {key!r} has {len(f)}" for key, f in self.fields.items())
+            raise ValueError(f"all fields must have the same length (number of rows), but {found}")
 
     def __len__(self) -> int:
-        return len(self.fields[0])
+        return self._length
 
-    @property
+    @functools.cached_property
+    def _length(self) -> int:
+        return len(next(iter(self.fields.values())))
+
+    @functools.cached_property
     def is_mapped(self) -> bool:
-        return any(field.is_mapped for field in self.fields)
+        return any(field.is_mapped for field in self.fields.values())
 
     @property
     def is_resident(self) -> bool:
         """Whether some field lies on a GPU."""
-        return any(field.device.type == "cuda" for field in self.fields)
-
-    @property
-    def keys_or_positions(self) -> Sequence[Hashable]:
-        return range(len(self.fields)) if self.keys is None else self.keys
-
-    def field(self, key: Hashable) -> Field:
-        return self.fields[self.keys_or_positions.index(key)]
+        return any(field.device.type == "cuda" for field in self.fields.values())
 
     @property
     def main_key(self) -> Hashable:
         """The key of the first sparse field, or `...`."""
-        return next((k for k in self.keys_or_positions if _is_a(self.field(k), SparseField)), ...)
+        return next((key for key, field in self.fields.items() if field.is_sparse), ...)
 
     @property
     def main(self) -> Field:
         if self.main_key is ...:
             raise ValueError("only a dataset with a sparse field has columns")
-        return self.field(self.main_key)
+        return self.fields[self.main_key]
 
     @property
-    def coded_keys(self) -> list[Hashable]:
-        """The keys of the fields that hold one integer a row."""
-        pairs = zip(self.keys_or_positions, self.fields, strict=True)
-        vectors = ((k, f.dtype) for k, f in pairs if getattr(unselected(f), "row_shape", 0) == ())
-        return [
-            k for k, t in vectors if not (t.is_floating_point or t.is_complex or t is torch.bool)
-        ]
+    def like_main(self) -> dict[Hashable, Field]:
+        """The first sparse field, and the others that have its column names."""
+        columns = self.main.names.columns
+        return {self.main_key: self.main} | {
+            key: field
+            for key, field in self.fields.items()
+            if field.is_sparse and columns is not None and field.names.columns == columns
+        }
 
-    def select(self, rows: np.ndarray) -> "Table":
+    def label(self, key: Hashable) -> Hashable:
+        """Return what the user calls a field: the column that it came from, or else its key."""
+        return self.fields[key].names.label or key
+
+    def updated(self, fields: Mapping[Hashable, Field]) -> "Table":
+        return replace(self, fields={**self.fields, **fields})
+
+    def with_classes(self, classes: list | None) -> "Table":
+        """Name the codes of the one field that `classes` can mean, or else of none."""
+        fields = self.fields.items()
+        keys = [key for key, field in fields if field.names.categories is not None]
+        if len(keys := keys or [key for key, field in fields if field.holds_codes]) != 1:
+            return replace(self, classes=classes)
+        named = self.fields[keys[0]].named(categories=classes)
+        return replace(self.updated({keys[0]: named}), classes=None)
+
+    def as_view(self) -> "Table":
+        """Return the table through which nothing of this one can be changed."""
+        fields = {k: replace(f, names=f.names.copy(), is_view=True) for k, f in self.fields.items()}
+        row_names = None if self.row_names is None else replace(self.row_names, is_view=True)
+        return Table(fields, self.is_keyed, row_names, self.classes and self.classes.copy())
+
+    def select_rows(self, rows: np.ndarray) -> "Table":
         """Return the table that shows checked `rows` of this one."""
-        shown = None if self.names.rows is None else SelectedNames(self.names.rows, rows)
-        return Table(select_fields(self.fields, rows), self.keys, replace(self.names, rows=shown))
+        named = [] if self.row_names is None else [self.row_names]
+        chosen = select_rows([*self.fields.values(), *named], rows)
+        fields = dict(zip(self.fields, chosen, strict=False))
+        return replace(self, fields=fields, row_names=chosen[-1] if named else None)
 
     def select_columns(self, columns: Any) -> "Table":
-        """Return the table that shows some columns of the first sparse field."""
-        main, known = self.main, self.names.columns
-        columns = [columns] if isinstance(columns, str) else columns
+        """Return the table that shows some columns of the fields that are named like the first."""
+        known = self.main.names.columns
+        columns = [columns] if isinstance(columns, str) or is_scalar(columns) else columns
         if not isinstance(columns, slice) and len(columns) and isinstance(next(iter(columns)), str):
             columns = numbers_of(list(columns), known)
-        sources = positions(columns, main.width, "column").copy()
-        fields = list(self.fields)
-        fields[self.keys_or_positions.index(self.main_key)] = main.with_columns(sources)
-        shown, open_ended = known and take(known, sources), self.names.open_ended - {self.main_key}
-        return Table(
-            tuple(fields), self.keys, replace(self.names, columns=shown, open_ended=open_ended)
-        )
+        sources = positions(columns, self.main.width, "column").copy()
+        return self.with_columns(sources, known and [known[i] for i in sources.tolist()])
+
+    def with_columns(self, sources: np.ndarray, names: list[str] | None) -> "Table":
+        """Do `Field.with_columns` on the fields that are named like the first."""
+        self.warn_of_unnamed_twins()
+        return self.updated({k: f.with_columns(sources, names) for k, f in self.like_main.items()})
+
+    def warn_of_unnamed_twins(self) -> None:
+        """Warn of matrices that may well have the first one's columns, but do not say so."""
+        for key, field in self.fields.items():
+            unnamed = field.is_sparse and field.names.columns is None and key != self.main_key
+            if unnamed and field.width == self.main.width:
+                warnings.warn(
+                    f"field {key!r} is as wide as field {self.main_key!r} but has no column names, "
+                    "so its columns stay as they are. To name them, give it as a dataset that has "
+                    "column_names",
+                    stacklevel=2,
+                )
 
     def batches(
         self, rows: np.ndarray, size: int, request: Request, pinned: bool = False
     ) -> Iterator[Any]:
         """Return checked `rows` in batches of `size`. No rows make one empty batch."""
-        columns = zip(*[f.batches(rows, size, request, pinned) for f in self.fields], strict=True)
-        return columns if self.keys is None else map(self.record, columns)
+        each = [field.batches(rows, size, request, pinned) for field in self.fields.values()]
+        columns = zip(*each, strict=True)
+        return map(self.record, columns) if self.is_keyed else columns
 
     def read(self, rows: np.ndarray, request: Request) -> Any:
         """Return checked `rows` as one batch, for a caller that did not know them ahead."""
@@ -101,31 +140,25 @@ class Table:
     def samples(self, rows: np.ndarray) -> list[Sample]:
         """Return each of checked `rows` as a sample, in which a sparse row is a COO vector."""
         self._prefetch(rows)
-        keys = self.keys_or_positions
-        listed = frozenset(
-            key for key, f in zip(keys, self.fields, strict=True) if _is_a(f, ListField)
-        )
+        listed = frozenset(key for key, f in self.fields.items() if f.parts.schema == "list")
         samples = list[Sample]()
-        for values in zip(*[_elements(field, rows) for field in self.fields], strict=True):
-            sample = TupleSample(values) if self.keys is None else DictSample(self.record(values))
+        for values in zip(*[_elements(field, rows) for field in self.fields.values()], strict=True):
+            sample = DictSample(self.record(values)) if self.is_keyed else TupleSample(values)
             sample.listed = listed
             samples.append(sample)
         return samples
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         """Return the address ranges in mapped files that hold checked `rows`."""
-        return np.concatenate([field.extents(rows) for field in self.fields if field.is_mapped])
+        return np.concatenate([f.extents(rows) for f in self.fields.values() if f.is_mapped])
 
     def _prefetch(self, rows: np.ndarray) -> None:
         if self.is_mapped:
             readahead.prefetch_if_needed(self.extents, rows)
 
     def record(self, values: Iterable[Any]) -> Any:
-        return tuple(values) if self.keys is None else dict(zip(self.keys, values, strict=True))
-
-
-def _is_a(field: Field, kind: type) -> bool:
-    return isinstance(unselected(field), kind)
+        """Return one value for each field, as a tuple or a dict."""
+        return dict(zip(self.fields, values, strict=True)) if self.is_keyed else tuple(values)
 
 
 def _elements(field: Field, rows: np.ndarray) -> Iterable[Any]:
@@ -133,4 +166,4 @@ def _elements(field: Field, rows: np.ndarray) -> Iterable[Any]:
     if not len(rows):
         return ()
     batches = field.batches(rows, 1, Request("vectors"), False)
-    return batches if _is_a(field, SparseField) else (batch[0] for batch in batches)
+    return batches if field.is_sparse else (batch[0] for batch in batches)

@@ -1,121 +1,185 @@
-"""Seeing through torch's `Subset` and `ConcatDataset`, so that their batches are cut in bulk."""
+"""Seeing through torch's `Subset` and `ConcatDataset`, so that their batches are read in bulk."""
 
-import bisect
+import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
+import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from jitsparse._data.dataset import SparseDataset
-from jitsparse._data.joining import join
-from jitsparse._data.samples import Selection
+from jitsparse._data import joining
+from jitsparse._data.samples import Row, Selection, collates_rows
 from jitsparse._data.table import Table
-from jitsparse._runtime.arguments import position, positions
+from jitsparse._ops.rows import Request
+from jitsparse._runtime.arguments import is_scalar, position, positions
+from jitsparse._runtime.interop import uncompiled
+from jitsparse._runtime.torch_internals import FETCH_FILE
+
+_CONCAT_CODE = ConcatDataset.__getitem__.__code__
+_DEPTH = 8  # the calls that may lie between a ConcatDataset and the table of one of its members
+
+
+class TableDataset(Dataset):
+    """A dataset that shows a table, and hands torch's fetcher whole batches."""
+
+    _table: Table
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _item(self, index, inspect.currentframe().f_back)  # type: ignore[union-attr]
+
+    def __getitems__(self, rows: Any) -> list:
+        """Return the samples of a batch, which the collate function then gathers in one go."""
+        rows = positions(rows, len(self._table))
+        if type(self).__getitem__ is not TableDataset.__getitem__:
+            return [self[row] for row in rows.tolist()]
+        return Selection(self._table, rows)
+
+
+def table_behind(dataset: TableDataset) -> Table:
+    return dataset._table
 
 
 def resolve(dataset: Any) -> Table | None:
     """Return the table behind a dataset, or None if any of the user's code makes its samples."""
-    if _reads_like(dataset, SparseDataset):
+    if reads_like(dataset, TableDataset):
         return dataset._table
-    if _reads_like(dataset, Subset) and (inner := resolve(dataset.dataset)) is not None:
+    if reads_like(dataset, Subset) and (inner := resolve(dataset.dataset)) is not None:
         rows = positions(dataset.indices, len(inner))
         if len(rows) != len(dataset):
             raise TypeError("a Subset's indices must be row numbers; got a boolean mask")
-        return inner.select(rows.copy())  # they were checked, so the user must not change them
-    if _reads_like(dataset, ConcatDataset):
+        return inner.select_rows(rows.copy())  # they were checked, so the user must not change them
+    if reads_like(dataset, ConcatDataset):
         tables = [table for table in map(resolve, dataset.datasets) if table is not None]
-        return join(tables, None) if len(tables) == len(dataset.datasets) else None
+        return joining.join(tables, None) if len(tables) == len(dataset.datasets) else None
     return None
 
 
-def _reads_like(dataset: object, base: type) -> bool:
+def reads_like(dataset: object, base: type) -> bool:
+    """Tell whether a dataset is of a class, and makes its samples as that class does."""
     return isinstance(dataset, base) and all(
         getattr(type(dataset), name, None) is getattr(base, name, None)
         for name in ("__getitem__", "__getitems__")
     )
 
 
-class TableDataset(Dataset):
-    """A wrapper as torch's fetcher should see it: one that hands over whole batches."""
+# A plain DataLoader asks a ConcatDataset for one sample at a time. To number its classes alike in
+# every batch, a member must know all the others, and only the call stack tells it who they are.
 
-    def __init__(self, dataset: Any, table: Table | None = None) -> None:
-        self.dataset, self._table = dataset, resolve(dataset) if table is None else table
 
-    def __len__(self) -> int:
-        return len(self.dataset)
+@uncompiled
+def _item(dataset: TableDataset, index: Any, caller: FrameType | None) -> Any:
+    table = dataset._table
+    if not is_scalar(index):
+        return table.read(positions(index, len(table)), Request())
+    row, (concatenation, fetcher) = position(index, len(table)), _callers(caller)
+    if concatenation is not None:
+        members = vars(concatenation).get("_jitsparse") or _Members(concatenation)
+        if fetcher is None or not members.line_up(concatenation, fetcher):
+            members.warn_if_unlike()
+        elif members.joined is not None:
+            table, row = members.joined, members.firsts[id(dataset)] + row
+            if members.are_gathered:
+                return Row(table, row)
+    return table.samples(np.array([row]))[0]
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.dataset[index]
 
-    def __getitems__(self, rows: Any) -> Selection:
-        assert self._table is not None
-        return Selection(self._table, positions(rows, len(self._table)))
+def _callers(frame: FrameType | None) -> tuple[Any, Any]:
+    """Return the outermost ConcatDataset that is asking, and the fetcher if only torch asks."""
+    concatenation, only_torch, strangers = None, True, 0
+    while frame is not None and strangers < _DEPTH:
+        code = frame.f_code
+        if code is _CONCAT_CODE:
+            concatenation = frame.f_locals["self"]
+        elif code.co_filename == FETCH_FILE:
+            return concatenation, frame.f_locals["self"] if only_torch else None
+        elif code.co_filename != _CONCAT_CODE.co_filename:
+            if concatenation is not None:
+                break
+            only_torch, strangers = False, strangers + 1
+        frame = frame.f_back
+    return concatenation, None
+
+
+class _Members:
+    """What is known of the members of a ConcatDataset. It lives on that, and is not pickled."""
+
+    def __init__(self, concatenation: ConcatDataset) -> None:
+        vars(concatenation)["_jitsparse"] = self
+        self.tables = {
+            id(m): m._table for m in _leaves(concatenation) if isinstance(m, TableDataset)
+        }
+        self.joined: Table | None = None
+        self.firsts: dict[int, int] = {}  # by a member's id, its first row in `joined`
+        self.are_plain = self.are_gathered = self.are_compared = False
+        self.fetcher: Any = type(None)
 
     def __reduce__(self) -> tuple:
-        return TableDataset, (self.dataset,)  # only a dataset knows to travel as its path
+        return type(None), ()
+
+    def line_up(self, concatenation: ConcatDataset, fetcher: Any) -> bool:
+        """Join the members as they stand when a pass begins. Tell whether that can be tried."""
+        if self.fetcher() is not fetcher:
+            self.are_plain = _is_plain(concatenation)
+            tables = {id(m): m._table for m in _leaves(concatenation) if self.are_plain}
+            if self.are_plain and not (self.firsts and tables == self.tables):
+                self.joined, self.tables = _join_if_alike(list(tables.values())), tables
+                starts = itertools.accumulate(map(len, tables.values()), initial=0)
+                self.firsts = dict(zip(tables, starts, strict=False))
+            in_batches = fetcher.auto_collation and collates_rows(fetcher.collate_fn)
+            self.are_gathered = in_batches and _is_plain(fetcher.dataset, concatenation)
+            self.fetcher = weakref.ref(fetcher)
+        return self.are_plain
+
+    def warn_if_unlike(self) -> None:
+        if not self.are_compared:
+            self.are_compared = True
+            first, *others = map(_names_of, self.tables.values())
+            if any(names != first for names in others):
+                warnings.warn(
+                    "the members of a ConcatDataset differ in their column names or classes, and "
+                    "read in this way they are not lined up; use jitsparse.concat",
+                    stacklevel=2,
+                )
 
 
-# A plain DataLoader asks a ConcatDataset for one sample at a time, and a member cannot know what it
-# has been joined to. So the class gets the hook for whole batches that torch's fetcher looks for.
-# It exists only on a ConcatDataset of our datasets.
-
-_joins = weakref.WeakKeyDictionary[ConcatDataset, tuple[list[Table], Table | None]]()
-
-
-def _batch_hook(dataset: ConcatDataset) -> Callable[[Any], Selection]:
-    leaves = _leaves(dataset)
-    if leaves is not None:
-        tables = list({id(leaf): leaf._table for leaf in leaves}.values())
-        if _joins.get(dataset, [None])[0] != tables:
-            _joins[dataset] = tables, _join_if_alike(tables)
-        if (table := _joins[dataset][1]) is not None:
-            starts = itertools.accumulate(map(len, tables), initial=0)
-            firsts = dict(zip(dict.fromkeys(map(id, leaves)), starts, strict=False))
-            return lambda rows: Selection(
-                table, positions([_route(dataset, row, firsts) for row in rows], len(table))
-            )
-    raise AttributeError("__getitems__")
+def _names_of(table: Table) -> list[tuple]:
+    return [(field.names.columns, field.names.categories) for field in table.fields.values()]
 
 
 def _join_if_alike(tables: list[Table]) -> Table | None:
     """Return the join, or None for unlike members, whose batches may each come from just one."""
     try:
-        return join(tables, None)
+        return joining.join(tables, None)
     except (TypeError, ValueError) as error:
-        if any(table.names.columns or table.names.categories for table in tables):
+        if any(any(names) for table in tables for names in _names_of(table)):
             warnings.warn(f"the members of a ConcatDataset are not lined up: {error}", stacklevel=2)
         return None
 
 
-def _leaves(dataset: Any) -> list[SparseDataset] | None:
-    if _reads_like(dataset, SparseDataset):
-        return [dataset]
-    if _reads_like(dataset, Subset):
-        return _leaves(dataset.dataset)
-    if not _reads_like(dataset, ConcatDataset):
-        return None
-    found = []
-    for member in dataset.datasets:
-        if (leaves := _leaves(member)) is None:
-            return None
-        found += leaves
-    return found
+def _leaves(dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, Subset | ConcatDataset):
+        for member in dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset]:
+            yield from _leaves(member)
+    else:
+        yield dataset
 
 
-def _route(dataset: Any, row: Any, firsts: dict[int, int]) -> int:
-    """Follow a row through wrappers, as they stand now, to its number in the join of the leaves."""
-    row = position(row, len(dataset))
-    if isinstance(dataset, Subset):
-        return _route(dataset.dataset, dataset.indices[row], firsts)
-    if isinstance(dataset, ConcatDataset):
-        member = bisect.bisect_right(dataset.cumulative_sizes, row)
-        before = dataset.cumulative_sizes[member - 1] if member else 0
-        return _route(dataset.datasets[member], row - before, firsts)
-    return firsts[id(dataset)] + row
-
-
-if not hasattr(ConcatDataset, "__getitems__"):
-    ConcatDataset.__getitems__ = property(_batch_hook)  # type: ignore[attr-defined]
+def _is_plain(dataset: Any, known: Any = None) -> bool:
+    """Tell whether all samples come from tables through torch's wrappers, or all from `known`."""
+    if reads_like(dataset, Subset):
+        return _is_plain(dataset.dataset, known)
+    if known is not None:
+        return dataset is known
+    if reads_like(dataset, ConcatDataset):
+        return all(map(_is_plain, dataset.datasets))
+    return reads_like(dataset, TableDataset)

@@ -15,8 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitsparse._csr import CSRMatrix, borrowed
-from jitsparse._data.dataset import SparseDataset, named
-from jitsparse._data.names import Names
+from jitsparse._data.dataset import SparseDataset, dataset_of
+from jitsparse._data.field import Field
+from jitsparse._data.naming import Names
+from jitsparse._data.sources import as_stored
+from jitsparse._data.table import Table
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import integer
 from jitsparse._runtime.interop import as_tensor, index_type
@@ -78,7 +81,7 @@ class Contents:
     blocks: Iterable[CSRMatrix]
     shape: tuple[int, int]
     labels: list[Label] = field(default_factory=list)
-    rows: Sequence[str] | None = None  # their names
+    rows: Any = None  # their names
     columns: list[str] | None = None
     open_ended: frozenset[int] = frozenset()  # the fields whose width the file does not state
     entries: int = 0  # how many to expect, if the file has shown that it holds them
@@ -95,15 +98,13 @@ class Contents:
             if own is not None and len(own) != (count := self.shape[axis]):
                 what = "columns" if axis else "rows"
                 raise ValueError(f"it names {len(own)} {what}, but the matrix has {count}")
-        labels = dict(enumerate(self.labels, 1))
-        names = Names(
-            self.rows,
-            self.columns,
-            {key: label.name for key, label in labels.items() if label.name is not None},
-            {key: lab.categories for key, lab in labels.items() if lab.categories is not None},
-            open_ended=self.open_ended,
-        )
-        return named((matrix, *(label.values for label in self.labels)), names)
+        main = Field.of(matrix, Names(columns=self.columns, open_ended=0 in self.open_ended))
+        fields: dict[Any, Field] = {0: main}
+        for key, (values, label, categories) in enumerate(self.labels, 1):
+            names = Names(label, categories, open_ended=key in self.open_ended)
+            fields[key] = Field.of(as_stored(values, "labels"), names)
+        row_names = None if self.rows is None else Field.of(self.rows)
+        return dataset_of(Table(fields, row_names=row_names))
 
     def _collect(self) -> CSRMatrix:
         """Stack the blocks in arrays that grow in place, so that only one copy ever exists."""

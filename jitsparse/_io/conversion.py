@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import arrays_of
-from jitsparse._data import joining, names
+from jitsparse._csr import LazyMatrix, arrays_of, trusted
+from jitsparse._data import joining
 from jitsparse._data.dataset import SparseDataset, table_of
-from jitsparse._data.fields import SparseField
-from jitsparse._data.lazy import FieldMatrix
+from jitsparse._data.field import Field
+from jitsparse._data.parts import EncodedStrings, Part, SparseParts
 from jitsparse._data.table import Table
 from jitsparse._io import archive, formats, npz
 from jitsparse._io.contents import Contents, Options
@@ -76,26 +75,28 @@ def _spilled(found: Contents, path: Path, report: Callable[[float], None]) -> Sp
             report(done / found.shape[0] if found.shape[0] > done else 0)
         encoded = None
         if found.rows is not None and len(found.rows):
-            lengths, text = map(np.concatenate, zip(*names.encode(found.rows), strict=True))
+            lengths, text = EncodedStrings.encode(found.rows)
             offsets = np.concatenate([[0], lengths.cumsum()])
             encoded = [spill.add(torch.from_numpy(array)) for array in (offsets, text)]
         view = spill.map()
     parts = [Csr(view(a), view(b), view(c), found.shape[1]) for a, b, c in blocks]
     if encoded is not None:
-        found.rows = names.EncodedNames(*map(view, encoded))
+        found.rows = EncodedStrings(*map(view, encoded))
     dtype = lossless_dtype([part.values.dtype for part in parts])
-    return found.dataset(FieldMatrix(SparseField(parts, dtype=dtype)))
+    index = lossless_dtype([part.indices.dtype for part in parts])
+    stacked = SparseParts([Part(trusted(part)) for part in parts], dtype, index)
+    return found.dataset(LazyMatrix(Field(stacked, is_view=True)))
 
 
 def _with_codes(dataset: SparseDataset) -> Table:
     """Return a dataset's table. Labels that were saved as a list of strings become codes."""
     table = table_of(dataset)
-    if table.keys is None and len(table.fields) == 2 and table.fields[1].schema == "list":
-        matrix, labels = dataset.fields
+    if list(table.fields) == [0, 1] and table.fields[1].parts.schema == "list":
+        labels = table.fields[1].read()
         if all(isinstance(label, str) for label in labels):
             classes, codes = np.unique(np.array(labels, object), return_inverse=True)
-            coded = table_of(SparseDataset(matrix, codes))
-            return replace(coded, names=replace(table.names, categories={1: classes.tolist()}))
+            coded = Field.of(torch.from_numpy(codes), table.fields[1].names)
+            return table.updated({1: coded.named(categories=classes.tolist())})
     return table
 
 

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from jitsparse._csr import borrowed
+from jitsparse._csr import LazyMatrix, borrowed
 from jitsparse._csr.convert import as_index, as_values
-from jitsparse._data.dataset import SparseDataset, named
-from jitsparse._data.fields import SparseField
-from jitsparse._data.lazy import FieldMatrix
-from jitsparse._data.names import EncodedNames, Names
+from jitsparse._data.dataset import SparseDataset, dataset_of
+from jitsparse._data.field import Field, RowNames
+from jitsparse._data.naming import checked_names
+from jitsparse._data.parts import EncodedStrings, Part, SparseParts
+from jitsparse._data.sources import as_stored
 from jitsparse._data.table import Table
 from jitsparse._io import archive
 from jitsparse._io.contents import Options
 from jitsparse._io.npz_writing import encode_field, encode_names, to_json
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime import mapping
 from jitsparse._runtime.interop import DTYPES, as_tensor
 
 VERSIONS = (1, 2)
@@ -40,24 +40,31 @@ def write(
     archive.check_target(path)
     if table.main_key is ...:
         raise ValueError("only a dataset with a sparse field can be saved")
-    names, members, described = table.names, dict[str, archive.Member](), []
-    for number, (key, field) in enumerate(zip(table.keys_or_positions, table.fields, strict=True)):
+    members, described = dict[str, archive.Member](), []
+    for number, (key, field) in enumerate(table.fields.items()):
         is_main = key == table.main_key
         prefix, progress = ("", report) if is_main else (f"field{number}_", lambda _: None)
         facts, own = encode_field(field, f"field {key!r}", compact, progress)
+        if field.names.columns is not None:
+            own |= encode_names("column", Field.of(field.names.columns))
         members |= {prefix + name: member for name, member in own.items()}
-        facts |= {"label": names.labels.get(key), "categories": names.categories.get(key)}
+        facts |= {"label": field.names.label, "categories": field.names.categories}
         described.append({"name": key, "prefix": prefix} | facts)
-    for axis, strings in ("row", names.rows), ("column", names.columns):
-        if strings is not None:
-            members |= {f"{axis}_names_{k}": v for k, v in encode_names(strings).items()}
-    implied = not names.categories or list(names.categories) == table.coded_keys == [1]
-    plain = names.rows is names.columns is None and not (compact or names.labels) and implied
+    if table.row_names is not None:
+        members |= encode_names("row", table.row_names)
+    classes = {
+        k: f.names.categories for k, f in table.fields.items() if f.names.categories is not None
+    }
+    implied = not classes or [*classes] == [
+        k for k, f in table.fields.items() if f.holds_codes
+    ] == [1]
+    has_names = any(f.names.label or f.names.columns is not None for f in table.fields.values())
+    plain = implied and table.row_names is None and not (compact or has_names)
     manifest = {
         "version": 1 if plain else 2,
-        "named": table.keys is not None,
+        "named": table.is_keyed,
         "fields": described,
-        "classes": names.categories.get(1, names.classes) if plain else names.classes,
+        "classes": classes.get(1, table.classes) if plain else table.classes,
     }
     # It comes first: were the directory cut short, the rest must not pass for a plain SciPy file.
     first = {MANIFEST: archive.whole(to_json(manifest, "the names of the fields and classes"))}
@@ -85,13 +92,8 @@ def read(path: Path, options: Options) -> SparseDataset:
             described = _with_labels(described, options.label_columns, manifest["named"])
         keys = [field["name"] if manifest["named"] else i for i, field in enumerate(described)]
         fields = {k: _decode(reader, f, path) for k, f in zip(keys, described, strict=True)}
-        labels, categories = (
-            {k: f[fact] for k, f in zip(keys, described, strict=True) if f.get(fact) is not None}
-            for fact in ("label", "categories")
-        )
-        names = Names(labels=labels, categories=categories)
-        dataset = named(fields if manifest["named"] else tuple(fields.values()), names)
-        dataset.row_names, dataset.column_names = (_names(reader, a) for a in ("row", "column"))
+        dataset = dataset_of(Table(fields, manifest["named"]))
+        dataset.row_names = _strings(reader, "row")
     if manifest["classes"] is not None:
         dataset.classes = manifest["classes"]
     return dataset
@@ -111,20 +113,36 @@ def _with_labels(described: list[dict], wanted: list[str], is_named: bool) -> li
     return [first, *map(known.__getitem__, wanted)]
 
 
-def _names(reader: archive.Reader, axis: str) -> EncodedNames | None:
+def _strings(reader: archive.Reader, axis: str) -> RowNames | None:
     if f"{axis}_names_offsets" not in reader.headers:
         return None
     offsets, text = (as_tensor(reader.map(f"{axis}_names_{n}"), n) for n in ("offsets", "text"))
-    return EncodedNames(offsets, text)
+    return RowNames(Field.of(EncodedStrings(offsets, text)))
 
 
-def _decode(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
+def _decode(reader: archive.Reader, facts: dict[str, Any], path: Path) -> Field:
+    field, columns = (
+        Field.of(_data(reader, facts, path)),
+        _strings(reader, f"{facts['prefix']}column"),
+    )
+    return field.named(
+        label=facts.get("label"),
+        categories=facts.get("categories"),
+        columns=None if columns is None else checked_names(columns, field.width, "column"),
+    )
+
+
+def _data(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
     prefix, half = field["prefix"], field["half"] and _DTYPES[field["half"]]
     if field["kind"] == "list":
-        return json.loads(reader.read(f"{prefix}json").tobytes())
+        return list(json.loads(reader.read(f"{prefix}json").tobytes()))
     if field["kind"] == "dense":
         dense = reader.map(f"{prefix}array")
-        return as_tensor(dense, "a dense field").to(half) if half else dense
+        return (
+            as_tensor(dense, "a dense field").to(half)
+            if half
+            else as_stored(dense, "a dense field")
+        )
     n_rows, n_columns = map(int, reader.read(f"{prefix}shape"))
     indptr, stored = (
         as_index(reader.map(f"{prefix}indptr"), "indptr"),
@@ -135,14 +153,8 @@ def _decode(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
         indices = as_index(stored, "indices")
     arrays = Csr(indptr, indices, as_values(reader.map(f"{prefix}data"), indices), n_columns)
     structure.check_ends(indptr, n_rows, len(indices))
-    if "index" in field:  # compact: batches are widened as they are cut
-        return FieldMatrix(
-            SparseField([arrays], None, _DTYPES[field["dtype"]], _DTYPES[field["index"]])
-        )
-    return borrowed(arrays, True, str(path)).to(dtype=half)
-
-
-def _reopen(path: Path, stamp: tuple[int, int]) -> SparseDataset:
-    """Release 0.1 pickled a mapped dataset as a call of this function."""
-    mapping.check_unchanged(path, stamp)
-    return read(path, Options())
+    matrix = borrowed(arrays, True, str(path))
+    if "index" not in field:
+        return matrix.to(dtype=half)
+    wide = SparseParts([Part(matrix)], _DTYPES[field["dtype"]], _DTYPES[field["index"]])
+    return LazyMatrix(Field(wide, is_view=True))  # compact: batches are widened as they are read

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from jitsparse._csr import arrays_of
-from jitsparse._data import lazy, names
-from jitsparse._data.fields import Field, SparseField, unselected
+from jitsparse._data.field import Field
+from jitsparse._data.parts import EncodedStrings
 from jitsparse._io.archive import Member, whole
 from jitsparse._runtime.interop import DTYPES, HALVES, index_type, literal
 
@@ -20,15 +20,15 @@ def encode_field(
     field: Field, name: str, compact: bool, report: Callable[[float], object]
 ) -> tuple[dict[str, Any], dict[str, Member]]:
     """Return what the manifest says about a field, and its members. `report` gets progress."""
-    if field.schema == "list":
-        items = lazy.read(field, np.arange(len(field)))
+    if field.parts.schema == "list":
+        items = field.read()
         return {"kind": "list", "half": None}, {"json": whole(to_json(items, name))}
     described: dict[str, Any] = {"half": str(field.dtype) if field.dtype in HALVES else None}
-    if isinstance(unselected(field), SparseField):
+    if field.is_sparse:
         narrowed, members = _encode_sparse(field, compact, report)
         return described | {"kind": "sparse"} | narrowed, members
-    empty = _to_array(lazy.read(field, np.arange(0)))
-    array = Member((len(field), *empty.shape[1:]), empty.dtype, map(_to_array, lazy.blocks(field)))
+    empty = _to_array(field.read(np.arange(0)))
+    array = Member((len(field), *empty.shape[1:]), empty.dtype, map(_to_array, field.blocks()))
     return described | {"kind": "dense"}, {"array": array}
 
 
@@ -40,7 +40,7 @@ def _encode_sparse(
 
     def each(array: int) -> Iterator[Any]:
         nonlocal rows_read
-        for block in lazy.blocks(field):
+        for block in field.blocks():
             yield arrays_of(block) if array < 0 else _to_array(arrays_of(block)[:3][array])
             rows_read += block.shape[0]
             report(rows_read / max(3 * len(field), 1))
@@ -84,13 +84,13 @@ def _holds(dtype: np.dtype, values: np.ndarray) -> bool:
     )
 
 
-def encode_names(strings: Any) -> dict[str, Member]:
-    lengths = [np.zeros(1, np.int64), *(own for own, _ in names.encode(strings))]
+def encode_names(axis: str, strings: Field) -> dict[str, Member]:
+    lengths = [np.zeros(1, np.int64), *(EncodedStrings.encode(own)[0] for own in strings.blocks())]
     offsets = np.concatenate(lengths).cumsum()
-    text = (own for _, own in names.encode(strings))
+    text = (EncodedStrings.encode(own)[1] for own in strings.blocks())
     return {
-        "offsets": whole(offsets),
-        "text": Member((int(offsets[-1]),), np.dtype(np.uint8), text),
+        f"{axis}_names_offsets": whole(offsets),
+        f"{axis}_names_text": Member((int(offsets[-1]),), np.dtype(np.uint8), text),
     }
 
 

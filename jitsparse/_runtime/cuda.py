@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._runtime.interop import literal
+from jitsparse._runtime.torch_internals import is_bad_cuda_fork
 
 CPU = torch.device("cpu")
 BLOCK = 256
@@ -32,7 +33,7 @@ def on_gpu(device: torch.device) -> bool:
 
 def require() -> ModuleType:
     """Return CuPy, or raise an error that says how to get CUDA working in this process."""
-    if torch.cuda._is_in_bad_fork():
+    if is_bad_cuda_fork():
         raise RuntimeError(
             "CUDA data cannot be used in a forked worker. Use num_workers=0, which is also fastest"
         )

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._runtime.interop import as_tensor
+from jitsparse._runtime.torch_internals import count_writes
 
 # Without this flag, Linux refuses a copy-on-write map that is larger than RAM.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -45,6 +46,7 @@ class MappedFile:
             "typestr": "|u1",
             "data": (self.address, not self.writable),
         }
+        self.exposed: set[tuple[int, int]] = set()  # the ranges that the user has been handed
         ends = self.address, self.address + self.size
         _addresses[slice(*(bisect.bisect_left(_addresses, end) for end in ends))] = [self.address]
         _files[self.address] = self
@@ -62,6 +64,17 @@ class MappedFile:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, libc.munmap, ctypes.c_void_p(address), size).atexit = False
         return address
+
+    def still_holds(self, start: int, stop: int) -> bool:
+        """Tell whether some bytes are the file's. torch counts no writes through NumPy."""
+        if not any(first < stop and start < last for first, last in self.exposed):
+            return True
+        if not self.path.exists() or stamp(self.path.stat()) != self.stamp:
+            return False
+        with open(self.path, "rb") as file:
+            file.seek(start)
+            pieces = np.array_split(np.asarray(self)[start:stop], (stop - start >> 22) + 1)
+            return all(file.read(len(piece)) == piece.tobytes() for piece in pieces)
 
     def __reduce__(self) -> tuple:
         return _map_again, (self.path, self.stamp)
@@ -102,14 +115,24 @@ class Region(NamedTuple):
     shape: tuple[int, ...]
 
 
+def expose(item: Any) -> Any:
+    """Return `item`, having noted that the user may now write into it, if it is mapped."""
+    is_plain = type(item) is Tensor and not torch.compiler.is_compiling()
+    if is_plain and (file := file_of(item)) is not None:
+        start = item.data_ptr() - file.address
+        file.exposed.add((start, start + item.nbytes))
+    return item
+
+
 def pack(item: Any) -> Any:
     """Return the `Region` of a tensor that still holds what its file does, or else `item`."""
     if type(item) is not Tensor or not item.numel() or (file := file_of(item)) is None:
         return item
-    written = item.is_inference() or item._version > 0  # inference tensors count no writes
-    if written or item.requires_grad or not item.is_contiguous():
+    offset, untouched = item.data_ptr() - file.address, count_writes(item) == 0
+    plain = untouched and item.is_contiguous() and not item.requires_grad
+    if not (plain and file.still_holds(offset, offset + item.nbytes)):
         return item
-    return Region(file, item.data_ptr() - file.address, item.nbytes, item.dtype, tuple(item.shape))
+    return Region(file, offset, item.nbytes, item.dtype, tuple(item.shape))
 
 
 def unpack(item: Any) -> Any:

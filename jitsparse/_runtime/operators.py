@@ -3,7 +3,7 @@
 torch needs two registrations for that. `torch.compile` and `torch.export` take a `torch.library`
 operator, but its gradient fails under `torch.func.grad` and is silently zero under `jvp`. Those
 take an `autograd.Function`, which Dynamo refuses. Each costs tens of microseconds, so a call that
-nothing is watching goes straight to the function. To tell, it uses three private names.
+nothing is watching goes straight to the function.
 """
 
 import functools
@@ -14,10 +14,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 
 from jitsparse._runtime.interop import is_wrapper, uncompiled
+from jitsparse._runtime.torch_internals import (
+    are_transforms_active,
+    count_dispatch_modes,
+    is_forward_ad_active,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -48,7 +51,7 @@ def is_tracked(tensor: Tensor) -> bool:
 
 def is_transformed() -> bool:
     """Tell whether `torch.func` or forward-mode autograd is at work."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return are_transforms_active() or is_forward_ad_active()
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -111,7 +114,7 @@ class _Operator:
 
         @functools.wraps(function)
         def entry(*args: Any) -> Any:
-            if torch.compiler.is_compiling() and not _are_functorch_transforms_active():
+            if torch.compiler.is_compiling() and not are_transforms_active():
                 return op(*args)
             return eagerly(args)
 
@@ -128,11 +131,7 @@ class _Operator:
 
     def run(self, args: tuple) -> Any:
         """Call the function, through torch's dispatcher if that has wrappers or modes to serve."""
-        if (
-            _len_torch_dispatch_stack()
-            or _are_functorch_transforms_active()
-            or torch.jit.is_tracing()
-        ):
+        if count_dispatch_modes() or are_transforms_active() or torch.jit.is_tracing():
             return self.op(*args)
         for i in self.tensors:
             if type(args[i]) not in _PLAIN:

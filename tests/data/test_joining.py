@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import jitsparse as js
 from jitsparse._cli import main
-from jitsparse._data import lazy
+from jitsparse._data import field
 from tests.support import LAYOUTS, ROOT, A, dense, random_csr
 
 anndata, pd = pytest.importorskip("anndata"), pytest.importorskip("pandas")
@@ -62,7 +62,6 @@ def test_a_concat_dataset_is_lined_up_under_either_loader(loader, size, files):
         )
     with pytest.warns(UserWarning, match="CD19"):
         list(loader(a + c, size))
-    assert not hasattr(ConcatDataset([range(3)]), "__getitems__")
 
 
 def test_each_join(files):
@@ -103,7 +102,7 @@ def random_cells(rng, genes):
 
 @pytest.mark.parametrize("join", ["exact", "inner", "outer"])
 def test_views_match_anndata(join, device, threads, tmp_path, monkeypatch):
-    monkeypatch.setattr(lazy, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(field, "BLOCK_BYTES", 3000)
     for seed in range(8) if device.type == "cpu" else (0, 1, 7):
         rng, pool = np.random.default_rng(seed), [f"g{i}" for i in range(150)]
         parts = [
@@ -111,10 +110,10 @@ def test_views_match_anndata(join, device, threads, tmp_path, monkeypatch):
             for _ in "abc"
         ]
         datasets = [js.from_anndata(part, labels=["type", "depth"]) for part in parts]
-        for dataset in datasets * (device.type == "cuda"):
-            dataset._adopt(
-                (dataset.fields[0].to(device), *dataset.fields[1:]), dataset._table.names
-            )
+        for number, old in enumerate(datasets):
+            datasets[number] = new = js.SparseDataset(old.fields[0].to(device), *old.fields[1:])
+            new.row_names, new.column_names = old.row_names, old.column_names
+            new.classes = old.classes
         parts[1], datasets[1] = (
             parts[1][::2, ::-1],
             datasets[1].select(slice(0, None, 2), slice(None, None, -1)),
@@ -133,9 +132,7 @@ def test_views_match_anndata(join, device, threads, tmp_path, monkeypatch):
                 [*expected.obs_names],
                 [*expected.var_names],
             )
-            assert decoded(found, "type", 1) == [
-                t if t == t else None for t in expected.obs["type"]
-            ]
+            assert decoded(found, 1, 1) == [t if t == t else None for t in expected.obs["type"]]
             assert_array_equal(found.fields[2].cpu(), expected.obs["depth"])
             for layout in LAYOUTS:
                 batches = [dense(x) for x, *_ in js.SparseLoader(found, 16, layout=layout)]
@@ -157,7 +154,7 @@ def test_views_match_anndata(join, device, threads, tmp_path, monkeypatch):
     ],
 )
 def test_a_compact_file_loses_nothing(values, width, stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(lazy, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(field, "BLOCK_BYTES", 1)
     columns = np.r_[0, np.unique(np.linspace(0, width - 1, 20).astype(int))].astype(np.int32)
     data = np.float32([values[0], *[values[1]] * (len(columns) - 1)])
     X = sp.csr_array((data, columns, np.int32([0, 1, len(columns)])), (2, width))
@@ -173,7 +170,7 @@ def test_a_compact_file_loses_nothing(values, width, stored, tmp_path, monkeypat
 
 
 def test_views_and_compact_files_stay_mapped(tmp_path, monkeypatch):
-    monkeypatch.setattr(lazy, "BLOCK_BYTES", 100_000)
+    monkeypatch.setattr(field, "BLOCK_BYTES", 100_000)
     X, path = random_csr(0, 3000, 2000), tmp_path / "a.npz"
     (dataset := js.SparseDataset(X, np.arange(3000))).row_names = map(str, range(3000))
     js.save(dataset, path, compact=True)

@@ -9,7 +9,7 @@ import contextlib
 
 import pytest
 
-from jitsparse._data import transfer
+from jitsparse._loader import transfer
 from jitsparse._runtime import cuda
 from tests.emulator import device, launches
 from tests.emulator.device import GPU, log

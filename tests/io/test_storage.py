@@ -99,6 +99,7 @@ def test_a_damaged_index_raises(name, value, path, monkeypatch):
             use()
 
 
+@pytest.mark.slow
 def test_no_damaged_byte_goes_unnoticed_in_a_small_file(path):
     js.save(js.SparseDataset({"x": A, "y": [4, 5, 6]}), path)
     whole, expected = path.read_bytes(), plain(js.load(path)[:])

@@ -8,10 +8,10 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 import jitsparse as js
-from jitsparse._data.order import Order
-from jitsparse._data.permutation import permutation
-from jitsparse._data.progress import Progress
-from jitsparse._data.sampler import RowSampler, Shard
+from jitsparse._loader.order import Order
+from jitsparse._loader.permutation import permutation
+from jitsparse._loader.progress import Progress
+from jitsparse._loader.sampler import RowSampler, Shard
 from tests.support import LAYOUTS, A, dense, random_csr
 
 X = random_csr(0, 50)

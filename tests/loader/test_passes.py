@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, DistributedSampler, Subset
 
 import jitsparse as js
-from jitsparse._data import plan
-from jitsparse._data.order import Order
+from jitsparse._loader import plan
+from jitsparse._loader.order import Order
 from jitsparse._ops import rows as gathering
 from tests.loader.test_loader import DATASET, X, epoch, rows, shuffled
 from tests.support import ROOT, dense, random_csr

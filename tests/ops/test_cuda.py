@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from torch.utils.data._utils import pin_memory
 
 import jitsparse as js
-from jitsparse._data import workers
+from jitsparse._loader import workers
 from jitsparse._ops.combinations import operators
 from jitsparse._ops.unique import cuda as unique_cuda
 from jitsparse._runtime import cuda
@@ -51,7 +51,7 @@ def test_errors_say_what_to_do(monkeypatch):
 @each_layout
 def test_a_resident_batch_is_one_launch_for_each_field(layout, log, monkeypatch):
     monkeypatch.setattr("jitsparse._ops.rows.GROUP_BYTES", 0)
-    monkeypatch.setattr("jitsparse._data.plan.STRETCH_BYTES", 0)
+    monkeypatch.setattr("jitsparse._loader.plan.STRETCH_BYTES", 0)
     loader = loader_on("cuda", layout)
     log.clear()
     batches = list(loader)

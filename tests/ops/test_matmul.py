@@ -293,6 +293,7 @@ def test_sparse_linear_is_linear(bias, device):
         assert_close(*grads)
 
 
+@pytest.mark.slow
 def test_a_model_runs_under_torch_compile():
     code = """
         model = torch.nn.Sequential(js.SparseLinear(5, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))

@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import jitsparse as js
-from jitsparse._data import plan
 from jitsparse._io import archive
+from jitsparse._loader import plan
 from jitsparse._runtime import mapping, memory, readahead
 from tests.support import A, dense, random_csr, run_code
 

@@ -8,7 +8,8 @@ import torch
 
 from jitsparse._ops.columns import cpu, cuda
 from jitsparse._ops.columns.choice import LARGEST_TABLE, Choice
-from jitsparse._ops.rows import Request, in_layout
+from jitsparse._ops.rows import Request
+from jitsparse._ops.rows.operators import in_layout
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.cuda import on_gpu

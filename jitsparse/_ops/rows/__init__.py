@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function
 
 from jitsparse._ops import structure
 from jitsparse._ops.rows import cpu, cuda
 from jitsparse._ops.rows.stack import OFFSET, Stack
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.tensors import coo_tensor, csr_tensor
 from jitsparse._runtime import readahead
-from jitsparse._runtime.cuda import CPU, on_gpu
+from jitsparse._runtime.cuda import on_gpu
 from jitsparse._runtime.interop import check_dtype, index_dtype, to_torch
 from jitsparse._runtime.memory import Allocator, Block, as_result
 
@@ -86,18 +86,6 @@ def gather_batch(stack: Stack, rows: np.ndarray, request: Request) -> Any:
     return next(gather_rows(stack, rows, len(rows), request))
 
 
-def in_layout(matrix: Csr, layout: str) -> Any:
-    """Return a whole matrix in a layout, which may share its arrays. A GPU is not waited for."""
-    if layout == "matrix":
-        return matrix
-    if layout == "csr":
-        options: Any = {"device": matrix.values.device, "check_invariants": False}
-        return torch.sparse_csr_tensor(*matrix[:3], matrix.shape, **options)
-    if layout in ("dense", "coo") and matrix.values.is_cuda:
-        return cuda.to_dense(matrix, ADVICE) if layout == "dense" else cuda.to_coo(matrix)
-    return gather_batch(Stack([matrix]), np.arange(matrix.shape[0]), Request(layout))
-
-
 class _Group(NamedTuple):
     """Batches that one launch copies. Each method yields them in the layout of its name."""
 
@@ -123,19 +111,18 @@ class _Group(NamedTuple):
         indices, values, _ = self._copy(torch.int64, coordinates=True)
         for height, start, stop in self._batches():
             coordinates = indices[2 * start : 2 * stop].reshape(2, stop - start)
-            yield self._coo(coordinates, values[start:stop], (height, self.stack.n_columns))
+            shape = height, self.stack.n_columns
+            yield coo_tensor(as_result(coordinates), as_result(values[start:stop]), shape)
 
     def vectors(self) -> Iterator[Tensor]:
         """Yield batches of one row as COO vectors."""
         indices, values, _ = self._copy(torch.int64, coordinates=False)
         for start, stop in itertools.pairwise(self.entries):
-            yield self._coo(indices[None, start:stop], values[start:stop], (self.stack.n_columns,))
+            entries = as_result(indices[None, start:stop]), as_result(values[start:stop])
+            yield coo_tensor(*entries, (self.stack.n_columns,))
 
     def csr(self) -> Iterator[Tensor]:
-        for batch in self.matrix():
-            yield torch.sparse_csr_tensor(
-                *batch[:3], batch.shape, device=self._device(), check_invariants=False
-            )
+        return map(csr_tensor, self.matrix())
 
     def matrix(self) -> Iterator[Csr]:
         stack = self.stack
@@ -166,18 +153,3 @@ class _Group(NamedTuple):
             return indices, values, None
         indptrs = self.plan.copy(self.size, as_result(indices), as_result(values), coordinates)
         return indices, values, indptrs
-
-    def _coo(self, indices: Block, values: Block, shape: tuple[int, ...]) -> Tensor:
-        return torch.sparse_coo_tensor(
-            as_result(indices),
-            as_result(values),
-            shape,
-            device=self._device(),
-            is_coalesced=True,
-            check_invariants=False,
-        )
-
-    def _device(self) -> torch.device | None:
-        """Name the device only where torch could choose another, since naming it takes time."""
-        device = self.stack.device
-        return device if device != CPU or has_torch_function((None,)) else None

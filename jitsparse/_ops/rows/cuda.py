@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from jitsparse._ops import structure
@@ -66,16 +65,3 @@ def to_dense(matrix: Csr, advice: str) -> Tensor:
     arguments = indptr, indices, values.view(word), *matrix.shape, matrix.nnz, out.view(word)
     kernels.launch("densify_matrix", len(out) * cuda.BLOCK, *arguments)
     return out
-
-
-def to_coo(matrix: Csr) -> Tensor:
-    """Return a tensor that shares the values."""
-    coordinates = torch.stack([structure.expand(matrix.indptr, matrix.nnz), matrix.indices])
-    return torch.sparse_coo_tensor(
-        coordinates,
-        matrix.values,
-        matrix.shape,
-        device=coordinates.device,
-        is_coalesced=True,
-        check_invariants=False,
-    )

@@ -1,17 +1,20 @@
-"""The operators behind `A[rows]` and `A.to_dense()`. The loader calls `gather_rows` itself."""
+"""The operators behind `A[rows]` and `A.to_dense()`, and the layouts of a whole matrix."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from jitsparse._ops import rearranging
 from jitsparse._ops.rearranging import Arrays
-from jitsparse._ops.rows import Request, gather_batch, in_layout
+from jitsparse._ops.rows import ADVICE, Request, cuda, gather_batch
 from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.structure import Csr
 from jitsparse._ops.sums import row_indices
+from jitsparse._ops.tensors import coo_tensor, csr_tensor
 from jitsparse._runtime.arguments import positions
-from jitsparse._runtime.operators import Call, dynamic_size, operator
+from jitsparse._runtime.operators import Call, dynamic_size, is_plain, operator
 
 
 def _fake_rows(call: Call) -> Arrays:
@@ -34,4 +37,21 @@ def take_rows(
     {"values": lambda a, grad: grad[row_indices(a.indptr, a.indices), a.indices]},
 )
 def to_dense(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
-    return in_layout(rearranging.plain(indptr, indices, values, n_columns), "dense")
+    matrix = rearranging.plain(indptr, indices, values, n_columns)
+    return cuda.to_dense(matrix, ADVICE) if values.is_cuda else _gather_all(matrix, "dense")
+
+
+def in_layout(matrix: Csr, layout: str) -> Any:
+    """Return a whole matrix in a layout, which may share its arrays. Autograd follows."""
+    if layout in ("matrix", "csr"):
+        return matrix if layout == "matrix" else csr_tensor(matrix)
+    if layout == "dense":
+        return to_dense(*matrix)
+    if layout == "vectors" or (matrix.values.is_cpu and is_plain(matrix.values)):
+        return _gather_all(matrix, layout)
+    coordinates = torch.stack([row_indices(matrix.indptr, matrix.indices), matrix.indices])
+    return coo_tensor(coordinates, matrix.values, matrix.shape)
+
+
+def _gather_all(matrix: Csr, layout: str) -> Tensor:
+    return gather_batch(Stack([matrix]), np.arange(matrix.shape[0]), Request(layout))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitsparse._data.permutation import permutation
+from jitsparse._loader.permutation import permutation
 from jitsparse._runtime.arguments import integer
 from jitsparse._runtime.interop import index_type
 
@@ -150,7 +150,7 @@ def _share(whole: Rows, size: int, rank: int, ranks: int, in_turn: bool) -> Rows
 def _mixed(source: Rows, count: int, window: int, seed: int | None, key: tuple[int, int]) -> Rows:
     """Shuffle each window of rows within itself."""
 
-    @functools.lru_cache(maxsize=4)  # the window being read, and those announced ahead
+    @functools.lru_cache(maxsize=4)  # the window being read, and those prefetched ahead
     def shuffled(number: int) -> np.ndarray:
         rows = source(number * window, min((number + 1) * window, count))
         return rows[_permutation(len(rows), np.random.SeedSequence(seed, spawn_key=(*key, number)))]

@@ -1,30 +1,12 @@
-"""What Lightning, Accelerate and torch's private names require of the loader."""
+"""What Lightning and Accelerate require of the loader."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from jitsparse._data.sampler import RowSampler, Shard
-
-# torch
-
-#: Its documentation offers these two for extending `default_collate`, from a private module.
-COLLATE_RULES: dict[Any, Callable] = default_collate_fn_map
-
-
-def collate_by(rules: dict[Any, Callable], samples: Sequence) -> Any:
-    """Batch nested samples as `default_collate` does, with further `rules` by type."""
-    return collate(samples, collate_fn_map=COLLATE_RULES | rules)
-
-
-def index_source(loader: DataLoader) -> Iterable:
-    """Return what gives the indices of each batch: without batching, that is the sampler."""
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
+from jitsparse._loader.sampler import RowSampler, Shard
 
 # Lightning shards a loader, or turns its shuffling off, by building it again with another sampler.
 
@@ -63,11 +45,11 @@ def unwrapped(sampler: Any, inner: RowSampler) -> RowSampler:
 def offer_whole_job(loader: DataLoader, sampler: RowSampler) -> None:
     """Make `batch_sampler` give the batches of all ranks, so that they are not sharded twice."""
     if loader.batch_size is not None:
-        whole = _WholeJob(sampler.dataset, sampler.order, sampler.progress)
+        whole = UnshardedSampler(sampler.dataset, sampler.order, sampler.progress)
         vars(loader)["batch_sampler"] = BatchSampler(whole, loader.batch_size, loader.drop_last)
 
 
-class _WholeJob(RowSampler):
+class UnshardedSampler(RowSampler):
     """Under Accelerate, an order without a seed gets one that all ranks and a resumed run share."""
 
     _is_settled = False

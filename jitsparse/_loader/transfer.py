@@ -11,7 +11,11 @@ from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, arrays_of, is_sparse
 from jitsparse._data.samples import shaped_like, values_of
-from jitsparse._ops.rows import Request, in_layout
+from jitsparse._loader.failures import attempt
+from jitsparse._ops.rows import Request
+from jitsparse._ops.rows.operators import in_layout
+from jitsparse._ops.structure import Csr
+from jitsparse._ops.tensors import coo_tensor, csr_tensor
 from jitsparse._runtime.cuda import upload
 
 
@@ -60,13 +64,13 @@ def _send(item: Any, device: torch.device) -> Any:
         return item.pin_memory().to(device, non_blocking=True)
     if item.layout is torch.strided:
         return upload(item.contiguous(), device)
-    if item.requires_grad or item.layout not in (torch.sparse_coo, torch.sparse_csr):
+    is_matrix = item.layout is torch.sparse_csr and item.ndim == 2
+    if item.requires_grad or not (item.layout is torch.sparse_coo or is_matrix):
         return item
-    arrays: Any = [upload(array.contiguous(), device) for array in _arrays(item)]
-    options: Any = {"size": item.shape, "device": device, "check_invariants": False}
-    if item.layout is torch.sparse_csr:
-        return torch.sparse_csr_tensor(*arrays, **options)
-    return torch.sparse_coo_tensor(*arrays, is_coalesced=item.is_coalesced(), **options)
+    arrays = [upload(array.contiguous(), device) for array in _arrays(item)]
+    if item.layout is torch.sparse_coo:
+        return coo_tensor(arrays[0], arrays[1], item.shape, item.is_coalesced())
+    return csr_tensor(Csr(arrays[0], arrays[1], arrays[2], item.shape[1]))
 
 
 def _receive(item: Any, stream: torch.cuda.Stream) -> Any:
@@ -94,11 +98,8 @@ def expand(batch: tuple | list | dict, request: Request) -> tuple | dict:
     """Give the matrices of a batch the layout that was requested, on their device."""
 
     def convert(field: Any) -> Any:
-        if not isinstance(field, CSRMatrix) or request.layout == "matrix":
-            return field
-        if request.layout == "csr":
-            return field.to_torch()
-        return in_layout(arrays_of(field), request.layout)
+        stays = not isinstance(field, CSRMatrix) or request.layout == "matrix"
+        return field if stays else in_layout(arrays_of(field), request.layout)
 
     return shaped_like(batch, map(convert, values_of(batch)))
 
@@ -115,11 +116,12 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 def overlap(batches: Iterable, side: torch.cuda.Stream) -> Iterator:
     """Yield batches on `side`'s device, each sent while the caller's previous step computes."""
-    device, sent = side.device, list[Any]()
+    send = functools.partial(map_leaves, lambda item: _send(item, side.device))
+    sent = list[Any]()
     for batch in batches:
         arrived = _arrive(sent, side)  # before the next copy starts, which it must not wait for
         with torch.cuda.stream(side):
-            sent = [map_leaves(lambda item: _send(item, device), batch)]
+            sent = [attempt(send, batch)]
         yield from arrived
     yield from _arrive(sent, side)
 

@@ -1,27 +1,29 @@
 """`SparseLoader`."""
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from jitsparse._csr import is_sparse
-from jitsparse._data import frameworks
-from jitsparse._data.collate import SparseCollate, Unbatched
-from jitsparse._data.iterator import LoaderIterator
-from jitsparse._data.order import Order
-from jitsparse._data.progress import Position, Progress
-from jitsparse._data.sampler import RowSampler, Shard
 from jitsparse._data.sources import is_anndata
-from jitsparse._data.workers import Workers
 from jitsparse._data.wrappers import resolve
+from jitsparse._loader import frameworks, plan
+from jitsparse._loader.collate import SparseCollate, Unbatched, settings_of
+from jitsparse._loader.iterator import LoaderIterator, Pass
+from jitsparse._loader.order import Order
+from jitsparse._loader.progress import Position, Progress
+from jitsparse._loader.sampler import RowSampler, Shard
+from jitsparse._loader.workers import Workers, options_of
 from jitsparse._runtime.arguments import integer
 
 
 class SparseLoader(DataLoader):
-    """A `DataLoader` that cuts each batch of a `SparseDataset` in one gather.
+    """A `DataLoader` that reads each batch of a `SparseDataset` in one gather.
 
     It sees through `Subset` and `ConcatDataset`, and batches any other map-style dataset as
     `SparseCollate` does. Without workers it uses `torch.get_num_threads()` threads, which is
@@ -93,8 +95,8 @@ class SparseLoader(DataLoader):
             options["collate_fn"] = collate(layout, dtype=dtype, device=device, transform=transform)
         elif layout != "coo" or dtype is not None or transform is not None:
             raise ValueError("collate_fn replaces layout, dtype and transform; pass them to it")
-        if device is None and isinstance(options["collate_fn"], SparseCollate):
-            device = options["collate_fn"]._device
+        if device is None:
+            *_, device = settings_of(options["collate_fn"])
 
         sampler, batches = options.get("sampler"), options.get("batch_sampler")
         rows = frameworks.sampler_behind(getattr(batches, "sampler", sampler))
@@ -121,7 +123,6 @@ class SparseLoader(DataLoader):
         self.device = None if device is None else torch.device(device)
         self._rows, self._own_sampler = rows, own
         self._progress = Progress(seed) if rows is None else rows.progress
-        self._sampler_epoch: int | None = None  # what the user's sampler was last told
         self._workers, self._iterators = Workers(), _Iterators()
 
     def __len__(self) -> int:
@@ -130,7 +131,7 @@ class SparseLoader(DataLoader):
         return len(BatchSampler(self._own_sampler, self.batch_size or 1, self.drop_last))
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
-        iterator = LoaderIterator(self)
+        iterator = LoaderIterator(self._begin_pass, self.__len__)
         self._iterators[iterator] = None
         return iterator
 
@@ -166,8 +167,9 @@ class SparseLoader(DataLoader):
         if self._rows is not None and self._rows.order.is_random:
             self._progress.draw_seed()
         state = self._progress.save(self._settings())
-        if not state["done"] and self._users_epoch() == state["epoch"]:  # set, but not yet begun
-            state["sampler_epoch"] = state["epoch"]
+        if self._progress.latest is None and not state["done"]:  # it counts if it is set for that
+            is_set = self._users_epoch() == state["epoch"]
+            state["sampler_epoch"] = state["epoch"] if is_set else None
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -196,7 +198,40 @@ class SparseLoader(DataLoader):
             "batches": None if self._own_sampler is None else len(self),
         }
 
-    def _begin_pass(self) -> Position:
+    def _begin_pass(self) -> Pass:
+        table = resolve(self.dataset)  # a Subset's indices may change between epochs
+        position, sampler, size = self._take_position(), self._own_sampler, self.batch_size or 1
+        if sampler is None:
+            indices = self.sampler if self.batch_sampler is None else self.batch_sampler
+            remaining = plan.sampled(indices, self.sampler, position)
+        else:
+            start, stop = position.done * size, min(len(self) * size, len(sampler))
+            rows = sampler.rows(position.epoch)
+            remaining = plan.stretches(rows, start, stop, size, table, sampler.order)
+        return Pass(
+            dataset=self.dataset,
+            table=table,
+            plan=remaining,
+            size=None if sampler is None else size,
+            is_batched=self.batch_sampler is not None,
+            collate=self.collate_fn,
+            device=self.device,
+            fetch=functools.partial(self._workers.fetch, options_of(self), self._seed(position)),
+            has_workers=self.num_workers > 0,
+            pins_memory=self.pin_memory,
+            position=position,
+            progress=self._progress,
+        )
+
+    def _seed(self, position: Position) -> int:
+        """Seed the workers without drawing from a generator, which would shift the orders."""
+        seed = self._progress.seed
+        if seed is None:
+            seed = (self.generator or torch.default_generator).initial_seed()
+        key = position.epoch, getattr(self.sampler, "rank", 0)
+        return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0])
+
+    def _take_position(self) -> Position:
         """Return where a new pass starts, with the user's sampler at the epoch of that place."""
         upcoming, current = self._progress.upcoming, self._users_epoch()
         saved = upcoming.sampler_epoch if upcoming.done else None
@@ -204,9 +239,8 @@ class SparseLoader(DataLoader):
             self._progress.begin()
         elif saved is not None and current != saved:  # Fabric counts from 0 in each process
             self._tell_sampler(current := saved)
-        position = self._progress.begin()
-        position.sampler_epoch = current
-        return position
+        self._progress.upcoming.sampler_epoch = current
+        return self._progress.begin()
 
     def _users_samplers(self) -> list[Any]:
         """Return the user's samplers that count epochs."""
@@ -216,12 +250,14 @@ class SparseLoader(DataLoader):
     def _users_epoch(self) -> int | None:
         """Return the epoch that the user's sampler is at, if that can be told."""
         epochs = (getattr(sampler, "epoch", None) for sampler in self._users_samplers())
-        return next((epoch for epoch in epochs if isinstance(epoch, int)), self._sampler_epoch)
+        told = self._progress.upcoming.sampler_epoch
+        return next((epoch for epoch in epochs if isinstance(epoch, int)), told)
 
     def _tell_sampler(self, epoch: int) -> None:
         for sampler in self._users_samplers():
             sampler.set_epoch(epoch)
-            self._sampler_epoch = epoch
+            if not self._progress.upcoming.done:  # a place within an epoch keeps its own
+                self._progress.upcoming.sampler_epoch = epoch
 
 
 class _Iterators(weakref.WeakKeyDictionary):

@@ -22,6 +22,7 @@ class Position:
     # If the user's sampler chooses the rows: a checksum of its first batch, and its own epoch.
     first_batch: int | None = None
     sampler_epoch: int | None = None
+    previews: int = 0  # the epochs from here on that iterating over `loader.sampler` has shown
 
     def check_order(self, first_batch: int) -> None:
         """Note how the epoch begins, and raise if it began otherwise before it was saved."""
@@ -41,9 +42,8 @@ class Progress:
         self.seed_is_fixed, self.generator = seed is not None, generator
         self.upcoming = Position(0)
         self.latest: Position | None = None  # of the unfinished pass that delivered last
-        self.sampler_passes = 0  # since `upcoming` last changed
-        self._is_loaded = False  # whether `upcoming` comes from a saved state
-        self._head_start = 0  # the epochs that a restarted framework has not counted
+        #: The epochs that a restarted framework has not counted. None just after loading.
+        self._head_start: int | None = 0
 
     def draw_seed(self) -> int:
         """Return the seed, which is taken from torch at first use unless it was given."""
@@ -65,37 +65,43 @@ class Progress:
 
     def begin(self) -> Position:
         """Hand the upcoming position to a pass, and count on."""
-        position = self.upcoming
-        self._go_to(Position(position.epoch + 1))
+        self.latest, self._head_start = self.upcoming, self._head_start or 0
+        self.upcoming = Position(self.latest.epoch + 1, sampler_epoch=self.latest.sampler_epoch)
+        return self.latest
+
+    def advance(self, position: Position, batches: int) -> None:
+        position.done += batches
         self.latest = position
-        return position
+
+    def finish(self, position: Position) -> None:
+        if self.latest is position:
+            self.latest = None
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass run `epoch`. A loaded position within that epoch stays."""
-        epoch, self._head_start = integer(epoch, "epoch", 0), 0
-        self.follow(epoch, may_lag=False)
+        if self._head_start is not None or epoch != self.upcoming.epoch:
+            self._head_start = 0
+        self._go_to(epoch)
 
-    def follow(self, count: int, may_lag: bool = True) -> None:
+    def follow(self, count: int) -> None:
         """Follow a framework's count of the epochs.
 
         Fabric counts from 0 in each process. So a count that lags behind a loaded position means
         that position, and later counts go on from there.
         """
         count = integer(count, "epoch", 0)
-        if may_lag and self._is_loaded:
+        if self._head_start is None:
             self._head_start = max(self.upcoming.epoch - count, 0)
-        epoch = count + self._head_start
-        if self._is_loaded and epoch == self.upcoming.epoch:
-            self.sampler_passes = 0
-        else:
-            self._go_to(Position(epoch))
+        self._go_to(count + self._head_start)
 
-    def _go_to(self, position: Position, is_loaded: bool = False) -> None:
-        self.upcoming, self._is_loaded = position, is_loaded
-        self.latest, self.sampler_passes = None, 0
+    def _go_to(self, epoch: int) -> None:
+        if epoch != self.upcoming.epoch:
+            self.upcoming = Position(epoch, sampler_epoch=self.upcoming.sampler_epoch)
+        self.upcoming.previews, self.latest = 0, None
 
     def save(self, settings: dict[str, Any]) -> dict[str, Any]:
         position = asdict(self.latest or self.upcoming)
+        del position["previews"]
         return {"version": VERSION, "seed": self.seed, **position, "settings": settings}
 
     def load(self, state: Mapping[str, Any], settings: dict[str, Any]) -> None:
@@ -117,6 +123,6 @@ class Progress:
         elif done:  # the epoch is over, however many batches it would have now
             done = settings["batches"] or done
         position = Position(state["epoch"], done, state["first_batch"], state.get("sampler_epoch"))
-        self._go_to(position, is_loaded=True)
+        self.upcoming, self.latest, self._head_start = position, None, None
         if state["seed"] is not None:
             self.seed, self.seed_is_fixed = state["seed"], True

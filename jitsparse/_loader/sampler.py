@@ -6,8 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, Sampler
 
-from jitsparse._data.order import CHUNK, Order, Rows
-from jitsparse._data.progress import Progress
+from jitsparse._loader.order import CHUNK, Order, Rows
+from jitsparse._loader.progress import Progress
 
 
 class RowSampler(Sampler[int]):
@@ -29,8 +29,9 @@ class RowSampler(Sampler[int]):
         return -(-len(self.dataset) // self.place[1])
 
     def __iter__(self) -> Iterator[int]:
-        rows = self.rows(self.progress.upcoming.epoch + self.progress.sampler_passes)
-        self.progress.sampler_passes += 1
+        upcoming = self.progress.upcoming
+        rows = self.rows(upcoming.epoch + upcoming.previews)
+        upcoming.previews += 1
         count = len(self)
         chunks = (rows(first, min(first + CHUNK, count)) for first in range(0, count, CHUNK))
         return (row for chunk in chunks for row in chunk.tolist())

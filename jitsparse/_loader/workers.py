@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from jitsparse._loader.failures import attempt
+
 _OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -18,6 +20,12 @@ _OPTIONS = (
 )
 
 
+def options_of(loader: DataLoader) -> dict[str, Any]:
+    """Return the options that an inner loader takes over."""
+    options = {name: getattr(loader, name) for name in _OPTIONS}
+    return options | {"batch_size": None} if loader.batch_sampler is None else options
+
+
 class Workers:
     """Runs inner loaders. One whose workers persist serves a single pass at a time."""
 
@@ -27,24 +35,21 @@ class Workers:
     def __reduce__(self) -> tuple:
         return Workers, ()
 
-    def read(
-        self, loader: DataLoader, dataset: Any, indices: Iterator, collate: Callable, seed: int
+    def fetch(
+        self, options: dict[str, Any], seed: int, dataset: Any, indices: Iterator, collate: Callable
     ) -> Iterator[Any]:
-        """Yield the batch for each item of `indices`, read with the options of `loader`."""
+        """Yield the batch, or the `Failure`, for each item of `indices`."""
         if self._idle:
             inner, plan = self._idle.pop()
         else:
-            plan = _Plan()
-            options: dict[str, Any] = {name: getattr(loader, name) for name in _OPTIONS}
-            if loader.batch_sampler is None:
-                options |= {"sampler": plan, "batch_size": None}
-            else:
-                options |= {"batch_sampler": plan}
-            generator = torch.Generator().manual_seed(seed)
+            plan, generator = _Plan(), torch.Generator().manual_seed(seed)
+            options = options | {"sampler" if "batch_size" in options else "batch_sampler": plan}
             inner = DataLoader(dataset, collate_fn=collate, generator=generator, **options)
         plan.indices = indices
         try:
-            yield from inner
+            batches = iter(inner)
+            while (batch := attempt(lambda it: next(it, plan), batches)) is not plan:
+                yield batch
         finally:
             if inner.persistent_workers:
                 plan.indices = iter(())

@@ -3,19 +3,28 @@
 import copy
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_convert
 
 from jitsparse._csr import is_sparse, select_rows
 from jitsparse._csr.convert import from_rows
-from jitsparse._data.frameworks import COLLATE_RULES, collate_by
-from jitsparse._data.samples import DictSample, Selection, TupleSample, keys_of, shaped_like
-from jitsparse._data.transfer import map_leaves, move
+from jitsparse._data.samples import (
+    ROW_COLLATORS,
+    DictSample,
+    Row,
+    Selection,
+    TupleSample,
+    keys_of,
+    shaped_like,
+)
+from jitsparse._loader.transfer import map_leaves, move
 from jitsparse._ops.rows import Request
 from jitsparse._runtime.interop import uncompiled
+from jitsparse._runtime.torch_internals import COLLATE_RULES, collate_by
 
 
 class SparseCollate:
@@ -65,21 +74,17 @@ class SparseCollate:
         return batch if self._device is None else move(batch, self._device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_form" in state:  # pickled by release 0.1
-            self._request = Request.of(state["_form"], state["_dtype"])
+        from jitsparse import _legacy
 
-    def _staying(self) -> Self:
-        """Return a collate function like this one that leaves its batches where they are made."""
-        clone = copy.copy(self)
-        clone._device = None
-        return clone
+        vars(self).update(_legacy.collate_state(state))
 
     def _stack(self, samples: Sequence) -> Any:
         if isinstance(samples, Selection) and samples.rows is not None:
             return samples.table.read(samples.rows, self._request)
         if not len(samples):
             raise ValueError("cannot collate a batch of no samples")
+        if isinstance(samples[0], Row):
+            return samples[0].table.read(np.array([row.number for row in samples]), self._request)
         rules: dict[Any, Any] = {
             Tensor: self._stack_rows,
             TupleSample: self._stack_fields,
@@ -128,4 +133,20 @@ class Unbatched(SparseCollate):
         return row[0].coalesce() if layout == "coo" else row[0] if layout == "dense" else row
 
 
+def settings_of(collate: object) -> tuple[Request, Callable | None, torch.device | None]:
+    """Return the request, transform and device of a collate function. Others' are the defaults."""
+    if not isinstance(collate, SparseCollate):
+        return Request(), None, None
+    return collate._request, collate._transform, collate._device
+
+
+def without_device(collate: SparseCollate) -> SparseCollate:
+    """Return a collate function like this one that leaves its batches where they are made."""
+    clone = copy.copy(collate)
+    clone._device = None
+    return clone
+
+
+ROW_COLLATORS.add(SparseCollate)
+COLLATE_RULES[Row] = lambda rows, **_: SparseCollate()._stack(rows)
 COLLATE_RULES[TupleSample] = COLLATE_RULES[DictSample] = SparseCollate()._stack_fields

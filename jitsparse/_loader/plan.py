@@ -10,46 +10,45 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from jitsparse._data.fields import SelectedField
-from jitsparse._data.order import CHUNK, Order, Rows
-from jitsparse._data.progress import Position
 from jitsparse._data.table import Table
+from jitsparse._loader.order import CHUNK, Order, Rows
+from jitsparse._loader.progress import Position
 from jitsparse._runtime import readahead
 
 STRETCH_BYTES = 12 << 20  # of the dataset, in the batches that are planned at a time
 RESIDENT_ROWS = 1 << 22  # the same on a GPU, where each stretch costs an upload
-AHEAD = 2  # stretches, or windows, that are announced before they are needed
+AHEAD = 2  # stretches, or windows, that are prefetched before they are needed
 
 
 def stretches(
     rows: Rows, start: int, stop: int, size: int, table: Table | None, order: Order
 ) -> Iterator[np.ndarray]:
     """Yield the rows between two positions, several whole batches of `size` at a time."""
-    row_bytes = 0 if table is None else sum(field.row_bytes for field in table.fields)
+    row_bytes = 0 if table is None else sum(f.parts.row_bytes for f in table.fields.values())
     resident = table is not None and table.is_resident
     most = RESIDENT_ROWS if resident else min(STRETCH_BYTES // max(row_bytes, 1), CHUNK)
     step = size * max(most // size, 1)
     # A file that is read from start to end is best left to the system's own read-ahead.
-    selects = table is not None and any(isinstance(f, SelectedField) for f in table.fields)
+    selects = table is not None and any(f.rows is not None for f in table.fields.values())
     if table is None or not table.is_mapped or not (order.is_random or selects):
         yield from (rows(first, min(first + step, stop)) for first in range(start, stop, step))
         return
-    # A window's blocks are announced together, so that the disk reads each in one piece.
+    # A window's blocks are prefetched together, so that the disk reads each in one piece.
     window = order.window
     unit = step if window is None else window * -(-step // window)
     origin = start if window is None else start - start % window
     units = iter(range(origin, stop, unit))
     pending = collections.deque[tuple[int, Future]]()
-    # Announcing blocks while the disk's queue is full, so it has a thread of its own.
+    # Prefetching blocks while the disk's queue is full, so it has a thread of its own.
     with ThreadPoolExecutor(1, "jitsparse-readahead") as thread:
         try:
-            announced = origin
+            prefetched = origin
             for first in range(start, stop, step):
                 last = min(first + step, stop)
-                while announced < min(last + AHEAD * unit, stop):
+                while prefetched < min(last + AHEAD * unit, stop):
                     begin = next(units)
-                    announced = min(begin + unit, stop)
-                    upcoming = rows(max(begin, start), announced)
+                    prefetched = min(begin + unit, stop)
+                    upcoming = rows(max(begin, start), prefetched)
                     if readahead.is_needed(table.extents, upcoming):
                         future = thread.submit(readahead.prefetch, table.extents(upcoming))
                         pending.append((begin, future))

@@ -1,0 +1,106 @@
+"""What all kinds of field do alike."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from jitsparse._ops.rows import Request, dense
+from jitsparse._runtime.cuda import CPU
+
+#: Returns the type that holds values of several types.
+Promotion = Callable[[Sequence[torch.dtype]], torch.dtype]
+
+
+class Part(NamedTuple):
+    """A matrix, array or list, and how its columns or codes are renumbered as it is read."""
+
+    data: Any
+    renumbering: np.ndarray | None = None
+
+
+class Parts(ABC):
+    """Parts of one kind. Whatever takes a look at each of them waits until it is needed."""
+
+    #: What must be equal in fields that are stacked, in words.
+    schema: str
+    device = CPU
+    #: The shape of a row, or None for a list.
+    row_shape: tuple[int, ...] | None = None
+
+    def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
+        """`dtypes` are those of a batch: of its values, and if it is sparse, of its indices."""
+        self.parts, self.dtypes = parts, dtypes
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        return np.array([getattr(d, "shape", None) or [len(d)] for d, _ in self.parts])[:, 0]
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths
+
+    def __len__(self) -> int:
+        return self._length
+
+    @functools.cached_property
+    def _length(self) -> int:
+        return int(self.lengths.sum())
+
+    def locate(self, rows: np.ndarray) -> np.ndarray:
+        """Return the number of the part that holds each of checked `rows`."""
+        return dense.members_of(self.starts, rows)
+
+    @functools.cached_property
+    def mapped(self) -> np.ndarray:
+        """For each part, whether it lies in a mapped file."""
+        return np.array([self._is_mapped(data) for data, _ in self.parts])
+
+    @property
+    def row_bytes(self) -> int:
+        """About how many bytes a row takes in a batch."""
+        return 0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is one part, which is read as it is."""
+        (data, renumbering), *others = self.parts[:2]
+        unchanged = not others and renumbering is None
+        return unchanged and type(self)([Part(data)]).dtypes == self.dtypes
+
+    @classmethod
+    def stack(cls, members: Sequence[Self], promote: Promotion) -> Self:
+        """Return the parts of all `members`, copying no rows."""
+        dtypes = map(promote, zip(*(member.dtypes for member in members), strict=True))
+        stacked = cls([part for member in members for part in member.parts], *dtypes)
+        stacked.lengths = np.concatenate([member.lengths for member in members])
+        return stacked
+
+    def renumbered(self, compose: Callable[[Any], np.ndarray], *dtypes: torch.dtype) -> Self:
+        """Replace each part's renumbering by a function of it. Those that were shared stay so."""
+        distinct = {id(own): own for _, own in self.parts}
+        composed = {key: compose(own) for key, own in distinct.items()}
+        parts = [Part(data, composed[id(own)]) for data, own in self.parts]
+        result = type(self)(parts, *(dtypes or self.dtypes))
+        result.lengths = self.lengths
+        return result
+
+    @abstractmethod
+    def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
+        """Return checked `rows` in batches of `size`. No rows make one empty batch."""
+
+    def extents(self, rows: np.ndarray) -> np.ndarray:
+        """Return the address ranges in mapped files that hold `rows`."""
+        return np.empty((0, 2), np.int64)
+
+    @staticmethod
+    @abstractmethod
+    def _is_mapped(data: Any) -> bool: ...
+
+
+def split(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Return `rows` in batches of `size`. No rows make one empty batch."""
+    return (rows[first : first + size] for first in range(0, max(len(rows), 1), max(size, 1)))

@@ -1,0 +1,63 @@
+"""Lists of any objects, and strings that are decoded as they are read."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from jitsparse._data.parts.base import Parts, split
+from jitsparse._ops.rows import Request
+from jitsparse._runtime.interop import to_numpy
+from jitsparse._runtime.mapping import file_of
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedStrings:
+    """UTF-8 strings end to end, and where each begins. Both arrays may be mapped."""
+
+    offsets: Tensor
+    text: Tensor
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def take(self, rows: np.ndarray) -> list[str]:
+        offsets, text = to_numpy(self.offsets), to_numpy(self.text).data
+        bounds = zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
+        return [str(text[start:stop], "utf-8") for start, stop in bounds]
+
+    @staticmethod
+    def encode(strings: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the length of each string, and the bytes of all."""
+        encoded = [string.encode() for string in strings]
+        return np.fromiter(map(len, encoded), np.int64), np.frombuffer(b"".join(encoded), np.uint8)
+
+
+class ListParts(Parts):
+    schema = "list"
+
+    @property
+    def row_bytes(self) -> int:
+        return 64
+
+    def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
+        return map(self._gather, split(rows, size))
+
+    def _gather(self, rows: np.ndarray) -> list:
+        if len(self.parts) == 1:
+            return _take(self.parts[0].data, rows)
+        numbers, items = self.locate(rows), np.empty(len(rows), object)
+        for number in np.unique(numbers).tolist():
+            own = rows[here := numbers == number] - self.starts[number]
+            items[here] = np.fromiter(_take(self.parts[number].data, own), object, len(own))
+        return items.tolist()
+
+    @staticmethod
+    def _is_mapped(data: Any) -> bool:
+        return isinstance(data, EncodedStrings) and file_of(data.offsets) is not None
+
+
+def _take(data: list | EncodedStrings, rows: np.ndarray) -> list:
+    return [data[row] for row in rows.tolist()] if isinstance(data, list) else data.take(rows)

@@ -1,0 +1,71 @@
+"""CSR matrices. A renumbering says which of its part's columns each column shows, or -1."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitsparse._csr import arrays_of, trusted
+from jitsparse._data.parts.base import Part, Parts
+from jitsparse._ops.columns.remap import ColumnMap, gather_remapped
+from jitsparse._ops.rows import Request, gather_rows
+from jitsparse._ops.rows.stack import Stack
+from jitsparse._runtime.mapping import file_of
+
+
+class SparseParts(Parts):
+    row_shape: tuple[int]
+
+    def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
+        _, indices, values, width = arrays_of(parts[0].data)
+        super().__init__(parts, *(dtypes or (values.dtype, indices.dtype)))
+        sources, self.device = parts[0].renumbering, values.device
+        self.row_shape = (width if sources is None else len(sources),)
+        self.schema = f"sparse with {self.row_shape[0]} columns on {self.device}"
+
+    @property
+    def row_bytes(self) -> int:
+        entry_bytes = sum(dtype.itemsize for dtype in self.dtypes)
+        return 4 + self._stack.nnz * entry_bytes // max(len(self), 1)
+
+    def with_columns(self, sources: np.ndarray) -> "SparseParts":
+        """Return the view whose columns show these of ours, or nothing for -1."""
+        if len(sources) == self.row_shape[0] and (sources == np.arange(len(sources))).all():
+            return self
+        return self.renumbered(lambda own: sources if own is None else np.append(own, -1)[sources])
+
+    def widened(self, width: int) -> "SparseParts":
+        """Return the view with empty columns added."""
+        (own,) = self.row_shape
+        if own == width or self._columns is not None:
+            return self.with_columns(np.r_[:own, np.full(width - own, -1)])
+        wide = (trusted(arrays_of(data)._replace(n_columns=width)) for data, _ in self.parts)
+        return SparseParts(list(map(Part, wide)), *self.dtypes)
+
+    @functools.cached_property
+    def _stack(self) -> Stack:
+        return Stack([arrays_of(data) for data, _ in self.parts], *self.dtypes)
+
+    @functools.cached_property
+    def _columns(self) -> ColumnMap | None:
+        if all(own is None for _, own in self.parts):
+            return None
+        same = np.arange(self.row_shape[0])
+        sources = [same if own is None else own for _, own in self.parts]
+        return ColumnMap(sources, [data.shape[1] for data, _ in self.parts])
+
+    def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
+        if self._columns is None:
+            batches: Iterator[Any] = gather_rows(self._stack, rows, size, request, pinned)
+        else:
+            batches = gather_remapped(self._stack, self._columns, rows, size, request)
+        return map(trusted, batches) if request.layout == "matrix" else batches
+
+    def extents(self, rows: np.ndarray) -> np.ndarray:
+        return self._stack.extents(rows)
+
+    @staticmethod
+    def _is_mapped(data: Any) -> bool:
+        return file_of(arrays_of(data).indices) is not None

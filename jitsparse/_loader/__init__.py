@@ -1,0 +1,1 @@
+"""How rows become batches: their order, the pass, collation, workers and transfer."""
