@@ -424,7 +424,7 @@ def register_container(kind: type[CSRMatrix], name: str) -> None:
 
     def flatten(matrix: CSRMatrix) -> tuple[list[Tensor], int]:
         loaded = matrix._loaded()
-        return [loaded.indptr, loaded.indices, loaded.values], matrix.shape[1]
+        return [loaded.indptr, loaded.indices, loaded.values], loaded._n_columns
 
     def with_keys(matrix: CSRMatrix) -> tuple[list, int]:
         (arrays, width), keys = flatten(matrix), map(pytree.GetAttrKey, Csr._fields)

@@ -10,8 +10,16 @@ import numpy as np
 import torch
 
 from jitsparse._csr import LazyMatrix
+from jitsparse._data import column_data
 from jitsparse._data.naming import Names
-from jitsparse._data.parts import DenseParts, EncodedStrings, Parts, SparseParts, parts_of
+from jitsparse._data.parts import (
+    DenseParts,
+    EncodedStrings,
+    ListParts,
+    Parts,
+    SparseParts,
+    parts_of,
+)
 from jitsparse._data.parts.base import Promotion
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import mapping
@@ -40,11 +48,18 @@ class Field:
             return replace(data.source, names=names)
         return cls(parts_of(data), names)
 
+    @classmethod
+    def constant(cls, row: Any, length: int, device: torch.device) -> "Field":
+        """Return the dense field that repeats one row, and stores no more than that."""
+        row = torch.as_tensor(row, device=device)
+        return cls(parts_of(row.expand(length, *row.shape)), is_view=True)
+
     def __len__(self) -> int:
         return len(self.parts if self.rows is None else self.rows)
 
     is_sparse = property(lambda self: isinstance(self.parts, SparseParts))
     is_dense = property(lambda self: isinstance(self.parts, DenseParts))
+    is_list = property(lambda self: isinstance(self.parts, ListParts))
     width = property(lambda self: self.parts.row_shape[0])
     dtype = property(lambda self: self.parts.dtypes[0])
     device = property(lambda self: self.parts.device)
@@ -67,8 +82,22 @@ class Field:
 
     def with_columns(self, sources: np.ndarray, columns: list[str] | None) -> "Field":
         """Return the view whose `columns` show `sources` of a sparse field, or nothing for -1."""
-        names = self.names._replace(columns=columns, open_ended=False)
+        data = column_data.take(self.names.column_data, sources)
+        names = self.names._replace(columns=columns, column_data=data, open_ended=False)
         return replace(self, parts=self.parts.with_columns(sources), names=names)
+
+    def recoded(self, codes: np.ndarray, categories: list) -> "Field":
+        """Return the view in which the code `i` reads as `codes[i]`, one of `categories`."""
+        return replace(self.named(categories=categories), parts=self.parts.recoded(codes))
+
+    def as_coded(self) -> "Field":
+        """Return codes of -1 for a field of NaN alone, as pandas stores strings that all lack."""
+        numeric = self.names.categories is None and self.parts.row_shape == ()
+        if numeric and self.dtype.is_floating_point and all(b.isnan().all() for b in self.blocks()):
+            return Field.constant(-1, len(self), self.device).named(
+                label=self.names.label, categories=[]
+            )
+        return self
 
     def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
         """Return checked `rows` in batches of `size`. No rows make one empty batch."""

@@ -7,28 +7,40 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from jitsparse._csr.convert import indicator
+from jitsparse._data import column_data, matching, provenance
 from jitsparse._data.field import Field, stack
+from jitsparse._data.naming import numbers_of
 from jitsparse._data.table import Table
 from jitsparse._runtime.interop import common_dtype, lossless_dtype
 
 JOINS = ("exact", "inner", "outer")
 
 
-def check_join(how: object) -> None:
+def check_options(how: object, source: object) -> None:
     if how not in JOINS:
         raise ValueError(f"join must be 'exact', 'inner' or 'outer'; got {how!r}")
+    if source is not None and not (isinstance(source, str) and source):
+        raise TypeError(f"source must be the name of a new field; got {source!r}")
 
 
-def join(tables: Sequence[Table], how: str | None, titles: Sequence[str] | None = None) -> Table:
+def join(
+    tables: Sequence[Table],
+    how: str | None,
+    titles: Sequence[str] | None = None,
+    source: str | None = None,
+    members: Sequence[Hashable] = (),
+) -> Table:
     """Return the table of the rows of all `tables`. Errors refer to them by their `titles`.
 
     A `how` of None stands for torch's `ConcatDataset`, which promotes types as torch does, and can
-    only warn of columns that cannot be lined up.
+    only warn of columns that cannot be lined up. `members` are the categories of a `source` field.
     """
-    return _Join(tables, how, titles or [f"dataset {i}" for i in range(len(tables))]).table()
+    titles = titles or [f"dataset {i}" for i in range(len(tables))]
+    alike = matching.with_same_fields(list(map(provenance.without_masks, tables)), how, titles)
+    joined = _Join(alike, how, titles).table()
+    return provenance.recorded(joined, tables, source, members)
 
 
 @dataclass
@@ -42,10 +54,12 @@ class _Join:
     def table(self) -> Table:
         tables, shared_rows = self.tables, dict[tuple, np.ndarray]()
         promote, fields = lossless_dtype if self.how else common_dtype, {}
-        for key in self.keys():
+        for key in tables[0].fields:
             group = _widened([table.fields[key] for table in tables])
             if all(field.is_sparse for field in group):
                 group = self.lined_up(key, group)
+            elif len({tuple(f.names.columns) for f in group if f.names.columns}) > 1:
+                self.object(f"the dense field {key!r} has other column names in each dataset")
             for field, title in zip(group, self.titles, strict=True):
                 if field.parts.schema != group[0].parts.schema:
                     raise ValueError(
@@ -55,6 +69,7 @@ class _Join:
                     )
             fields[key] = stack(self.recoded(key, group), promote, shared_rows).named(
                 label=next((field.names.label for field in group if field.names.label), None),
+                is_source=any(field.names.is_source for field in group),
                 open_ended=all(field.names.open_ended for field in group),
             )
         named = [table.row_names for table in tables if table.row_names is not None]
@@ -66,26 +81,6 @@ class _Join:
         if self.how is not None:
             raise ValueError(problem)
         warnings.warn(f"ConcatDataset joins by position, though {problem}", stacklevel=2)
-
-    def keys(self) -> list[Hashable]:
-        def describe(table: Table) -> str:
-            labels = list(map(table.label, table.fields))
-            if table.is_keyed:
-                return f"the fields {labels}"
-            return f"the labels {labels[1:]}" if labels[1:] else "no labels"
-
-        first = self.tables[0]
-        places = {field.names.label: key for key, field in first.fields.items()}
-        for table, title in zip(self.tables, self.titles, strict=True):
-            labels = ((key, field.names.label) for key, field in table.fields.items())
-            moved = any(label and places.get(label, key) != key for key, label in labels)
-            if moved or first.fields.keys() != table.fields.keys():
-                raise ValueError(
-                    f"cannot join {title}: it has {describe(table)}, but the first has "
-                    f"{describe(first)}. All need the same fields, so load the same labels from "
-                    "each, in the same order"
-                )
-        return list(first.fields)
 
     def lined_up(self, key: Hashable, group: list[Field]) -> list[Field]:
         """Return sparse fields with their columns in one order."""
@@ -105,7 +100,7 @@ class _Join:
             if len({field.width for field in group}) > 1:
                 raise
             self.object(str(error))
-            return [field.named(columns=None) for field in group]
+            return [field.named(columns=None, column_data=None) for field in group]
         if self.how is None and is_main:
             warnings.warn(
                 "the members of a ConcatDataset have their columns in different orders. Loaders "
@@ -115,13 +110,10 @@ class _Join:
         maps: dict[tuple, np.ndarray] = {}  # members that are named alike share one
         for own, table in zip(map(tuple, names), self.tables, strict=True):
             if own not in maps:
-                numbers = {name: number for number, name in enumerate(own)}
-                maps[own] = np.array([numbers.get(name, -1) for name in columns], np.int64)
+                maps[own] = numbers_of(columns, own)
                 if is_main:
                     table.warn_of_unnamed_twins()
-        return [
-            field.with_columns(maps[tuple(field.names.columns or ())], columns) for field in group
-        ]
+        return _with_columns(group, [maps[tuple(own)] for own in names], columns)
 
     def by_position(self, key: Hashable, group: list[Field], columns: Any) -> list[Field]:
         for field, title in zip(group, self.titles, strict=True):
@@ -136,7 +128,9 @@ class _Join:
                     "to the others, which have; set its column_names",
                     stacklevel=2,
                 )
-        return [group[0].named(columns=columns), *group[1:]]
+        is_named = any(field.names.column_data for field in group)  # unnamed ones can be very wide
+        sources = [np.arange(group[0].width if is_named else 0)] * len(group)
+        return [group[0].named(columns=columns, column_data=_merged(group, sources)), *group[1:]]
 
     def columns(self, names: list[Any]) -> list[str]:
         """Return the columns of a join of lists that differ, in the order of `anndata.concat`."""
@@ -168,7 +162,7 @@ class _Join:
         """Return fields that share their codes, which are numbered in order of appearance."""
         if all(field.names.categories == group[0].names.categories for field in group):
             return group
-        group = list(map(_coded_if_all_missing, group))
+        group = [field.as_coded() for field in group]
         known: list[Any] = [field.names.categories for field in group]
         if any(names is None for names in known):
             named = next(
@@ -181,8 +175,8 @@ class _Join:
             return [field.named(categories=None) for field in group]
         codes: dict[Any, int] = {}
         maps = [np.array([codes.setdefault(n, len(codes)) for n in own], np.int64) for own in known]
-        group = [replace(f, parts=f.parts.recoded(own)) for f, own in zip(group, maps, strict=True)]
-        return [group[0].named(categories=list(codes)), *group[1:]]
+        categories = list(codes)
+        return [field.recoded(own, categories) for field, own in zip(group, maps, strict=True)]
 
     def classes(self) -> list | None:
         for table, title in zip(self.tables, self.titles, strict=True):
@@ -191,6 +185,20 @@ class _Join:
                 self.object(f"{problem}; say which field they name, by setting categories")
                 return None
         return self.tables[0].classes
+
+
+def _with_columns(group: list[Field], sources: list[np.ndarray], columns: list[str]) -> list[Field]:
+    first, *others = (
+        field.named(column_data=None).with_columns(own, columns)
+        for field, own in zip(group, sources, strict=True)
+    )
+    return [first.named(column_data=_merged(group, sources)), *others]
+
+
+def _merged(group: list[Field], sources: list[np.ndarray]) -> column_data.ColumnData | None:
+    return column_data.merge(
+        [(f.names.column_data, s) for f, s in zip(group, sources, strict=True)]
+    )
 
 
 def _widened(group: list[Field]) -> list[Field]:
@@ -204,12 +212,3 @@ def _widened(group: list[Field]) -> list[Field]:
 
 def _as_indicator(field: Field) -> Field:
     return Field.of(indicator(np.arange(len(field) + 1), field.read().numpy()), field.names)
-
-
-def _coded_if_all_missing(field: Field) -> Field:
-    """pandas stores a column of strings as floats if all of them are missing."""
-    numeric = field.names.categories is None and field.is_dense and field.dtype.is_floating_point
-    if numeric and all(block.isnan().all() for block in field.blocks()):
-        codes = torch.tensor(-1, device=field.device).expand(len(field))
-        return Field.of(codes, field.names._replace(categories=[]))
-    return field

@@ -1,22 +1,31 @@
 """What a field knows about itself besides its values."""
 
 import collections
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class Names(NamedTuple):
     label: str | None = None  # the column that the field came from, where its key is a position
     categories: list | None = None  # by code
     columns: list[str] | None = None
+    column_data: dict[str, np.ndarray] | None = None
     open_ended: bool = False  # its file did not state its width
+    is_source: bool = False  # its categories are the members of a join, as in "measured"
 
     def copy(self) -> "Names":
-        """Return names whose lists can be changed without changing these."""
-        return self._make(own.copy() if isinstance(own, list) else own for own in self)
+        """Return names whose lists and arrays can be changed without changing these."""
+        return self._replace(
+            categories=copy.copy(self.categories),
+            columns=copy.copy(self.columns),
+            column_data=self.column_data and {k: v.copy() for k, v in self.column_data.items()},
+        )
 
 
-def checked_names(names: Any, count: int, axis: str) -> list[str]:
+def checked_names(names: Any, count: int | None, axis: str) -> list[str]:
     """Return the names that a user gives for `count` rows or columns."""
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise TypeError(f"{axis}_names must be a sequence of strings; got {names!r}")
@@ -24,21 +33,31 @@ def checked_names(names: Any, count: int, axis: str) -> list[str]:
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"{axis}_names must be strings; got {name!r}. Convert with str")
-    if len(names) != count:
+    if count not in (None, len(names)):
         raise ValueError(f"got {len(names)} names for {count} {axis}s; give one for each")
     return names
 
 
-def numbers_of(wanted: list[str], names: Sequence[str] | None) -> list[int]:
-    """Return the number of each of the `wanted` columns."""
+def numbers_of(wanted: list[str], names: Sequence[str] | None) -> np.ndarray:
+    """Return the number of each of the `wanted` columns, or -1 if there is none of its name."""
     if names is None:
         raise ValueError("the columns have no names; set column_names, or choose them by number")
-    numbers, counts = {name: i for i, name in enumerate(names)}, collections.Counter(names)
-    if unknown := [name for name in wanted if name not in numbers]:
+    numbers = {name: i for i, name in enumerate(names)}
+    if len(numbers) < len(names):
+        counts = collections.Counter(names)
+        if repeated := [name for name in wanted if counts[name] > 1]:
+            raise ValueError(
+                f"several columns are named {repeated[0]!r}; choose one by its number, or make "
+                "column_names unique"
+            )
+    return np.array([numbers.get(name, -1) for name in wanted], np.int64)
+
+
+def check_index(given: Any, names: Sequence[str] | None, what: str, axis: str) -> None:
+    """Raise if a pandas object, which is read by position, has names in another order."""
+    is_named = hasattr(given, "iloc") and given.index.inferred_type == "string"
+    if is_named and names is not None and given.index.tolist() != list(names):
         raise ValueError(
-            f"{len(unknown)} of the columns are unknown, such as {unknown[0]!r}; choose from "
-            f"column_names, which begins {list(names[:3])}"
+            f"the index of {what} differs from {axis}_names. Line it up with "
+            f".loc[list(dataset.{axis}_names)], or pass .to_numpy() to go by position"
         )
-    if repeated := [name for name in wanted if counts[name] > 1]:
-        raise ValueError(f"several columns are named {repeated[0]!r}; choose one by its number")
-    return [numbers[name] for name in wanted]

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, LazyMatrix, arrays_of, as_csr, is_sparse
-from jitsparse._data.field import Field
-from jitsparse._data.naming import Names
+from jitsparse._data.field import Field, RowNames
+from jitsparse._data.naming import Names, check_index
 from jitsparse._data.table import Table
+from jitsparse._data.wrappers import TableDataset, table_of_samples
 from jitsparse._runtime.interop import as_tensor
 
 #: A dense field stays a NumPy array where a tensor could not share its memory safely.
@@ -30,10 +31,56 @@ def as_field(source: Any, key: Hashable, old: Field | None = None) -> Field:
         return field
     if field.is_sparse and old.is_sparse and field.width == old.width:
         return replace(field, names=old.names)
-    if old.names.columns is not None:
+    if old.names.columns is not None and old.is_sparse:
         warnings.warn(f"field {key!r} loses its column names, as its width changes", stacklevel=3)
     categories = old.names.categories if field.holds_codes else None
-    return replace(field, names=Names(old.names.label, categories))
+    return replace(field, names=Names(old.names.label, categories, is_source=old.names.is_source))
+
+
+def with_given(table: Table, given: Iterable[tuple[Hashable, Any]]) -> Table:
+    """Add what the user gives by key, which is None for a position. A dataset brings its names."""
+    for key, source in given:
+        if isinstance(source, TableDataset):
+            other = table_of_samples(source).as_view()
+            table = replace(table, row_names=_shared_row_names(table, other))
+            table = replace(table, classes=table.classes or other.classes)
+            table = table.extended(_brought(other, key, table.is_keyed))
+        elif table.is_keyed and key is None:
+            raise TypeError("the fields of a dict dataset need keys: with_fields(name=values)")
+        else:
+            name = len(table.fields) if key is None else key
+            if table.row_names is not None:
+                check_index(source, RowNames(table.row_names), f"field {name!r}", "row")
+            table = table.extended([(key, as_field(source, name, table.fields.get(key)))])
+    return on_one_device(table)
+
+
+def _brought(other: Table, key: Hashable, is_keyed: bool) -> list[tuple[Hashable, Field]]:
+    """Return the fields of a dataset that is given as a field, each with its new key or label."""
+    fields = [(other.label(own), field) for own, field in other.fields.items()]
+    if not is_keyed or (key is None and other.is_keyed):
+        return fields
+    if key is None or len(fields) > 1:
+        raise TypeError(
+            f"each field of a dict dataset needs a key of its own, but got a dataset of "
+            f"{[label for label, _ in fields]}; choose one with select(fields=), and name it"
+        )
+    return [(key, fields[0][1])]
+
+
+def _shared_row_names(table: Table, other: Table) -> Field | None:
+    ours, theirs = table.row_names, other.row_names
+    if ours is None or theirs is None:
+        return theirs if ours is None else ours
+    is_same = ours.parts is theirs.parts and ours.rows is theirs.rows
+    if not is_same and len(ours) == len(theirs):
+        for row, (first, second) in enumerate(zip(RowNames(ours), RowNames(theirs), strict=True)):
+            if first != second:
+                raise ValueError(
+                    f"row {row} is {first!r} in one dataset and {second!r} in the other. Line "
+                    "them up with select, or set row_names to None to go by position"
+                )
+    return ours
 
 
 def on_one_device(table: Table) -> Table:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jitsparse._data.column_data import MEASURED
 from jitsparse._data.field import Field, select_rows
 from jitsparse._data.naming import numbers_of
 from jitsparse._data.samples import DictSample, Sample, TupleSample
@@ -26,8 +27,6 @@ class Table:
     classes: list | None = None  # names that the user gave, and that fit no one field
 
     def __post_init__(self) -> None:
-        if not self.fields:
-            raise ValueError("SparseDataset needs at least one field")
         if len(set(map(len, self.fields.values()))) > 1:
             found = ", ".join(f"field {key!r} has {len(f)}" for key, f in self.fields.items())
             raise ValueError(f"all fields must have the same length (number of rows), but {found}")
@@ -69,6 +68,22 @@ class Table:
             if field.is_sparse and columns is not None and field.names.columns == columns
         }
 
+    @property
+    def class_keys(self) -> list[Hashable]:
+        """The keys of the fields with categories. A join's source counts only if it is alone."""
+        coded = [key for key, field in self.fields.items() if field.names.categories is not None]
+        return [key for key in coded if not self.fields[key].names.is_source] or coded
+
+    def measured_by(self, key: Hashable) -> dict[Any, np.ndarray]:
+        """Return the columns that each category had, if this field is the source of a join."""
+        names = self.fields[key].names
+        if not names.is_source or self.main_key is ...:
+            return {}
+        masks = (self.main.names.column_data or {}).get(MEASURED, np.empty(0))
+        categories = names.categories or []
+        fits = masks.shape[1:] == (len(categories),)
+        return dict(zip(categories, masks.T, strict=True)) if fits else {}
+
     def label(self, key: Hashable) -> Hashable:
         """Return what the user calls a field: the column that it came from, or else its key."""
         return self.fields[key].names.label or key
@@ -76,11 +91,23 @@ class Table:
     def updated(self, fields: Mapping[Hashable, Field]) -> "Table":
         return replace(self, fields={**self.fields, **fields})
 
+    def extended(self, fields: Iterable[tuple[Hashable, Field]]) -> "Table":
+        """Add fields by key, or after the others with those keys as labels where these are free."""
+        if self.is_keyed:
+            return self.updated({key: field.named(label=None) for key, field in fields})
+        table = self
+        for label, field in fields:
+            is_free = isinstance(label, str) and label not in map(table.label, table.fields)
+            table = table.updated(
+                {len(table.fields): field.named(label=label if is_free else None)}
+            )
+        return table
+
     def with_classes(self, classes: list | None) -> "Table":
         """Name the codes of the one field that `classes` can mean, or else of none."""
         fields = self.fields.items()
-        keys = [key for key, field in fields if field.names.categories is not None]
-        if len(keys := keys or [key for key, field in fields if field.holds_codes]) != 1:
+        keys = [key for key, field in fields if field.holds_codes and not field.names.is_source]
+        if len(keys := [key for key in self.class_keys if key in keys] or keys) != 1:
             return replace(self, classes=classes)
         named = self.fields[keys[0]].named(categories=classes)
         return replace(self.updated({keys[0]: named}), classes=None)
@@ -98,12 +125,31 @@ class Table:
         fields = dict(zip(self.fields, chosen, strict=False))
         return replace(self, fields=fields, row_names=chosen[-1] if named else None)
 
+    def select_fields(self, wanted: Any) -> "Table":
+        """Return the table of some fields, each given by its key, its label or its position."""
+        known: dict[Any, Hashable] = dict(enumerate(self.fields, -len(self.fields)))
+        known |= dict(enumerate(self.fields)) | {self.label(key): key for key in self.fields}
+        wanted = [wanted] if isinstance(wanted, str) or is_scalar(wanted) else list(wanted)
+        if unknown := [name for name in wanted if name not in known]:
+            choices = list(map(self.label, self.fields))
+            raise ValueError(f"there is no field {unknown[0]!r}; choose fields from {choices}")
+        keys = [known[name] for name in wanted]
+        if not keys or len(set(keys)) < len(keys):
+            raise ValueError(f"fields must name at least one field, and none twice; got {wanted}")
+        fields = {key if self.is_keyed else i: self.fields[key] for i, key in enumerate(keys)}
+        return replace(self, fields=fields)
+
     def select_columns(self, columns: Any) -> "Table":
         """Return the table that shows some columns of the fields that are named like the first."""
         known = self.main.names.columns
         columns = [columns] if isinstance(columns, str) or is_scalar(columns) else columns
         if not isinstance(columns, slice) and len(columns) and isinstance(next(iter(columns)), str):
-            columns = numbers_of(list(columns), known)
+            wanted, columns = list(columns), numbers_of(list(columns), known)
+            if unknown := [wanted[i] for i in np.flatnonzero(columns < 0)]:
+                raise ValueError(
+                    f"{len(unknown)} of the columns are unknown, such as {unknown[0]!r}; choose "
+                    f"from column_names, which begins {known and known[:3]}, or use reindex"
+                )
         sources = positions(columns, self.main.width, "column").copy()
         return self.with_columns(sources, known and [known[i] for i in sources.tolist()])
 
@@ -140,7 +186,7 @@ class Table:
     def samples(self, rows: np.ndarray) -> list[Sample]:
         """Return each of checked `rows` as a sample, in which a sparse row is a COO vector."""
         self._prefetch(rows)
-        listed = frozenset(key for key, f in self.fields.items() if f.parts.schema == "list")
+        listed = frozenset(key for key, f in self.fields.items() if f.is_list)
         samples = list[Sample]()
         for values in zip(*[_elements(field, rows) for field in self.fields.values()], strict=True):
             sample = DictSample(self.record(values)) if self.is_keyed else TupleSample(values)

@@ -49,6 +49,16 @@ def table_behind(dataset: TableDataset) -> Table:
     return dataset._table
 
 
+def table_of_samples(dataset: TableDataset) -> Table:
+    """Return the table behind a dataset, unless the dataset's samples are not that table's."""
+    if not reads_like(dataset, TableDataset):
+        raise TypeError(
+            f"{type(dataset).__name__} makes its own samples, which a view would not give. Make "
+            "the view first and wrap that, or use torch's Subset and ConcatDataset"
+        )
+    return dataset._table
+
+
 def resolve(dataset: Any) -> Table | None:
     """Return the table behind a dataset, or None if any of the user's code makes its samples."""
     if reads_like(dataset, TableDataset):

@@ -1,10 +1,11 @@
 """Moving arrays between torch, NumPy and other DLPack speakers without copies."""
 
 import functools
+import importlib
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -205,6 +206,12 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return np.from_dlpack(_Export(tensor.view(torch.int16))).view(record)
 
 
+def as_array(tensor: Tensor) -> np.ndarray:
+    """Return any tensor for NumPy to read, with 16-bit floats as float32."""
+    tensor = literal(tensor.detach().cpu())
+    return np.from_dlpack(tensor.float() if tensor.dtype in HALVES else tensor)
+
+
 def to_torch(array: np.ndarray) -> Tensor:
     """Hand a writable array with no negative strides, such as a kernel's output, to torch."""
     if array.dtype.names is not None:
@@ -226,3 +233,11 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
         return (disabled or function)(*args, **kwargs)
 
     return call
+
+
+def optional(module: str, package: str) -> ModuleType:
+    """Import a package of the `io` extra."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"this needs {package}: run `pip install {package}`") from error

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from jitsparse._runtime.arguments import positions
 from jitsparse._runtime.cuda import queue_of, upload
 from jitsparse._runtime.interop import to_numpy, to_torch
+from jitsparse._runtime.torch_internals import count_writes
 
 LARGEST_TABLE = 1 << 24  # columns; a wider matrix is searched instead
 KEPT = 8  # choices
@@ -89,9 +90,9 @@ def _same(known: Any, key: Any) -> bool:
 
 def _on_host(columns: Tensor) -> np.ndarray:
     """Return the elements of a tensor, waiting for a GPU only if they are new."""
-    if columns.is_cpu or columns.is_inference():  # inference tensors count no writes
+    if columns.is_cpu or (writes := count_writes(columns)) is None:
         return to_numpy(columns.cpu())
-    version, host = _downloaded.get(columns, (None, None))
-    if version != columns._version:
-        _downloaded[columns] = _, host = columns._version, columns.cpu()
+    known, host = _downloaded.get(columns, (None, None))
+    if known != writes:
+        _downloaded[columns] = _, host = writes, columns.cpu()
     return to_numpy(host)

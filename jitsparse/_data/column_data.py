@@ -1,0 +1,92 @@
+"""Facts about columns: arrays by key, each with one element or row for each column."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+ColumnData = dict[str, np.ndarray]
+
+#: The key of the bool array, columns × members, that tells which members of a join had a column.
+MEASURED = "measured"
+
+
+def checked(data: Any, width: int) -> ColumnData:
+    """Return a copy of the mapping or data frame that a user or a file gives."""
+    if not hasattr(data, "items"):
+        raise TypeError(f"column_data must be a dict or a data frame; got {type(data).__name__}")
+    arrays = {key: _as_array(values) for key, values in data.items()}
+    for key, array in arrays.items():
+        if not isinstance(key, str):
+            raise TypeError(f"the keys of column_data must be strings; got {key!r}")
+        if array.shape[:1] != (width,):
+            raise ValueError(
+                f"column_data[{key!r}] needs one value for each of {width} columns; got shape "
+                f"{array.shape}"
+            )
+    return arrays
+
+
+def _as_array(values: Any) -> np.ndarray:
+    """Return numbers and bools as such, and all else as objects, with None for a missing one."""
+    if hasattr(values, "iloc") and values.to_numpy().dtype.kind not in "biuf":
+        return np.array(values.astype(object).where(values.notna(), None), object)
+    array = np.array(values.detach().cpu().numpy() if isinstance(values, Tensor) else values)
+    return array if array.dtype.kind in "biuf" else np.array(values, object)
+
+
+def take(data: ColumnData | None, sources: np.ndarray) -> ColumnData | None:
+    """Return the facts of the columns `sources`, where -1 is a column that nothing is known of."""
+    return data and {key: _first_known([(own, sources)]) for key, own in data.items()}
+
+
+def merge(members: Sequence[tuple[ColumnData | None, np.ndarray]]) -> ColumnData | None:
+    """Return each column's first value, given each member's facts and its `sources`."""
+    found: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for data, sources in members:
+        for key, own in (data or {}).items():
+            found.setdefault(key, []).append((own, sources))
+    for key in [key for key, pairs in found.items() if len({a.shape[1:] for a, _ in pairs}) > 1]:
+        warnings.warn(f"the join drops column_data[{key!r}], whose shapes differ", stacklevel=2)
+        del found[key]
+    return {key: _first_known(pairs) for key, pairs in found.items()} or None
+
+
+def _first_known(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """A value that no member knows is False, NaN or None."""
+    dtypes, (first, sources) = {own.dtype for own, _ in pairs}, pairs[0]
+    out = np.zeros((len(sources), *first.shape[1:]), np.result_type(*dtypes))
+    unknown = np.ones(len(sources), bool)
+    for own, sources in pairs:
+        if not unknown.any():
+            return out
+        wanted = np.flatnonzero(unknown & (sources >= 0))
+        out[wanted] = values = own[sources[wanted]]
+        unknown[wanted] = _is_missing(values)
+    if unknown.any() and out.dtype != bool:
+        out = out.astype(np.float64) if out.dtype.kind in "iu" else out
+        out[unknown] = None if out.dtype == object else np.nan
+    return out
+
+
+def _is_missing(values: np.ndarray) -> np.ndarray | bool:
+    if values.ndim > 1 or values.dtype.kind in "biu":
+        return False
+    return np.array([value is None or value != value for value in values.tolist()], bool)
+
+
+def measured_in(
+    members: Iterable[tuple[Mapping[Any, np.ndarray], np.ndarray]], categories: list, width: int
+) -> np.ndarray:
+    """Return "measured" for a join, given each member's masks by category, and its `sources`.
+
+    A category that several members have counts as measured only where it was in all of them.
+    """
+    masks: dict[Any, np.ndarray] = {}
+    for own, sources in members:
+        for category, mask in own.items():
+            masks[category] = np.append(mask, False)[sources] & masks.get(category, True)
+    rows = [masks.get(category, np.zeros(width, bool)) for category in categories]
+    return np.array(rows, bool).reshape(len(categories), width).T.copy()

@@ -1,0 +1,74 @@
+"""Recording which member of a join each row came from, and which columns each member had."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from jitsparse._data import column_data
+from jitsparse._data.column_data import MEASURED
+from jitsparse._data.field import Field, stack
+from jitsparse._data.naming import numbers_of
+from jitsparse._data.table import Table
+from jitsparse._runtime.interop import common_dtype
+
+
+def recorded(
+    joined: Table, tables: Sequence[Table], source: str | None, members: Sequence[Hashable]
+) -> Table:
+    """Add a `source` field and "measured", or else carry on those that the `tables` have."""
+    if source is not None:
+        joined = _with_source(joined, tables, source, members)
+    key = _source_key(joined)
+    if key is ... or joined.main_key is ...:
+        return joined
+    main, found = joined.main, []
+    for number, table in enumerate(tables):
+        if (own := table.fields.get(joined.main_key)) is None:
+            continue
+        masks = {} if _source_key(table) is ... else table.measured_by(_source_key(table))
+        if source is not None:
+            had = np.any(list(masks.values()), 0) if masks else np.ones(own.width, bool)
+            masks = {members[number]: had}
+        found.append((masks, _sources(own, main)))
+    if not any(masks for masks, _ in found):
+        return joined
+    measured = column_data.measured_in(found, joined.fields[key].names.categories or [], main.width)
+    return _with_data(joined, (main.names.column_data or {}) | {MEASURED: measured})
+
+
+def without_masks(table: Table) -> Table:
+    """Return a table without its "measured", which is not joined as other facts are."""
+    if (key := _source_key(table)) is ... or not table.measured_by(key):
+        return table
+    data = table.main.names.column_data or {}
+    return _with_data(table, {name: values for name, values in data.items() if name != MEASURED})
+
+
+def _source_key(table: Table) -> Hashable:
+    return next((key for key, field in table.fields.items() if field.names.is_source), ...)
+
+
+def _with_data(table: Table, data: column_data.ColumnData) -> Table:
+    return table.updated({k: field.named(column_data=data) for k, field in table.like_main.items()})
+
+
+def _with_source(
+    joined: Table, tables: Sequence[Table], source: str, members: Sequence[Hashable]
+) -> Table:
+    if source in map(joined.label, joined.fields):
+        raise ValueError(f"there is a field {source!r} already; give source another name")
+    device = next(iter(joined.fields.values())).device
+    device = device if joined.main_key is ... else joined.main.device
+    codes = {name: code for code, name in enumerate(dict.fromkeys(members))}
+    runs = [Field.constant(codes[m], len(t), device) for m, t in zip(members, tables, strict=True)]
+    field = stack(runs, common_dtype, {}).named(categories=list(codes), is_source=True)
+    earlier = {key: own.named(is_source=False) for key, own in joined.fields.items()}
+    return joined.updated(earlier).extended([(source, field)])
+
+
+def _sources(own: Field, joined: Field) -> np.ndarray:
+    """Return which of a member's columns each column of the join shows, or -1."""
+    columns = joined.names.columns
+    if columns is None or own.names.columns in (None, columns):
+        return np.r_[: own.width, np.full(joined.width - own.width, -1)]
+    return numbers_of(columns, own.names.columns)

@@ -1,0 +1,69 @@
+"""Lining a table up with the columns and categories that a model was trained on."""
+
+import warnings
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jitsparse._data.column_data import MEASURED
+from jitsparse._data.naming import checked_names, numbers_of
+from jitsparse._data.table import Table
+
+
+def with_columns(table: Table, columns: Any) -> Table:
+    """Return the table with exactly these column names."""
+    wanted, known = checked_names(columns, None, "column"), table.main.names.columns
+    if wanted == known:
+        return table
+    sources = numbers_of(wanted, known)
+    if lacking := [wanted[i] for i in np.flatnonzero(sources < 0)]:
+        warnings.warn(
+            f"the dataset lacks {len(lacking)} of the {len(wanted)} columns, such as "
+            f"{lacking[0]!r}; they are zero",
+            stacklevel=3,
+        )
+    return table.with_columns(sources, wanted)
+
+
+def with_categories(table: Table, categories: Mapping[Hashable, Iterable]) -> Table:
+    """Return the table whose codes follow these categories. It need not have all their fields."""
+    if not isinstance(categories, Mapping):
+        raise TypeError(
+            "categories must be a dict from a field's name to its categories, like "
+            f"dataset.categories; got {type(categories).__name__}"
+        )
+    keys = {table.label(key): key for key in table.fields}
+    absent = [label for label in categories if label not in keys]
+    left = [table.label(key) for key in table.class_keys if table.label(key) not in categories]
+    if absent and left:
+        warnings.warn(
+            f"the dataset has no field {absent[0]!r}, and the codes of {left} stay as they are",
+            stacklevel=3,
+        )
+    for label in categories:
+        if label in keys:
+            table = _recoded(table, keys[label], list(categories[label]))
+    return table
+
+
+def _recoded(table: Table, key: Hashable, wanted: list) -> Table:
+    field, label = table.fields[key].as_coded(), table.label(key)
+    numbers, own = {name: i for i, name in enumerate(wanted)}, field.names.categories
+    if own is None:
+        raise ValueError(f"field {label!r} has no categories to go by; set dataset.categories")
+    if len(numbers) < len(wanted):
+        raise ValueError(f"the categories for {label!r} must be distinct")
+    if unknown := [name for name in own if name not in numbers]:
+        warnings.warn(
+            f"{len(unknown)} of the {len(own)} categories of {label!r} are unknown, such as "
+            f"{unknown[0]!r}; their rows get the code -1",
+            stacklevel=4,
+        )
+    codes = np.array([numbers.get(name, -1) for name in own], np.int64)
+    changed = {key: field.recoded(codes, wanted)}
+    if masks := table.measured_by(key):
+        data, none = table.main.names.column_data or {}, np.zeros(table.main.width, bool)
+        data = data | {MEASURED: np.stack([masks.get(name, none) for name in wanted], 1)}
+        changed |= {k: twin.named(column_data=data) for k, twin in table.like_main.items()}
+    return table.updated(changed)
