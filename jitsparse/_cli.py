@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jitsparse._config import show_config
+from jitsparse._data.dataset import table_of
 from jitsparse._data.joining import JOINS
 from jitsparse._io import convert, load
 from jitsparse._runtime.cpu import cache_folder
@@ -36,6 +37,13 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--labels", action="append", metavar="COLUMN", help="AnnData: a column of obs; may repeat"
     )
+    command.add_argument(
+        "--fields",
+        action="append",
+        metavar="PLACES",
+        help="such as X,layers/NAME,obsm/NAME,obs/NAME,obs/*; may repeat",
+    )
+    command.add_argument("--source", metavar="NAME", help="add a field that tells each row's file")
     command.add_argument("--layer", metavar="NAME", help="a layer, raw, obsm/NAME or a genome")
     command.add_argument("--feature-type", metavar="TYPE", help="10x: the kind of columns to keep")
     command.add_argument("--n-features", type=int, metavar="N", help="svmlight: the columns")
@@ -60,13 +68,15 @@ def _convert(options: argparse.Namespace) -> None:
         join=options.join,
         compact=options.compact,
         force=options.force,
+        source=options.source,
+        fields=options.fields and [p.strip() for own in options.fields for p in own.split(",")],
         labels=options.labels,
         layer=options.layer,
         n_features=options.n_features,
         zero_based=not options.one_based,
         feature_type=options.feature_type,
     )
-    matrix = load(options.output).fields[0]
+    matrix = table_of(load(options.output)).main.shown()
     print(f"{options.output}: {matrix.shape[0]:,} x {matrix.shape[1]:,}, {matrix.nnz:,} entries")
 
 

@@ -1,15 +1,16 @@
 """`load`, `from_anndata`, `save` and `convert`. Each format has a module of its own."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jitsparse._data.dataset import SparseDataset, table_of
+from jitsparse._data.dataset import SparseDataset, dataset_of, table_of
 from jitsparse._data.sources import is_anndata
 from jitsparse._io import annotated, conversion, npz
-from jitsparse._io.contents import Contents, Options
+from jitsparse._io.contents import Contents
 from jitsparse._io.formats import opened
+from jitsparse._io.options import Options
 
 PathLike = str | os.PathLike[str]
 
@@ -22,6 +23,7 @@ def load(
     n_features: int | None = None,
     zero_based: bool = True,
     feature_type: str | None = None,
+    fields: Sequence[str] | None = None,
 ) -> SparseDataset:
     """Read a matrix from a file, with its labels and the names of its rows and columns.
 
@@ -45,6 +47,10 @@ def load(
         For svmlight: indices stay as written, unless this is False, which subtracts one.
     feature_type : str, optional
         For 10x: keep only these columns, such as ``"Gene Expression"``.
+    fields : list of str, optional
+        Instead of `labels` and `layer`: any of ``"X"``, ``"layers/NAME"``, ``"obsm/NAME"``,
+        ``"obs/NAME"`` and ``"obs/*"``, or the matrices of a count folder. Batches are then dicts,
+        keyed by the last part.
 
     Returns
     -------
@@ -57,12 +63,17 @@ def load(
     >>> js.load("tiny.svm", n_features=4).fields[0].to_scipy().toarray()
     array([[0., 0., 5., 0.]])
     """
-    with opened(Path(path), Options(labels, layer, n_features, zero_based, feature_type)) as found:
-        return found.dataset() if isinstance(found, Contents) else found
+    options = Options(labels, layer, n_features, zero_based, feature_type, fields)
+    with opened(Path(path), options) as found:
+        return dataset_of(found.table() if isinstance(found, Contents) else found)
 
 
 def from_anndata(
-    adata: Any, *, labels: str | Sequence[str] | None = None, layer: str | None = None
+    adata: Any,
+    *,
+    labels: str | Sequence[str] | None = None,
+    layer: str | None = None,
+    fields: Sequence[str] | None = None,
 ) -> SparseDataset:
     """Make a dataset of an `AnnData`, with its names.
 
@@ -72,7 +83,7 @@ def from_anndata(
     Parameters
     ----------
     adata : AnnData
-    labels, layer
+    labels, layer, fields
         As for `load`.
 
     Examples
@@ -84,7 +95,7 @@ def from_anndata(
     """
     if not is_anndata(adata):
         raise TypeError(f"adata must be an AnnData; got {type(adata).__name__}. load reads files")
-    return annotated.from_object(adata, Options(labels, layer)).dataset()
+    return dataset_of(annotated.from_object(adata, Options(labels, layer, fields=fields)).table())
 
 
 def save(dataset: SparseDataset, path: PathLike, *, compact: bool = False) -> None:
@@ -111,19 +122,20 @@ def save(dataset: SparseDataset, path: PathLike, *, compact: bool = False) -> No
 
 
 def convert(
-    inputs: PathLike | Iterable[PathLike],
+    inputs: PathLike | Iterable[PathLike] | Mapping[Hashable, PathLike],
     output: PathLike,
     *,
     join: str = "exact",
     compact: bool = False,
     force: bool = False,
+    source: str | None = None,
     **load_options: Any,
 ) -> None:
     """Join files into one that `load` maps, without holding their matrices in memory.
 
     Parameters
     ----------
-    inputs : path or paths
+    inputs : path, paths or a mapping of them
         Anything that `load` reads.
     output : path
     join
@@ -132,6 +144,8 @@ def convert(
         As for `save`.
     force : bool
         Replace `output` if it exists.
+    source : str, optional
+        As for `concat`. Files are named by a mapping's keys, or else by their stems.
     **load_options
         As for `load`, applied to every input.
 
@@ -142,5 +156,8 @@ def convert(
     >>> js.load("both.npz").fields[0].shape
     (6, 3)
     """
-    paths = [Path(inputs)] if isinstance(inputs, str | os.PathLike) else list(map(Path, inputs))
-    conversion.convert(paths, Path(output), join, bool(compact), force, Options(**load_options))
+    given = inputs.values() if isinstance(inputs, Mapping) else inputs
+    paths = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+    members = list(inputs) if isinstance(inputs, Mapping) else conversion.members_of(paths)
+    options = Options(**load_options)
+    conversion.convert(paths, members, Path(output), join, source, bool(compact), force, options)

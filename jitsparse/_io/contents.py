@@ -1,27 +1,24 @@
-"""What every reader takes and returns."""
+"""What every reader returns."""
 
 import contextlib
-import importlib
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitsparse._csr import CSRMatrix, borrowed
-from jitsparse._data.dataset import SparseDataset, dataset_of
 from jitsparse._data.field import Field
 from jitsparse._data.naming import Names
 from jitsparse._data.sources import as_stored
 from jitsparse._data.table import Table
+from jitsparse._io.options import Options
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.arguments import integer
 from jitsparse._runtime.interop import as_tensor, index_type
 
 #: About how many entries a reader that can stream puts in one block.
@@ -34,87 +31,27 @@ _DAMAGE = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Options:
-    """The options of `load`."""
-
-    labels: str | Sequence[str] | None = None
-    layer: str | None = None
-    n_features: int | None = None
-    zero_based: bool = True
-    feature_type: str | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.zero_based, bool):
-            raise TypeError(f"zero_based must be True or False; got {self.zero_based!r}")
-        if self.n_features is not None:
-            integer(self.n_features, "n_features", 1)
-        if len(set(self.label_columns)) < len(self.label_columns):
-            raise ValueError(f"labels names a column twice: {self.labels}")
-
-    @property
-    def label_columns(self) -> list[str]:
-        labels = self.labels
-        return [] if labels is None else [labels] if isinstance(labels, str) else list(labels)
-
-    def allow(self, format: str, *names: str) -> None:
-        """Raise if an option was set that `format` has no use for."""
-        for name, value in vars(self).items():
-            if name not in names and value is not getattr(Options, name):
-                raise ValueError(f"{name}={value!r} does not apply to {format}")
-
-
-class Label(NamedTuple):
-    values: np.ndarray | CSRMatrix
-    name: str | None = None
-    categories: list | None = None
-
-
 @dataclass
-class Contents:
-    """A matrix, as blocks of rows, and what the file says about it.
+class Blocks:
+    """A matrix, as blocks of rows.
 
-    A file that does not state its size or keeps its labels among its rows fills those in as its
-    blocks are read, and its blocks may be narrower than the matrix.
+    If its file does not state its shape, that grows as they are read, and they may be narrower.
     """
 
     blocks: Iterable[CSRMatrix]
     shape: tuple[int, int]
-    labels: list[Label] = field(default_factory=list)
-    rows: Any = None  # their names
-    columns: list[str] | None = None
-    open_ended: frozenset[int] = frozenset()  # the fields whose width the file does not state
     entries: int = 0  # how many to expect, if the file has shown that it holds them
 
     @classmethod
-    def of(cls, matrix: CSRMatrix, **rest: Any) -> "Contents":
-        return cls([matrix], matrix.shape, **rest)
+    def of(cls, matrix: CSRMatrix) -> "Blocks":
+        return cls([matrix], matrix.shape)
 
-    def dataset(self, matrix: CSRMatrix | None = None) -> SparseDataset:
-        """Return the dataset of `matrix`, by default all blocks in memory, and the labels."""
-        if matrix is None:
-            matrix = self._collect()
-        for axis, own in enumerate((self.rows, self.columns)):
-            if own is not None and len(own) != (count := self.shape[axis]):
-                what = "columns" if axis else "rows"
-                raise ValueError(f"it names {len(own)} {what}, but the matrix has {count}")
-        main = Field.of(matrix, Names(columns=self.columns, open_ended=0 in self.open_ended))
-        fields: dict[Any, Field] = {0: main}
-        for key, (values, label, categories) in enumerate(self.labels, 1):
-            names = Names(label, categories, open_ended=key in self.open_ended)
-            fields[key] = Field.of(as_stored(values, "labels"), names)
-        row_names = None if self.rows is None else Field.of(self.rows)
-        return dataset_of(Table(fields, row_names=row_names))
-
-    def _collect(self) -> CSRMatrix:
+    def collect(self) -> CSRMatrix:
         """Stack the blocks in arrays that grow in place, so that only one copy ever exists."""
         if isinstance(self.blocks, list) and len(self.blocks) == 1:
             return self.blocks[0]
-        lengths, indices, values = (
-            [np.zeros(1, np.int64)],
-            Growing(expected=self.entries),
-            Growing(expected=self.entries),
-        )
+        lengths = [np.zeros(1, np.int64)]
+        indices, values = Growing(expected=self.entries), Growing(expected=self.entries)
         for block in self.blocks:
             lengths.append(block.indptr.diff().numpy())
             indices.append(block.indices.numpy().astype(index_type(block.shape[1]), copy=False))
@@ -123,6 +60,50 @@ class Contents:
         arrays = indptr.astype(index_type(indptr[-1])), indices.array(), values.array()
         indptr_, indices_, values_ = (as_tensor(array, "the matrix") for array in arrays)
         return borrowed(Csr(indptr_, indices_, values_, self.shape[1]), read_only=False)
+
+
+#: A field as a reader finds it: its values, and its names, among which a key is its label.
+Found = tuple[Blocks | np.ndarray, Names]
+
+
+def in_memory(values: Blocks | np.ndarray | list[str]) -> Any:
+    return values.collect() if isinstance(values, Blocks) else as_stored(values, "a field")
+
+
+class Contents(NamedTuple):
+    """What a file holds. Each field is read to its end before the next is asked for."""
+
+    fields: Iterable[Found]
+    rows: list[str] | None = None  # their names
+    is_keyed: bool = False
+
+    @classmethod
+    def of(
+        cls, matrix: Blocks, names: Names, rows: list[str] | None, options: Options
+    ) -> "Contents":
+        """Return the contents of a file that has just one matrix, which `fields` knows as "X"."""
+        if options.fields is None:
+            return cls([(matrix, names)], rows)
+        options.choose({"X": matrix})
+        return cls([(matrix, names._replace(label="X"))], rows, is_keyed=True)
+
+    def table(self, keep: Callable[[Any], Any] = in_memory) -> Table:
+        """Read all fields. `keep` returns what to store for each, and for the names of the rows."""
+        fields: dict[Hashable, Field] = {}
+        for values, names in self.fields:
+            key = names.label if self.is_keyed else len(fields)
+            field = Field.of(keep(values), names._replace(label=None) if self.is_keyed else names)
+            _check_count(self.rows, len(field), "rows")
+            if names.columns is not None:
+                _check_count(names.columns, field.width, "columns")
+            fields[key] = field
+        row_names = None if self.rows is None else Field.of(keep(self.rows))
+        return Table(fields, self.is_keyed, row_names)
+
+
+def _check_count(names: list[str] | None, count: int, what: str) -> None:
+    if names is not None and len(names) != count:
+        raise ValueError(f"it names {len(names)} {what}, but the matrix has {count}")
 
 
 class Growing:
@@ -161,11 +142,3 @@ def naming(path: Path) -> Iterator[None]:
     except _DAMAGE as error:
         cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
         raise ValueError(f"cannot read {path}: {cause}") from error
-
-
-def optional(module: str, package: str) -> ModuleType:
-    """Import a parser of the `io` extra."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f"this format needs {package}: run `pip install {package}`") from error

@@ -1,9 +1,13 @@
 """Joining files into one that `load` maps, without holding their matrices in memory."""
 
+import itertools
+import os
+import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,24 +15,25 @@ from torch import Tensor
 
 from jitsparse._csr import LazyMatrix, arrays_of, trusted
 from jitsparse._data import joining
-from jitsparse._data.dataset import SparseDataset, table_of
 from jitsparse._data.field import Field
 from jitsparse._data.parts import EncodedStrings, Part, SparseParts
 from jitsparse._data.table import Table
 from jitsparse._io import archive, formats, npz
-from jitsparse._io.contents import Contents, Options
+from jitsparse._io.contents import Blocks, Contents
+from jitsparse._io.options import ALL_OBS, Options, key_of
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.interop import as_tensor, index_dtype, lossless_dtype
+from jitsparse._runtime.interop import as_tensor, index_dtype, lossless_dtype, to_numpy
 from jitsparse._runtime.mapping import MappedFile
 
 
 def convert(
-    inputs: Sequence[Path], output: Path, join: str, compact: bool, force: bool, options: Options
-) -> None:
+    inputs: Sequence[Path], members: Sequence[Hashable], output: Path, join: str,
+    source: str | None, compact: bool, force: bool, options: Options,
+) -> None:  # fmt: skip
     """Spill each input into a temporary file, join the mapped spills, and stream that view out."""
     from tqdm import tqdm
 
-    joining.check_join(join)
+    joining.check_options(join, source)
     if not inputs:
         raise ValueError("convert needs at least one input")
     archive.check_target(output)
@@ -50,12 +55,16 @@ def convert(
             def report(share: float, done: int = number) -> None:
                 bar.update(int(1000 * (done + share)) - bar.n)
 
-            with formats.opened(path, options) as found:
+            may_lack = str(path) if join == "outer" and len(inputs) > 1 else None
+            with formats.opened(path, replace(options, may_lack=may_lack)) as found:
                 if isinstance(found, Contents):
-                    found = _spilled(found, Path(spills, str(number)), report)
+                    found = found.table(_Spills(Path(spills, str(number)), report).keep)
             tables.append(_with_codes(found))
             report(1)
-        table = joining.join(tables, join, list(map(str, inputs)))
+        table = joining.join(tables, join, list(map(str, inputs)), source, members)
+        for place in options.places:
+            if place != ALL_OBS and key_of(place) not in table.fields and join == "outer":
+                raise ValueError(f"none of the inputs has {place!r}")
         bar.set_description("writing")
         npz.write(
             table, output, compact, force, lambda share: report(len(inputs) * share, len(inputs))
@@ -63,35 +72,18 @@ def convert(
         bar.update(bar.total - bar.n)
 
 
-def _spilled(found: Contents, path: Path, report: Callable[[float], None]) -> SparseDataset:
-    """Return a dataset whose matrix and row names lie in a new file at `path`."""
-    with open(path, "w+b") as file:
-        spill, blocks, done = _Spill(file), [], 0
-        for block in found.blocks:
-            indptr, indices, values, width = arrays_of(block)
-            narrow = index_dtype(block.nnz, width)
-            blocks.append(list(map(spill.add, (indptr.to(narrow), indices.to(narrow), values))))
-            done += block.shape[0]
-            report(done / found.shape[0] if found.shape[0] > done else 0)
-        encoded = None
-        if found.rows is not None and len(found.rows):
-            lengths, text = EncodedStrings.encode(found.rows)
-            offsets = np.concatenate([[0], lengths.cumsum()])
-            encoded = [spill.add(torch.from_numpy(array)) for array in (offsets, text)]
-        view = spill.map()
-    parts = [Csr(view(a), view(b), view(c), found.shape[1]) for a, b, c in blocks]
-    if encoded is not None:
-        found.rows = EncodedStrings(*map(view, encoded))
-    dtype = lossless_dtype([part.values.dtype for part in parts])
-    index = lossless_dtype([part.indices.dtype for part in parts])
-    stacked = SparseParts([Part(trusted(part)) for part in parts], dtype, index)
-    return found.dataset(LazyMatrix(Field(stacked, is_view=True)))
+def members_of(paths: Sequence[Path]) -> list[str]:
+    """Name files by their stems, or where those recur, by as much of their paths as differs."""
+    stems = [Path(re.sub(r"(?i)\.(gz|bz2|xz|zip)$", "", path.name)).stem for path in paths]
+    if len(set(stems)) == len(stems):
+        return stems
+    shared = os.path.commonpath([path.absolute().parent for path in paths])
+    return [path.absolute().relative_to(shared).as_posix() for path in paths]
 
 
-def _with_codes(dataset: SparseDataset) -> Table:
-    """Return a dataset's table. Labels that were saved as a list of strings become codes."""
-    table = table_of(dataset)
-    if list(table.fields) == [0, 1] and table.fields[1].parts.schema == "list":
+def _with_codes(table: Table) -> Table:
+    """Turn labels that were saved as a list of strings into codes."""
+    if list(table.fields) == [0, 1] and table.fields[1].is_list:
         labels = table.fields[1].read()
         if all(isinstance(label, str) for label in labels):
             classes, codes = np.unique(np.array(labels, object), return_inverse=True)
@@ -100,28 +92,48 @@ def _with_codes(dataset: SparseDataset) -> Table:
     return table
 
 
-class _Spill:
-    """Vectors written one after another, and then mapped."""
+class _Spills:
+    """Keeps the fields of one input in files whose names begin with `prefix`, and maps them."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
+    def __init__(self, prefix: Path, report: Callable[[float], None]) -> None:
+        self.paths = (Path(f"{prefix}-{number}") for number in itertools.count())
+        self.report = report
 
-    def add(self, vector: Tensor) -> tuple[int, int, torch.dtype]:
-        """Write a vector, and return where it lies."""
-        self.file.write(bytes(archive.ALIGNMENT - self.file.tell() % archive.ALIGNMENT))
-        start = self.file.tell()
-        self.file.write(vector.view(torch.uint8).numpy().data if len(vector) else b"")
-        return start, self.file.tell(), vector.dtype
+    def keep(self, values: Blocks | np.ndarray | list[str]) -> Any:
+        if isinstance(values, Blocks):
+            return self._matrix(values)
+        if isinstance(values, list):
+            lengths, text = EncodedStrings.encode(values)
+            return EncodedStrings(*self._mapped([np.append(0, lengths.cumsum()), text]))
+        return self._mapped([values])[0]
 
-    def map(self) -> Callable[[tuple[int, int, torch.dtype]], Tensor]:
-        """Return a function that views a vector, given where it lies."""
-        self.file.flush()
-        whole: Any = np.asarray(MappedFile(self.file))
+    def _matrix(self, matrix: Blocks) -> LazyMatrix:
+        def arrays() -> Iterator[np.ndarray]:
+            done = 0
+            for block in matrix.blocks:
+                indptr, indices, values, width = arrays_of(block)
+                narrow = index_dtype(block.nnz, width)
+                yield from map(to_numpy, (indptr.to(narrow), indices.to(narrow), values))
+                done += block.shape[0]
+                self.report(done / matrix.shape[0] if matrix.shape[0] > done else 0)
 
-        def view(place: tuple[int, int, torch.dtype]) -> Tensor:
-            start, stop, dtype = place
-            if start == stop:
-                return torch.empty(0, dtype=dtype)
-            return as_tensor(whole[start:stop], "a spill").view(dtype)
+        mapped = iter(self._mapped(arrays()))
+        parts = [Csr(*own, matrix.shape[1]) for own in zip(mapped, mapped, mapped, strict=True)]
+        dtype = lossless_dtype([part.values.dtype for part in parts])
+        index = lossless_dtype([part.indices.dtype for part in parts])
+        stacked = SparseParts([Part(trusted(part)) for part in parts], dtype, index)
+        return LazyMatrix(Field(stacked, is_view=True))
 
-        return view
+    def _mapped(self, arrays: Iterable[np.ndarray]) -> list[Tensor]:
+        """Write arrays one after another into a new file, and return them as they lie there."""
+        places = []
+        with open(next(self.paths), "w+b") as file:
+            for array in arrays:
+                file.write(bytes(archive.ALIGNMENT - file.tell() % archive.ALIGNMENT))
+                places.append((array.shape, array.dtype, file.tell()))
+                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            file.flush()
+            whole = np.asarray(MappedFile(file))
+        return [
+            as_tensor(np.ndarray(shape, dtype, whole, at), "a field") for shape, dtype, at in places
+        ]

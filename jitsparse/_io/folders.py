@@ -5,12 +5,15 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitsparse._csr import as_csr
-from jitsparse._io.contents import Contents, Options
+from jitsparse._data import column_data
+from jitsparse._data.naming import Names
+from jitsparse._io.contents import Blocks, Contents, Found
 from jitsparse._io.matrix_market import read_matrix
-from jitsparse._io.tenx import keep_type
+from jitsparse._io.options import Options, key_of
+from jitsparse._io.tenx import SYMBOLS, TYPES, keep_type
 from jitsparse._io.text import open_text
 
 
@@ -48,12 +51,37 @@ def has_matrix(path: Path) -> bool:
 
 
 def read(path: Path, options: Options) -> Contents:
-    options.allow("count folders", "layer", "feature_type")
+    options.allow("count folders", "layer", "feature_type", "fields")
     layer = options.layer
     if not has_matrix(path):
         path, layer = _subfolder(path, layer), None
     files = files_under(path)
-    name = _matrix_name(files, layer, path)
+    if options.fields is None:
+        chosen: dict[Any, str] = {None: _matrix_name(files, layer, path)}
+    else:
+        chosen = options.choose(_catalogue(files, options.places, path))
+    first, *others = (_read_one(files, name, key, options) for key, name in chosen.items())
+    if any(rows != first[1] for _, rows in others):
+        raise ValueError(f"the matrices {list(chosen.values())} have different lists of cells")
+    return Contents([found for found, _ in (first, *others)], first[1], options.fields is not None)
+
+
+def _catalogue(files: dict[str, Path], wanted: list[str], path: Path) -> dict[str, str]:
+    """Return the matrices by place. A wanted name need only end a file's, as with `layer`."""
+    every = [name for name in sorted(files) if name.endswith(".mtx")]
+    catalogue = {f"layers/{name.removesuffix('.mtx')}": name for name in every}
+    for place in wanted:
+        layer = None if place == "X" else key_of(place)
+        if place == "X" or (place in (layer, f"layers/{layer}") and _named(every, layer)):
+            name = _matrix_name(files, layer, path)
+            catalogue["X" if layer is None else f"layers/{layer}"] = name
+    return catalogue
+
+
+def _read_one(
+    files: dict[str, Path], name: str, label: str | None, options: Options
+) -> tuple[Found, list[str] | None]:
+    """Return one matrix with the names of its columns, and those of its rows."""
     lists = {
         layout.name: (_list_for(name, layout.cells, files), _list_for(name, layout.features, files))
         for layout in LAYOUTS
@@ -75,16 +103,18 @@ def read(path: Path, options: Options) -> Contents:
                 + (f"It seems transposed for {layout.name}'s layout; " if turned else "")
                 + "Use the lists that were written with it, or load the .mtx file itself"
             )
-    found = Contents.of(matrix, rows=None if cells is None else [row[0] for row in cells])
-    types = None
+    columns, data = None, {}
     if features is not None and str(lists[layout.name][1]).lower().count("peaks.bed"):
-        found.columns = [f"{row[0]}:{'-'.join(row[1:3])}" for row in features]
-        types = ["Peaks"] * len(features)
+        columns = [f"{row[0]}:{'-'.join(row[1:3])}" for row in features]
+        data = {TYPES: ["Peaks"] * len(features)}
     elif features is not None:
-        found.columns = [row[0] for row in features]
-        if not layout.cells_are_rows and all(len(row) > 2 for row in features):
-            types = [row[2] for row in features]
-    return keep_type(found, types, options.feature_type)
+        columns, *facts = map(list, zip(*features, strict=False)) if features else [[]]
+        data = dict(
+            zip([SYMBOLS] if layout.cells_are_rows else [SYMBOLS, TYPES], facts, strict=False)
+        )
+    names = Names(label, None, columns, column_data.checked(data, matrix.shape[1]) or None)
+    found = keep_type(Blocks.of(matrix), names, options.feature_type)
+    return found, None if cells is None else [row[0] for row in cells]
 
 
 def _subfolder(folder: Path, layer: str | None) -> Path:
@@ -98,12 +128,15 @@ def _subfolder(folder: Path, layer: str | None) -> Path:
     return found[layer] if layer else next(iter(found.values()))
 
 
+def _named(matrices: list[str], layer: str | None) -> list[str]:
+    if layer is None:
+        return [name for name in matrices if _USUAL.search(name)] or matrices
+    return [n for n in matrices if re.search(rf"(^|[._-]){re.escape(layer.lower())}\.mtx$", n)]
+
+
 def _matrix_name(files: dict[str, Path], layer: str | None, path: Path) -> str:
     every = sorted(name for name in files if name.endswith(".mtx"))
-    if layer is None:
-        chosen = [name for name in every if _USUAL.search(name)] or every
-    else:
-        chosen = [n for n in every if re.search(rf"(^|[._-]){re.escape(layer.lower())}\.mtx$", n)]
+    chosen = _named(every, layer)
     if len(chosen) != 1:
         raise ValueError(
             f"it holds the matrices {[files[name].name for name in every]}. Choose a sample by its "

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jitsparse._data.dataset import SparseDataset
+from jitsparse._data.table import Table
 from jitsparse._io import annotated, folders, hdf5, matrix_market, npz, svmlight, tenx
-from jitsparse._io.contents import Contents, Options, naming, optional
+from jitsparse._io.contents import Contents, naming
+from jitsparse._io.options import Options
 from jitsparse._io.text import open_text
+from jitsparse._runtime.interop import optional
 
 HEAD = 1 << 20  # characters of text that are enough to tell
 _ZARR_MARKS = (".zgroup", "zarr.json")
@@ -28,14 +30,14 @@ def check_readable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def opened(path: Path, options: Options) -> Iterator[Contents | SparseDataset]:
+def opened(path: Path, options: Options) -> Iterator[Contents | Table]:
     """Open any supported file. Within the context its blocks can be read and errors name it."""
     check_readable(path)
     with naming(path), contextlib.ExitStack() as stack:
         yield _open(path, options, stack)
 
 
-def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents | SparseDataset:
+def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents | Table:
     if not path.is_file():
         is_zarr = any((path / mark).exists() for mark in _ZARR_MARKS)
         return _read_zarr(path, "", options) if is_zarr else folders.read(path, options)

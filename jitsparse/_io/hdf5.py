@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from jitsparse._io.contents import optional
+from jitsparse._runtime.interop import optional
 
 MOST_COMPRESSION = 10_000
 

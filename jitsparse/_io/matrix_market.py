@@ -13,8 +13,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jitsparse._csr import as_csr
-from jitsparse._io.contents import Contents, Growing, Options
+from jitsparse._data.naming import Names
+from jitsparse._io.contents import Blocks, Contents, Growing
 from jitsparse._io.entry_lines import count_entries
+from jitsparse._io.options import Options
 from jitsparse._io.text import chunks, open_text
 
 BANNER = re.compile(r"\s*+%%?MatrixMarket[ \t]([^\n]*)", re.IGNORECASE)
@@ -46,8 +48,8 @@ class _Header(NamedTuple):
 
 
 def read(path: Path, options: Options) -> Contents:
-    options.allow("Matrix Market files")
-    return Contents.of(as_csr(read_matrix(path)))
+    options.allow("Matrix Market files", "fields")
+    return Contents.of(Blocks.of(as_csr(read_matrix(path))), Names(), None, options)
 
 
 def read_matrix(path: Path) -> Any:

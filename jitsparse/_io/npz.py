@@ -2,22 +2,25 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from jitsparse._csr import LazyMatrix, borrowed
+from jitsparse._csr import LazyMatrix, as_csr, borrowed
 from jitsparse._csr.convert import as_index, as_values
-from jitsparse._data.dataset import SparseDataset, dataset_of
+from jitsparse._data import column_data
 from jitsparse._data.field import Field, RowNames
-from jitsparse._data.naming import checked_names
+from jitsparse._data.naming import Names, checked_names
 from jitsparse._data.parts import EncodedStrings, Part, SparseParts
 from jitsparse._data.sources import as_stored
 from jitsparse._data.table import Table
 from jitsparse._io import archive
-from jitsparse._io.contents import Options
-from jitsparse._io.npz_writing import encode_field, encode_names, to_json
+from jitsparse._io.contents import Blocks, Contents
+from jitsparse._io.npz_writing import encode_column_data, encode_field, encode_names, to_json
+from jitsparse._io.options import Options
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.interop import DTYPES, as_tensor
@@ -47,8 +50,12 @@ def write(
         facts, own = encode_field(field, f"field {key!r}", compact, progress)
         if field.names.columns is not None:
             own |= encode_names("column", Field.of(field.names.columns))
+        if data := field.names.column_data:
+            own |= encode_column_data(data, f"field {key!r}")
+            facts["column_data"] = list(data)
         members |= {prefix + name: member for name, member in own.items()}
         facts |= {"label": field.names.label, "categories": field.names.categories}
+        facts |= {"source": True} if field.names.is_source else {}
         described.append({"name": key, "prefix": prefix} | facts)
     if table.row_names is not None:
         members |= encode_names("row", table.row_names)
@@ -58,7 +65,8 @@ def write(
     implied = not classes or [*classes] == [
         k for k, f in table.fields.items() if f.holds_codes
     ] == [1]
-    has_names = any(f.names.label or f.names.columns is not None for f in table.fields.values())
+    names = [field.names for field in table.fields.values()]
+    has_names = any(n.label or n.column_data or n.is_source or n.columns is not None for n in names)
     plain = implied and table.row_names is None and not (compact or has_names)
     manifest = {
         "version": 1 if plain else 2,
@@ -71,32 +79,48 @@ def write(
     archive.write(path, first | members, overwrite)
 
 
-def read(path: Path, options: Options) -> SparseDataset:
+def read(path: Path, options: Options) -> Table | Contents:
     with open(path, "rb") as file, torch.inference_mode(False):  # so that writes are counted
         reader = archive.Reader(file)
         if MANIFEST not in reader.headers:
             from scipy.sparse import load_npz
 
-            options.allow("SciPy's .npz files")
+            options.allow("SciPy's .npz files", "fields")
             file.seek(0)
-            return SparseDataset(load_npz(file))
-        options.allow(".npz files", "labels")
-        manifest = json.loads(reader.read(MANIFEST).tobytes())
+            return Contents.of(Blocks.of(as_csr(load_npz(file))), Names(), None, options)
+        options.allow(".npz files", "labels", "fields")
+        manifest = _json(reader, MANIFEST)
         if manifest["version"] not in VERSIONS:
             raise ValueError(
                 f"it has format version {manifest['version']}, and this jitsparse reads up to "
                 f"version {VERSIONS[-1]}; upgrade jitsparse"
             )
-        described = manifest["fields"]
+        described, is_keyed = manifest["fields"], manifest["named"]
         if options.labels is not None:
-            described = _with_labels(described, options.label_columns, manifest["named"])
-        keys = [field["name"] if manifest["named"] else i for i, field in enumerate(described)]
-        fields = {k: _decode(reader, f, path) for k, f in zip(keys, described, strict=True)}
-        dataset = dataset_of(Table(fields, manifest["named"]))
-        dataset.row_names = _strings(reader, "row")
-    if manifest["classes"] is not None:
-        dataset.classes = manifest["classes"]
-    return dataset
+            described = _with_labels(described, options.label_columns, is_keyed)
+        chosen: dict = {f["name"] if is_keyed else i: f for i, f in enumerate(described)}
+        if options.fields is not None:
+            chosen, is_keyed = options.choose(_catalogue(reader, described)), True
+        fields = [(key, _decode(reader, facts, path)) for key, facts in chosen.items()]
+        table = Table({}, True).extended(fields) if is_keyed else Table(dict(fields))
+        if (rows := _strings(reader, "row")) is not None and len(rows) != len(table):
+            raise ValueError(f"it names {len(rows)} rows, but the matrix has {len(table)}")
+        table = replace(table, row_names=None if rows is None else rows.field)
+    return table if manifest["classes"] is None else table.with_classes(manifest["classes"])
+
+
+def _catalogue(reader: archive.Reader, described: list[dict]) -> dict[str, dict]:
+    """Return the fields by the places that they could have come from in an AnnData."""
+    catalogue = {"X": next(facts for facts in described if not facts["prefix"])}
+    for facts in described:
+        shape, *_ = reader.headers.get(f"{facts['prefix']}array", [()])
+        name = facts.get("label") or facts["name"]
+        parts = (
+            ["layers", "obsm"] if facts["kind"] == "sparse" else ["obsm" if shape[1:] else "obs"]
+        )
+        if isinstance(name, str) and catalogue.get(name) is not facts:
+            catalogue |= {f"{part}/{name}": facts for part in parts}
+    return catalogue
 
 
 def _with_labels(described: list[dict], wanted: list[str], is_named: bool) -> list[dict]:
@@ -121,21 +145,31 @@ def _strings(reader: archive.Reader, axis: str) -> RowNames | None:
 
 
 def _decode(reader: archive.Reader, facts: dict[str, Any], path: Path) -> Field:
-    field, columns = (
-        Field.of(_data(reader, facts, path)),
-        _strings(reader, f"{facts['prefix']}column"),
-    )
+    field, prefix = Field.of(_data(reader, facts, path)), facts["prefix"]
+    columns, data = _strings(reader, f"{prefix}column"), {}
+    for number, key in enumerate(facts.get("column_data", ())):
+        name = f"{prefix}column_data{number}"
+        if f"{name}_array" in reader.headers:
+            data[key] = reader.read(f"{name}_array")
+        else:
+            data[key] = np.array(_json(reader, f"{name}_json"), object)
     return field.named(
         label=facts.get("label"),
         categories=facts.get("categories"),
         columns=None if columns is None else checked_names(columns, field.width, "column"),
+        column_data=column_data.checked(data, field.width) if data else None,
+        is_source=facts.get("source", False),
     )
+
+
+def _json(reader: archive.Reader, name: str) -> Any:
+    return json.loads(reader.read(name).tobytes())
 
 
 def _data(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
     prefix, half = field["prefix"], field["half"] and _DTYPES[field["half"]]
     if field["kind"] == "list":
-        return list(json.loads(reader.read(f"{prefix}json").tobytes()))
+        return list(_json(reader, f"{prefix}json"))
     if field["kind"] == "dense":
         dense = reader.map(f"{prefix}array")
         return (

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from jitsparse._csr import arrays_of
+from jitsparse._data.column_data import ColumnData
 from jitsparse._data.field import Field
 from jitsparse._data.parts import EncodedStrings
 from jitsparse._io.archive import Member, whole
-from jitsparse._runtime.interop import DTYPES, HALVES, index_type, literal
+from jitsparse._runtime.interop import DTYPES, HALVES, as_array, index_type
 
 _WHOLE_TYPES = [np.dtype(f"{kind}{size}") for size in (1, 2, 4) for kind in "ui"]
 
@@ -20,15 +20,15 @@ def encode_field(
     field: Field, name: str, compact: bool, report: Callable[[float], object]
 ) -> tuple[dict[str, Any], dict[str, Member]]:
     """Return what the manifest says about a field, and its members. `report` gets progress."""
-    if field.parts.schema == "list":
+    if field.is_list:
         items = field.read()
         return {"kind": "list", "half": None}, {"json": whole(to_json(items, name))}
     described: dict[str, Any] = {"half": str(field.dtype) if field.dtype in HALVES else None}
     if field.is_sparse:
         narrowed, members = _encode_sparse(field, compact, report)
         return described | {"kind": "sparse"} | narrowed, members
-    empty = _to_array(field.read(np.arange(0)))
-    array = Member((len(field), *empty.shape[1:]), empty.dtype, map(_to_array, field.blocks()))
+    empty = as_array(field.read(np.arange(0)))
+    array = Member((len(field), *empty.shape[1:]), empty.dtype, map(as_array, field.blocks()))
     return described | {"kind": "dense"}, {"array": array}
 
 
@@ -41,7 +41,7 @@ def _encode_sparse(
     def each(array: int) -> Iterator[Any]:
         nonlocal rows_read
         for block in field.blocks():
-            yield arrays_of(block) if array < 0 else _to_array(arrays_of(block)[:3][array])
+            yield arrays_of(block) if array < 0 else as_array(arrays_of(block)[:3][array])
             rows_read += block.shape[0]
             report(rows_read / max(3 * len(field), 1))
 
@@ -50,11 +50,11 @@ def _encode_sparse(
     fitting = [t for t in _WHOLE_TYPES if compact and t.itemsize < value_type.itemsize]
     lengths = [np.zeros(1, np.int64)]
     for block in each(-1):
-        lengths.append(np.diff(_to_array(block.indptr)))
+        lengths.append(np.diff(as_array(block.indptr)))
         index = np.promote_types(index, DTYPES[block.indices.dtype])
-        while fitting and not _holds(fitting[0], _to_array(block.values)):
+        while fitting and not _holds(fitting[0], as_array(block.values)):
             del fitting[0]
-        fitting[1:] = [t for t in fitting[1:] if _spans(t, _to_array(block.values))]
+        fitting[1:] = [t for t in fitting[1:] if _spans(t, as_array(block.values))]
     indptr = np.concatenate(lengths).cumsum()
     nnz, narrowed = int(indptr[-1]), {}
     indptr = indptr.astype(np.promote_types(index, index_type(nnz)))
@@ -94,14 +94,21 @@ def encode_names(axis: str, strings: Field) -> dict[str, Member]:
     }
 
 
-def _to_array(tensor: Tensor) -> np.ndarray:
-    tensor = literal(tensor.detach().cpu())
-    return np.from_dlpack(tensor.float() if tensor.dtype in HALVES else tensor)
+def encode_column_data(data: ColumnData, name: str) -> dict[str, Member]:
+    """Return a member for each array, by its number: itself, or JSON if it holds objects."""
+    return {
+        f"column_data{number}_{'json' if array.dtype == object else 'array'}": whole(
+            to_json(array.tolist(), f"column_data[{key!r}] of {name}")
+            if array.dtype == object
+            else array
+        )
+        for number, (key, array) in enumerate(data.items())
+    }
 
 
 def to_json(value: Any, name: str) -> np.ndarray:
     try:
-        text = json.dumps(value)
+        text = json.dumps(value, default=_as_python)
         faithful = _same(json.loads(text), value)
     except (TypeError, ValueError):
         faithful = False
@@ -111,6 +118,12 @@ def to_json(value: Any, name: str) -> np.ndarray:
             "and string-keyed dicts of them can be stored"
         )
     return np.frombuffer(text.encode(), np.uint8)
+
+
+def _as_python(value: Any) -> Any:
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        return value.item()
+    raise TypeError
 
 
 def _same(loaded: Any, value: Any) -> bool:

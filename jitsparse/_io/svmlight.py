@@ -15,8 +15,11 @@ import numpy as np
 
 from jitsparse._csr import CSRMatrix, as_csr
 from jitsparse._csr.convert import indicator
-from jitsparse._io.contents import Contents, Label, Options, optional
+from jitsparse._data.naming import Names
+from jitsparse._io.contents import Blocks, Contents, Found
+from jitsparse._io.options import Options
 from jitsparse._io.text import chunks, open_text
+from jitsparse._runtime.interop import optional
 
 #: The start of a line that has features.
 LINE = re.compile(r"^[ \t]*+(?:[^\s#:]++[ \t]++)*?(?:qid|[0-9]++):", re.MULTILINE)
@@ -29,15 +32,13 @@ _HEADER = re.compile(rb"(?:\s|#[^\n]*+)*+([0-9]+)[ \t]+([0-9]+)[ \t]+([0-9]+)[ \
 def read(path: Path, options: Options) -> Contents:
     options.allow("svmlight files", "n_features", "zero_based")
     load = optional("sklearn.datasets", "scikit-learn").load_svmlight_file
-    found = Contents((), (0, 0))
-    found.blocks = _blocks(path, options, load, found)
-    return found
+    return Contents(_fields(path, options, load))
 
 
-def _blocks(path: Path, options: Options, load: Callable, found: Contents) -> Iterator[CSRMatrix]:
-    """Yield the rows, and then fill in the shape and the labels of `found`."""
+def _fields(path: Path, options: Options, load: Callable) -> Iterator[Found]:
+    """Yield the matrix, and once that has been read, the labels that lay among its rows."""
     n_features, promised, n_labels = options.n_features, None, None
-    counts, labels, line = [], [], 1
+    counts, labels = list[np.ndarray](), list[np.ndarray]()
 
     def parse(text: bytes) -> Any:
         arguments = {"n_features": n_features, "zero_based": options.zero_based, "multilabel": True}
@@ -48,12 +49,8 @@ def _blocks(path: Path, options: Options, load: Callable, found: Contents) -> It
                 raise
         return load(io.BytesIO(b"\n".join(map(_sorted, text.splitlines()))), **arguments)
 
-    with open_text(path) as file:
-        for text in chunks(file, LONGEST_LINE):
-            if line == 1 and (header := _HEADER.match(text)):
-                promised, width, n_labels = map(int, header.groups())
-                n_features, line = n_features or width, line + header[0].count(b"\n")
-                text = text[header.end() :]
+    def blocks(texts: Iterator[bytes], line: int) -> Iterator[CSRMatrix]:
+        for text in texts:
             try:
                 matrix, own = parse(text)
             except (OverflowError, ValueError):
@@ -65,12 +62,20 @@ def _blocks(path: Path, options: Options, load: Callable, found: Contents) -> It
             counts.append(np.fromiter(map(len, own), np.int64))
             labels.append(np.fromiter(itertools.chain.from_iterable(own), np.float64))
             yield as_csr(matrix)
-    if promised not in (None, found.shape[0]):
-        raise ValueError(
-            f"the header promises {promised} rows, but the file holds {found.shape[0]}"
-        )
-    found.labels = _labels(np.concatenate(counts), np.concatenate(labels), n_labels)
-    found.open_ended = frozenset(i for i, n in enumerate((n_features, n_labels)) if n is None)
+
+    with open_text(path) as file:
+        texts = chunks(file, LONGEST_LINE)
+        head, line = next(texts), 1
+        if header := _HEADER.match(head):
+            promised, width, n_labels = map(int, header.groups())
+            n_features, line = n_features or width, line + header[0].count(b"\n")
+            head = head[header.end() :]
+        found = Blocks(blocks(itertools.chain([head], texts), line), (0, 0))
+        yield found, Names(open_ended=n_features is None)
+    if promised not in (None, rows := found.shape[0]):
+        raise ValueError(f"the header promises {promised} rows, but the file holds {rows}")
+    for values in _labels(np.concatenate(counts), np.concatenate(labels), n_labels):
+        yield values, Names(open_ended=n_labels is None)
 
 
 def _explained(parse: Callable[[bytes], Any], text: bytes, first_line: int) -> ValueError:
@@ -104,11 +109,11 @@ def _sorted(line: bytes) -> bytes:
     return b" ".join(words[:lead] + sorted(words[lead:], key=index))
 
 
-def _labels(counts: np.ndarray, values: np.ndarray, width: int | None) -> list[Label]:
+def _labels(counts: np.ndarray, values: np.ndarray, width: int | None) -> list[Any]:
     """Return one label a row, or an indicator matrix if any row has more or fewer."""
     if width is None and not len(values):
         return []
     if width is None and (counts == 1).all():
         whole = np.all((values == np.floor(values)) & (np.abs(values) < 2**53))
-        return [Label(values.astype(np.int64) if whole else values)]
-    return [Label(indicator(np.concatenate([[0], counts.cumsum()]), values, width))]
+        return [values.astype(np.int64) if whole else values]
+    return [Blocks.of(indicator(np.concatenate([[0], counts.cumsum()]), values, width))]

@@ -1,9 +1,8 @@
 """Cell Ranger's `.h5` files, which store features × cells, and its choice of feature types."""
 
-import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,25 @@ import torch
 
 from jitsparse._csr import CSRMatrix
 from jitsparse._csr.convert import from_compressed
+from jitsparse._data import column_data
+from jitsparse._data.naming import Names
 from jitsparse._io import contents, hdf5
-from jitsparse._io.contents import Contents, Options
+from jitsparse._io.contents import Blocks, Contents
+from jitsparse._io.options import Options
 from jitsparse._ops import structure
 from jitsparse._runtime.interop import index_type
 
+#: Keys of `column_data`, as scanpy names them.
+SYMBOLS, TYPES = "gene_symbols", "feature_types"
+_FACTS = {
+    SYMBOLS: ["features/name", "gene_names"],
+    TYPES: ["features/feature_type"],
+    "genome": ["features/genome"],
+}
+
 
 def read(file: Any, options: Options) -> Contents:
-    options.allow("10x .h5 files", "layer", "feature_type")
+    options.allow("10x .h5 files", "layer", "feature_type", "fields")
     groups = [name for name, node in file.items() if hasattr(node, "keys") and "indptr" in node]
     if not groups:  # version 3 has "matrix", and version 2 a group for each genome
         raise ValueError(f"unknown format: neither .h5ad nor a 10x file; it holds {list(file)}")
@@ -26,34 +36,35 @@ def read(file: Any, options: Options) -> Contents:
         raise ValueError(f"choose one of its genomes with layer=: {groups}")
     group = file[options.layer or groups[0]]
     n_features, n_cells = map(int, group["shape"][()])
-    barcodes, features, types = (
-        _strings(group, *names)
-        for names in (["barcodes"], ["features/id", "genes"], ["features/feature_type"])
-    )
     shape = n_cells, n_features
-    found = Contents(_blocks(group, shape), shape, rows=barcodes, columns=features)
-    found.entries = len(hdf5.checked(group["data"]))
-    return keep_type(found, types, options.feature_type)
+    matrix = Blocks(_blocks(group, shape), shape, len(hdf5.checked(group["data"])))
+    data = {key: own for key, places in _FACTS.items() if (own := _strings(group, *places))}
+    names = Names(
+        columns=_strings(group, "features/id", "genes"),
+        column_data=column_data.checked(data, n_features) or None,
+    )
+    matrix, names = keep_type(matrix, names, options.feature_type)
+    return Contents.of(matrix, names, _strings(group, "barcodes"), options)
 
 
-def keep_type(found: Contents, types: Sequence[str] | None, wanted: str | None) -> Contents:
+def keep_type(matrix: Blocks, names: Names, wanted: str | None) -> tuple[Blocks, Names]:
     """Keep the columns of one feature type, or all with a warning if they are of several."""
-    present = list(dict.fromkeys(types or ()))
+    types = (names.column_data or {}).get(TYPES, np.empty(0))
+    present = list(dict.fromkeys(types))
     if wanted is None:
         if len(present) > 1:
             warnings.warn(
                 f"the columns are of several types, {present}; keep one with feature_type=",
                 stacklevel=2,
             )
-        return found
+        return matrix, names
     if wanted not in present:
         raise ValueError(f"it has no feature_type {wanted!r}; choose from {present}")
-    kept = np.array(types) == wanted
-    return dataclasses.replace(
-        found,
-        blocks=(block[:, kept] for block in found.blocks),
-        shape=(found.shape[0], int(kept.sum())),
-        columns=found.columns and list(itertools.compress(found.columns, kept)),
+    kept = np.flatnonzero(types == wanted)
+    blocks = Blocks((block[:, kept] for block in matrix.blocks), (matrix.shape[0], len(kept)))
+    return blocks, names._replace(
+        columns=names.columns and [names.columns[i] for i in kept],
+        column_data=column_data.take(names.column_data, kept),
     )
 
 

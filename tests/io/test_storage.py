@@ -191,7 +191,7 @@ def test_convert_joins_both_10x_formats(tmp_path, monkeypatch):
 
 def test_convert_refuses_what_would_lose_data(path, capsys):
     before, other = path.read_bytes(), path.with_name("other.npz")
-    sp.save_npz(other, A)
+    js.save(js.SparseDataset(A, [0, 1, 2]), other)
     sp.save_npz(unlabelled := path.with_name("unlabelled.npz"), X)
     for arguments, message in [
         ((other, path), "--force"),

@@ -1,0 +1,83 @@
+"""What the caller asks of a reader."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from jitsparse._runtime.arguments import integer
+
+T = TypeVar("T")
+
+ALL_OBS = "obs/*"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `load`."""
+
+    labels: str | Sequence[str] | None = None
+    layer: str | None = None
+    n_features: int | None = None
+    zero_based: bool = True
+    feature_type: str | None = None
+    fields: str | Sequence[str] | None = None
+    #: The file's name, if an outer join will fill in the `fields` that it lacks.
+    may_lack: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.zero_based, bool):
+            raise TypeError(f"zero_based must be True or False; got {self.zero_based!r}")
+        if self.n_features is not None:
+            integer(self.n_features, "n_features", 1)
+        if len(set(self.label_columns)) < len(self.label_columns):
+            raise ValueError(f"labels names a column twice: {self.labels}")
+        if self.fields is None:
+            return
+        if not (self.labels is self.layer is None):
+            raise ValueError("fields excludes labels and layer: list 'obs/NAME' or 'layers/NAME'")
+        if not self.places or not all(isinstance(place, str) for place in self.places):
+            raise ValueError(f"fields must be a list like ['X', 'obs/NAME']; got {self.fields!r}")
+
+    label_columns = property(lambda self: _listed(self.labels))
+    places = property(lambda self: _listed(self.fields))
+
+    def allow(self, format: str, *names: str) -> None:
+        """Raise if an option was set that `format` has no use for."""
+        for name, value in vars(self).items():
+            if name not in (*names, "may_lack") and value is not getattr(Options, name):
+                raise ValueError(f"{name}={value!r} does not apply to {format}")
+
+    def choose(self, catalogue: Mapping[str, T]) -> dict[str, T]:
+        """Return by key what `fields` asks of a file, given all that it has by place."""
+        chosen: dict[str, str] = {}
+        for wanted in self.places:
+            for place in self._matches(wanted, catalogue):
+                rival = chosen.setdefault(key_of(place), place)
+                if catalogue[rival] is not catalogue[place]:
+                    raise ValueError(
+                        f"{rival!r} and {place!r} would both get the key {key_of(place)!r}; list "
+                        "the fields one by one, without one of these"
+                    )
+        if not chosen:
+            raise ValueError(f"it has none of {self.places}; choose fields from {[*catalogue]}")
+        return {key: catalogue[place] for key, place in chosen.items()}
+
+    def _matches(self, wanted: str, catalogue: Mapping[str, object]) -> list[str]:
+        if wanted == ALL_OBS:
+            return [place for place in catalogue if place.startswith("obs/")]
+        found = [wanted] if wanted in catalogue else [p for p in catalogue if key_of(p) == wanted]
+        if not found and self.may_lack is None:
+            raise ValueError(f"it has no {wanted!r}; choose fields from {[*catalogue]}")
+        if not found:
+            warnings.warn(f"{self.may_lack} has no {wanted!r}, so it is filled in", stacklevel=2)
+        return found
+
+
+def key_of(place: str) -> str:
+    """Return the key of the field at a place such as "obs/donor"."""
+    return place.split("/", 1)[-1]
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [] if names is None else [names] if isinstance(names, str) else list(names)
