@@ -1,16 +1,19 @@
 """What Lightning and Accelerate require of the loader."""
 
+import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
+from jitsparse._loader.groups import Groups
 from jitsparse._loader.sampler import RowSampler, Shard
 
 # Lightning shards a loader, or turns its shuffling off, by building it again with another sampler.
 
-_ORDER_OPTIONS = ("weights", "block_size", "buffer_size", "distributed")
+_ORDER_OPTIONS = ("weights", "block_size", "buffer_size", "distributed", "groups", "num_samples")
 
 
 def allow_rebuilding(loader: DataLoader) -> None:
@@ -45,8 +48,38 @@ def unwrapped(sampler: Any, inner: RowSampler) -> RowSampler:
 def offer_whole_job(loader: DataLoader, sampler: RowSampler) -> None:
     """Make `batch_sampler` give the batches of all ranks, so that they are not sharded twice."""
     if loader.batch_size is not None:
-        whole = UnshardedSampler(sampler.dataset, sampler.order, sampler.progress)
-        vars(loader)["batch_sampler"] = BatchSampler(whole, loader.batch_size, loader.drop_last)
+        whole = UnshardedSampler(sampler.dataset, sampler.order, sampler.progress, sampler.groups)
+        kind = BatchSampler if sampler.groups is None else GroupedBatches
+        vars(loader)["batch_sampler"] = kind(whole, loader.batch_size, loader.drop_last)
+
+
+class GroupedBatches(BatchSampler):
+    """The batches of a sampler with groups, which may end early anywhere in an epoch."""
+
+    def _own(self) -> tuple[RowSampler, Groups]:
+        inner = sampler_behind(self.sampler)
+        if inner is None or inner.groups is None:
+            raise ValueError("a loader with groups cannot be given another sampler")
+        return unwrapped(self.sampler, inner), inner.groups
+
+    def __len__(self) -> int:
+        sampler, groups = self._own()
+        return groups.count(sampler.place[1])
+
+    def __iter__(self) -> Iterator[list[int]]:
+        sampler, state = self._own()[0], _accelerate_state()
+        is_dealt = isinstance(sampler, UnshardedSampler) and state is not None
+        if is_dealt and state.PartialState().num_processes > 1 and not self.drop_last:
+            raise ValueError(
+                "Accelerate fills short batches from other groups; pass drop_last=True"
+            )
+        rows, bounds = sampler.batches(sampler.preview())
+        return (rows(*ends).tolist() for ends in itertools.pairwise(bounds.tolist()))
+
+
+def _accelerate_state() -> Any:
+    state = sys.modules.get("accelerate.state")
+    return state if state is not None and state.is_initialized() else None
 
 
 class UnshardedSampler(RowSampler):
@@ -72,10 +105,10 @@ class UnshardedSampler(RowSampler):
         return super().order_seed()
 
     def _settle_seed(self) -> None:
-        progress, state = self.progress, sys.modules.get("accelerate.state")
+        progress = self.progress
         if self._is_settled or progress.seed_is_fixed or not self.order.is_random:
             return
-        if state is not None and state.is_initialized():
+        if _accelerate_state() is not None:
             # A draw from the global generator would differ after `load_state`. Its seed does not.
             progress.seed = torch.initial_seed() if progress.generator is None else None
             progress.agree_on_seed()

@@ -14,6 +14,7 @@ from jitsparse._data.sources import is_anndata
 from jitsparse._data.wrappers import resolve
 from jitsparse._loader import frameworks, plan
 from jitsparse._loader.collate import SparseCollate, Unbatched, settings_of
+from jitsparse._loader.groups import Groups
 from jitsparse._loader.iterator import LoaderIterator, Pass
 from jitsparse._loader.order import Order
 from jitsparse._loader.progress import Position, Progress
@@ -50,6 +51,11 @@ class SparseLoader(DataLoader):
         mixes many blocks.
     distributed : bool
         Give each rank of `torch.distributed` an equal share of every epoch.
+    groups : array, optional
+        A code for each row. Every batch then comes from one group, so each group's last batch may
+        be short.
+    num_samples : int, optional
+        The rows in an epoch, before they are shared among ranks. It needs `shuffle` or `weights`.
     **dataloader_options
         Any other argument of `DataLoader`.
 
@@ -75,6 +81,8 @@ class SparseLoader(DataLoader):
         block_size: int = 1,
         buffer_size: int | None = None,
         distributed: bool = False,
+        groups: Any = None,
+        num_samples: int | None = None,
         **dataloader_options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
@@ -88,6 +96,10 @@ class SparseLoader(DataLoader):
             raise TypeError("dataset is a bare matrix; wrap it in SparseDataset(...)")
         resolve(dataset)  # a Subset or ConcatDataset that cannot work fails here
         options = dataloader_options
+        if type(batches := options.get("batch_sampler")) is frameworks.GroupedBatches:  # rebuilt
+            del options["batch_sampler"]
+            batch_size, options["drop_last"] = batches.batch_size, batches.drop_last
+            options["sampler"] = batches.sampler
         if batch_size is not None:
             batch_size = integer(batch_size, "batch_size", 1)
         if options.get("collate_fn") is None:
@@ -104,13 +116,22 @@ class SparseLoader(DataLoader):
         if rows is not None:  # Lightning is rebuilding a loader, and `rows` holds its options
             own = frameworks.unwrapped(sampler, rows) if batches is None else None
         elif batches is None and sampler is None:
-            order = Order(len(dataset), shuffle, weights, block_size, buffer_size)
-            rows = RowSampler(dataset, order, Progress(seed, options.get("generator")))
+            order = Order(len(dataset), shuffle, weights, block_size, buffer_size, num_samples)
+            if groups is not None:
+                drop_last = options.get("drop_last", False)
+                groups = Groups(groups, len(dataset), order, batch_size, drop_last)
+            rows = RowSampler(dataset, order, Progress(seed, options.get("generator")), groups)
             own = Shard(rows) if distributed else rows
-        elif shuffle or distributed or block_size != 1 or not (weights is buffer_size is None):
+        elif (
+            shuffle
+            or distributed
+            or block_size != 1
+            or not (weights is buffer_size is groups is num_samples is None)
+        ):
             raise ValueError(
                 "sampler and batch_sampler choose the rows themselves, so they are mutually "
-                "exclusive with shuffle, weights, block_size, buffer_size and distributed"
+                "exclusive with shuffle, weights, block_size, buffer_size, distributed, groups "
+                "and num_samples"
             )
         if own is not None:
             options["sampler"] = own
@@ -128,6 +149,8 @@ class SparseLoader(DataLoader):
     def __len__(self) -> int:
         if self._own_sampler is None:
             return super().__len__()
+        if self._own_sampler.groups is not None:
+            return self._own_sampler.groups.count(self._own_sampler.place[1])
         return len(BatchSampler(self._own_sampler, self.batch_size or 1, self.drop_last))
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
@@ -191,6 +214,7 @@ class SparseLoader(DataLoader):
         rows = self._rows
         order = Order().describe(0) if rows is None else rows.order.describe(len(rows.dataset))
         return order | {
+            "groups": None if rows is None or rows.groups is None else rows.groups.checksum,
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
             "ranks": getattr(self.sampler, "num_replicas", 1),
@@ -204,10 +228,15 @@ class SparseLoader(DataLoader):
         if sampler is None:
             indices = self.sampler if self.batch_sampler is None else self.batch_sampler
             remaining = plan.sampled(indices, self.sampler, position)
-        else:
-            start, stop = position.done * size, min(len(self) * size, len(sampler))
+        elif sampler.groups is None:
+            breaks = [position.done * size, min(len(self) * size, len(sampler))]
             rows = sampler.rows(position.epoch)
-            remaining = plan.stretches(rows, start, stop, size, table, sampler.order)
+            remaining = plan.stretches(rows, breaks, size, table, sampler.order)
+        else:
+            rows, bounds = sampler.batches(position.epoch)
+            bounds = bounds[min(position.done, len(bounds) - 1) :]
+            breaks = np.r_[bounds[0], bounds[1:][np.diff(bounds) < size], bounds[-1]].tolist()
+            remaining = plan.stretches(rows, breaks, size, table, sampler.order)
         return Pass(
             dataset=self.dataset,
             table=table,

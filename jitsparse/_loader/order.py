@@ -18,12 +18,16 @@ from jitsparse._runtime.interop import index_type
 
 #: Returns the rows from one position of an order up to another, as int64.
 Rows = Callable[[int, int], np.ndarray]
+#: Tells the random numbers of one seed apart.
+Key = tuple[int, ...]
 
 CHUNK = 1 << 16  # rows that are worked on at a time
 
 
 class Order:
     """The options that choose the rows, for a dataset that has `size` of them."""
+
+    num_samples: int | None = None
 
     def __init__(
         self,
@@ -32,12 +36,17 @@ class Order:
         weights: Any = None,
         block_size: int = 1,
         buffer_size: int | None = None,
+        num_samples: int | None = None,
     ) -> None:
         self.is_random = bool(shuffle) or weights is not None
         self.cumulative = None if weights is None else _accumulate(weights, size)
         self.block_size = integer(block_size, "block_size", 1)
         self.buffer_size = None if buffer_size is None else integer(buffer_size, "buffer_size", 1)
         self._checksum = None if self.cumulative is None else zlib.crc32(self.cumulative.data)
+        if num_samples is not None:
+            self.num_samples = integer(num_samples, "num_samples", 1)
+            if not self.is_random:
+                raise ValueError("num_samples needs shuffle=True or weights; or use select")
 
     @property
     def window(self) -> int | None:
@@ -49,26 +58,53 @@ class Order:
     def describe(self, size: int) -> dict[str, Any]:
         """Return the settings, besides the seed, the epoch and the ranks, that fix the order."""
         settings = {"rows": size, "shuffle": self.is_random, "weights": self._checksum}
-        return settings | {"block_size": self.block_size, "buffer_size": self.buffer_size}
+        settings |= {"block_size": self.block_size, "buffer_size": self.buffer_size}
+        return settings | {"num_samples": self.num_samples}
+
+    def length(self, size: int) -> int:
+        """Return the rows in an epoch of all ranks."""
+        return self.num_samples if size and self.num_samples else size
 
     def epoch(self, size: int, seed: int | None, epoch: int, rank: int = 0, ranks: int = 1) -> Rows:
-        """Return one rank's `ceil(size / ranks)` rows, padded as `DistributedSampler` pads."""
-        rows: Rows = np.arange
-        if self.is_random and size:
-            seeds = np.random.SeedSequence(seed, spawn_key=(epoch,))
-            block_size = min(self.block_size, size)
-            if self.cumulative is None:
-                rows = _shuffled(size, block_size, seeds)
-            elif len(self.cumulative) == size:
-                rows = _drawn(self.cumulative, block_size, seeds)
-            else:
-                raise ValueError(f"there are {len(self.cumulative)} weights, but now {size} rows")
-        count = -(-size // ranks)
+        """Return one rank's share of the rows, padded as `DistributedSampler` pads."""
+        if self.cumulative is not None and len(self.cumulative) != size:
+            raise ValueError(f"there are {len(self.cumulative)} weights, but now {size} rows")
+        length = self.length(size)
+        rows = self.chosen(size, self.cumulative, length, seed, (epoch,))
         if ranks > 1:
-            rows = _share(rows, size, rank, ranks, in_turn=self.block_size == 1)
-        if self.window is not None:
-            rows = _mixed(rows, count, self.window, seed, (epoch, rank))
-        return rows
+            rows = share(rows, length, rank, ranks, in_turn=self.block_size == 1)
+        return self.mixed(rows, -(-length // ranks), seed, (epoch, rank))
+
+    def chosen(self, size: int, cumulative: Any, length: int, seed: int | None, key: Key) -> Rows:
+        """Return `length` rows out of `size`, drawn by their `cumulative` weights or shuffled."""
+        if not (self.is_random and size):
+            return np.arange
+        block_size = min(self.block_size, size)
+        if cumulative is not None:
+            return _drawn(cumulative, length, block_size, seeds_of(seed, key))
+        if length <= size:
+            return _shuffled(size, block_size, seeds_of(seed, key))
+
+        def lap(number: int) -> Rows:  # every row is visited before any is visited again
+            return _shuffled(size, block_size, seeds_of(seed, key + (0, 0, number) * (number > 0)))
+
+        return _in_pieces(lap, size)
+
+    def mixed(self, source: Rows, length: int, seed: int | None, key: Key) -> Rows:
+        """Shuffle each window of rows within itself."""
+        if (window := self.window) is None:
+            return source
+
+        def shuffled(number: int) -> Rows:
+            rows = source(number * window, min((number + 1) * window, length))
+            rows = rows[shuffle(len(rows), seeds_of(seed, (*key, number)))]
+            return lambda start, stop: rows[start:stop]
+
+        return _in_pieces(shuffled, window)
+
+
+def seeds_of(seed: int | None, key: Key) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=key)
 
 
 def _accumulate(weights: Any, size: int) -> np.ndarray:
@@ -83,13 +119,14 @@ def _accumulate(weights: Any, size: int) -> np.ndarray:
     return np.cumsum(array, out=array)
 
 
-def _permutation(size: int, seeds: np.random.SeedSequence) -> np.ndarray:
+def shuffle(size: int, seeds: np.random.SeedSequence) -> np.ndarray:
+    """Return `range(size)` in a random order."""
     return permutation(size, int(seeds.generate_state(1, np.uint64)[0]))
 
 
 def _shuffled(size: int, block_size: int, seeds: np.random.SeedSequence) -> Rows:
     """Visit all blocks in a random order."""
-    blocks = _permutation(-(-size // block_size), seeds)
+    blocks = shuffle(-(-size // block_size), seeds)
     if block_size == 1:
         return lambda start, stop: blocks[start:stop].astype(np.int64)
     # The last block may be short. Positions after it skip the rows that it lacks.
@@ -105,10 +142,12 @@ def _shuffled(size: int, block_size: int, seeds: np.random.SeedSequence) -> Rows
     return rows
 
 
-def _drawn(cumulative: np.ndarray, block_size: int, seeds: np.random.SeedSequence) -> Rows:
+def _drawn(
+    cumulative: np.ndarray, length: int, block_size: int, seeds: np.random.SeedSequence
+) -> Rows:
     """Draw blocks by their weights, then as many rows as a block holds within each, by theirs."""
     size, stream = len(cumulative), seeds.spawn(1)[0]
-    count = -(-size // block_size)
+    count = -(-length // block_size)
     points = np.random.Generator(np.random.PCG64(stream)).random(count)
     points.sort()  # searching in order stays in the cache
     points *= np.nextafter(cumulative[-1], 0)
@@ -117,7 +156,7 @@ def _drawn(cumulative: np.ndarray, block_size: int, seeds: np.random.SeedSequenc
         chunk = slice(first, first + CHUNK)
         ascending[chunk] = np.searchsorted(cumulative, points[chunk], side="right")
     del points
-    order = _permutation(count, seeds)
+    order = shuffle(count, seeds)
     if block_size == 1:
         return lambda start, stop: ascending[order[start:stop]].astype(np.int64)
 
@@ -134,7 +173,7 @@ def _drawn(cumulative: np.ndarray, block_size: int, seeds: np.random.SeedSequenc
     return rows
 
 
-def _share(whole: Rows, size: int, rank: int, ranks: int, in_turn: bool) -> Rows:
+def share(whole: Rows, size: int, rank: int, ranks: int, in_turn: bool) -> Rows:
     """Deal rows out in turn, or in one run for each rank, so that no two read the same blocks."""
     first, step = (rank, ranks) if in_turn else (rank * -(-size // ranks), 1)
 
@@ -147,18 +186,13 @@ def _share(whole: Rows, size: int, rank: int, ranks: int, in_turn: bool) -> Rows
     return rows
 
 
-def _mixed(source: Rows, count: int, window: int, seed: int | None, key: tuple[int, int]) -> Rows:
-    """Shuffle each window of rows within itself."""
-
-    @functools.lru_cache(maxsize=4)  # the window being read, and those prefetched ahead
-    def shuffled(number: int) -> np.ndarray:
-        rows = source(number * window, min((number + 1) * window, count))
-        return rows[_permutation(len(rows), np.random.SeedSequence(seed, spawn_key=(*key, number)))]
+def _in_pieces(make: Callable[[int], Rows], size: int) -> Rows:
+    """Return the order that runs through pieces of `size` rows, each made when it is needed."""
+    piece = functools.lru_cache(maxsize=4)(make)  # the one being read, and those prefetched
 
     def rows(start: int, stop: int) -> np.ndarray:
-        numbers = range(start // window, -(-stop // window))
-        return np.concatenate(
-            [shuffled(n)[max(start - n * window, 0) : stop - n * window] for n in numbers]
-        )
+        firsts = range(start - start % size, stop, size)
+        found = [piece(n // size)(max(start - n, 0), min(stop - n, size)) for n in firsts]
+        return np.concatenate([np.empty(0, np.int64), *found])
 
     return rows

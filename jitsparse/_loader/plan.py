@@ -3,7 +3,7 @@
 import collections
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -21,17 +21,26 @@ AHEAD = 2  # stretches, or windows, that are prefetched before they are needed
 
 
 def stretches(
-    rows: Rows, start: int, stop: int, size: int, table: Table | None, order: Order
+    rows: Rows, breaks: Sequence[int], size: int, table: Table | None, order: Order
 ) -> Iterator[np.ndarray]:
-    """Yield the rows between two positions, several whole batches of `size` at a time."""
+    """Yield the rows from the first of `breaks` to the last, several batches of `size` at a time.
+
+    A batch is short only where it ends at a break.
+    """
     row_bytes = 0 if table is None else sum(f.parts.row_bytes for f in table.fields.values())
     resident = table is not None and table.is_resident
     most = RESIDENT_ROWS if resident else min(STRETCH_BYTES // max(row_bytes, 1), CHUNK)
     step = size * max(most // size, 1)
+    start, stop = breaks[0], breaks[-1]
+    bounds = (
+        (first, min(first + step, end))
+        for begin, end in itertools.pairwise(breaks)
+        for first in range(begin, end, step)
+    )
     # A file that is read from start to end is best left to the system's own read-ahead.
     selects = table is not None and any(f.rows is not None for f in table.fields.values())
     if table is None or not table.is_mapped or not (order.is_random or selects):
-        yield from (rows(first, min(first + step, stop)) for first in range(start, stop, step))
+        yield from itertools.starmap(rows, bounds)
         return
     # A window's blocks are prefetched together, so that the disk reads each in one piece.
     window = order.window
@@ -43,8 +52,7 @@ def stretches(
     with ThreadPoolExecutor(1, "jitsparse-readahead") as thread:
         try:
             prefetched = origin
-            for first in range(start, stop, step):
-                last = min(first + step, stop)
+            for first, last in bounds:
                 while prefetched < min(last + AHEAD * unit, stop):
                     begin = next(units)
                     prefetched = min(begin + unit, stop)

@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, Sampler
 
+from jitsparse._loader.groups import Batches, Groups
 from jitsparse._loader.order import CHUNK, Order, Rows
 from jitsparse._loader.progress import Progress
 
@@ -17,8 +18,12 @@ class RowSampler(Sampler[int]):
     torch's samplers. That never moves the loader on.
     """
 
-    def __init__(self, dataset: Any, order: Order, progress: Progress) -> None:
-        self.dataset, self.order, self.progress = dataset, order, progress
+    groups: Groups | None = None
+
+    def __init__(
+        self, dataset: Any, order: Order, progress: Progress, groups: Groups | None = None
+    ) -> None:
+        self.dataset, self.order, self.progress, self.groups = dataset, order, progress, groups
 
     @property
     def place(self) -> tuple[int, int]:
@@ -26,23 +31,39 @@ class RowSampler(Sampler[int]):
         return 0, 1
 
     def __len__(self) -> int:
-        return -(-len(self.dataset) // self.place[1])
+        if self.groups is not None:
+            return int(self.batches(self._next_epoch()).bounds[-1])
+        return -(-self.order.length(len(self.dataset)) // self.place[1])
 
     def __iter__(self) -> Iterator[int]:
-        upcoming = self.progress.upcoming
-        rows = self.rows(upcoming.epoch + upcoming.previews)
-        upcoming.previews += 1
-        count = len(self)
+        count, rows = len(self), self.rows(self.preview())
         chunks = (rows(first, min(first + CHUNK, count)) for first in range(0, count, CHUNK))
         return (row for chunk in chunks for row in chunk.tolist())
+
+    def _next_epoch(self) -> int:
+        return self.progress.upcoming.epoch + self.progress.upcoming.previews
+
+    def preview(self) -> int:
+        """Return the number of the next epoch that has not been shown."""
+        self.progress.upcoming.previews += 1
+        return self._next_epoch() - 1
 
     def set_epoch(self, epoch: int) -> None:
         self.progress.follow(epoch)
 
     def rows(self, epoch: int) -> Rows:
         """Return the order of one epoch."""
-        seed = self.order_seed() if self.order.is_random else None
-        return self.order.epoch(len(self.dataset), seed, epoch, *self.place)
+        if self.groups is not None:
+            return self.batches(epoch).rows
+        return self.order.epoch(len(self.dataset), self._seed(), epoch, *self.place)
+
+    def batches(self, epoch: int) -> Batches:
+        """Return one epoch of a sampler with groups."""
+        assert self.groups is not None
+        return self.groups.epoch(len(self.dataset), self._seed(), epoch, *self.place)
+
+    def _seed(self) -> int | None:
+        return self.order_seed() if self.order.is_random else None
 
     def order_seed(self) -> int:
         return self.progress.draw_seed()
@@ -52,7 +73,7 @@ class Shard(RowSampler, DistributedSampler):
     """One rank's rows. Being a `DistributedSampler` tells Lightning not to shard them again."""
 
     def __init__(self, whole: RowSampler, place: tuple[int, int] | None = None) -> None:
-        super().__init__(whole.dataset, whole.order, whole.progress)
+        super().__init__(whole.dataset, whole.order, whole.progress, whole.groups)
         self._place, self._agreed = place, False
 
     @property

@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import scipy.sparse
 import torch
 import torch.distributed as dist
@@ -35,8 +36,13 @@ def plain():
         with mock.patch.object(dist, "broadcast_object_list", spy):
             yield "as if on NCCL", epochs(js.SparseLoader(numbered(96), 8, True, distributed=True))
         assert spy.call_args.kwargs["group"] is not None  # the seed needs no current GPU
+    yield "groups", epochs(grouped(distributed=True))
     weights = np.arange(96) % 2
     yield "weights", epochs(js.SparseLoader(numbered(96), 8, weights=weights, distributed=True))
+
+
+def grouped(**options):
+    return js.SparseLoader(numbered(96), 8, True, groups=np.arange(96) % 3, layout="csr", **options)
 
 
 def with_sparse_gradients():
@@ -65,6 +71,9 @@ def with_accelerate():
         prepared = accelerator.prepare(loader)
         yield f"accelerate {distributed}", epochs(prepared)
         assert next(iter(prepared))[0].layout is torch.sparse_csr
+    yield "groups", epochs(accelerator.prepare(grouped(drop_last=True)))
+    with pytest.raises(ValueError, match="drop_last=True"):
+        epochs(accelerator.prepare(grouped()))
 
 
 def with_seedable_sampler():
@@ -132,6 +141,11 @@ def with_lightning():
             yield f"lightning {distributed} {in_hook}", model.seen
         ordered = js.SparseLoader(numbered(96), 8, distributed=distributed)
         yield f"predict {distributed}", [trainer.predict(model, ordered)]
+    for in_hook in False, True:
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **quiet)
+        trainer.fit(model := Model(grouped), None if in_hook else grouped())
+        yield f"groups {in_hook}", model.seen
+    yield "groups predict", [trainer.predict(model, grouped())]
 
 
 if __name__ == "__main__":

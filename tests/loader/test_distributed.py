@@ -48,6 +48,8 @@ def check_sharded_once(case, ranks, n_rows=96, n_batches=6):
     for ours, theirs in zip(*ranks, strict=True):
         assert len(ours) == len(theirs) == n_batches, case
         assert sorted(np.concatenate(ours + theirs)) == list(range(n_rows)), case
+        if case.startswith("groups"):
+            assert all(len({row % 3 for row in batch}) == 1 for batch in ours + theirs)
     assert len(ranks[0]) == 1 or ranks[0][0] != ranks[0][1], case
 
 
@@ -63,7 +65,7 @@ def test_ranks_get_equal_and_disjoint_shares(job):
     assert (np.diff(np.reshape(cases["blocks"], (-1, 4))) == 1).all()
 
 
-@pytest.mark.parametrize(("framework", "count"), [("accelerate", 2), ("lightning", 6)])
+@pytest.mark.parametrize(("framework", "count"), [("accelerate", 3), ("lightning", 9)])
 def test_frameworks_shard_once(framework, count, job):
     cases = job(f"with_{framework}")
     assert len(cases) == count

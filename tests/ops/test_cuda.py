@@ -225,10 +225,10 @@ def test_a_sort_too_long_for_torch_is_refused(use, gpu, monkeypatch):
 
 @each_layout
 def test_pinning_that_turns_tuples_into_lists(layout, gpu, monkeypatch):
-    def read_as_torch_2_8(*arguments, read=workers.Workers.read):
+    def read_as_torch_2_8(*arguments, read=workers.Workers.fetch):
         return (list(pin_memory.pin_memory(batch)) for batch in read(*arguments))
 
-    monkeypatch.setattr(workers.Workers, "read", read_as_torch_2_8)
+    monkeypatch.setattr(workers.Workers, "fetch", read_as_torch_2_8)
     monkeypatch.setattr(workers, "_OPTIONS", ())
     check(list(loader_on("cpu", layout, pin_memory=True)))
 

@@ -136,6 +136,9 @@ def test_a_dual_tensor_keeps_its_tangent():
     assert tangent.tolist() == [[10, 20], [10, 30], [20, 30]]
 
 
+LAZY = js.SparseDataset(M).select().fields[0]
+
+
 def arguments():
     indptr, indices, values, width = arrays_of(M)
     values, B_ = values.clone().requires_grad_(), B.clone().requires_grad_()
@@ -146,6 +149,7 @@ def arguments():
         "take_rows": (*matrix, torch.tensor([3, 3, 0])),
         "take_columns": (*matrix, torch.tensor([3, 3, 0]), []),
         "transpose": matrix,
+        "read_lazy": (LAZY._handle, 6, M.dtype, M.device),
         "to_dense": matrix,
         "pad_rows": (*matrix, 4, values.detach()),
         "sum_rows": matrix[:3],
