@@ -37,15 +37,19 @@ def test_hashed_text_learns_banking77():
 @pytest.mark.slow
 def test_single_cell(tmp_path):
     anndata = pytest.importorskip("anndata")
-    cells = anndata.read_h5ad(DATA / "pbmc68k_reduced_oldformat.h5ad").raw.to_adata()
-    cells = anndata.AnnData(cells.X, cells.obs[["bulk_labels"]], cells.var[[]])
-    cells.obs["donor"] = [f"donor {i // 140}" for i in range(700)]
-    cells[:280, 20:].copy().write_h5ad(tmp_path / "a.h5ad")
-    cells[280:, -20::-1].copy().write_h5ad(tmp_path / "b.h5ad")
-    options = "--labels=bulk_labels", "--donor=donor", "--genes=500", f"--output={tmp_path}/out"
-    printed = run("examples/single_cell.py", tmp_path / "a.h5ad", tmp_path / "b.h5ad", *options)
-    obs = anndata.read_h5ad(tmp_path / "out" / "a.h5ad").obs.query("donor == 'donor 0'").astype(str)
-    assert accuracy(printed) == round((obs.predicted == obs.bulk_labels).mean(), 3) >= 0.7
+    cells = anndata.read_h5ad(DATA / "pbmc_two_batches.h5ad")
+    new, known = (cells[cells.obs["batch"] == name] for name in cells.obs["batch"].cat.categories)
+    paths = [tmp_path / f"{name}.h5ad" for name in ("a", "b", "new", "out")]
+    for part, path in zip(
+        (known[::2, 20:], known[1::2, -20::-1], new[:, ::-1]), paths, strict=False
+    ):
+        part.copy().write_h5ad(path)
+    printed = run(
+        "examples/single_cell.py", *paths[:2], "--labels=cell_type", "--query", *paths[2:]
+    )
+    predicted = anndata.read_h5ad(paths[-1]).obs["predicted"].astype(str)
+    agree = predicted[new.obs_names] == new.obs["cell_type"].astype(str)
+    assert accuracy(printed) == round(agree.mean(), 3) >= 0.83
 
 
 @pytest.mark.slow
