@@ -12,7 +12,8 @@ class Addresses:
     """The addresses of some tensors, which `share_memory_` may move between any two batches.
 
     Asking a thousand tensors takes longer than gathering a batch. Memory that NumPy has lent is
-    therefore held on to, so that its address stays safe to read until the next `refresh`.
+    therefore held on to, so that its address stays safe to read until the next `refresh`. And a
+    caller that will read few of the tensors names them in `among`.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -20,9 +21,11 @@ class Addresses:
         self._known: list[int] = []
         self.refresh()
 
-    def refresh(self) -> bool:
-        """Ask every tensor, and tell whether any has moved."""
+    def refresh(self, among: list[int] | None = None) -> bool:
+        """Ask the tensors, and tell whether any has moved."""
         tensors = self._tensors
+        if among is not None and all(tensors[i].data_ptr() == self._known[i] for i in among):
+            return False
         if (found := list(map(Tensor.data_ptr, tensors))) == self._known:
             return False
         if list(map(_layout, tensors)) != self._layouts:
@@ -33,9 +36,11 @@ class Addresses:
         self._loose_known = list(map(Tensor.data_ptr, self._loose))
         return True
 
-    def current(self) -> np.ndarray:
+    def current(self, among: np.ndarray | None = None) -> np.ndarray:
         """Return addresses that are safe to read now."""
-        if self._loose and list(map(Tensor.data_ptr, self._loose)) != self._loose_known:
+        if among is not None and len(among) < len(self._loose):
+            self.refresh(among.tolist())
+        elif self._loose and list(map(Tensor.data_ptr, self._loose)) != self._loose_known:
             self.refresh()
         return self._array
 

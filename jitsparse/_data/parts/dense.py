@@ -39,7 +39,7 @@ class DenseParts(Parts):
         return [as_tensor(data, "a field") for data, _ in self.parts]
 
     def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
-        self._refresh()
+        self._refresh(rows)
         whole = len(self._readers) == 1 and self._tensors[0].dtype is self.dtypes[0]
         if whole and isinstance(reader := self._readers[0], _TorchReader):
             batches = map(reader.select, reader.upload(rows).split(max(size, 1)))
@@ -79,7 +79,7 @@ class DenseParts(Parts):
         return table[begins + codes].where(coded, batch)
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
-        self._refresh()
+        self._refresh(rows)
         rows = rows[self.mapped[self.locate(rows)]]
         found = [
             r.extents(rows[at]) for r, at in self._by_reader(rows) if isinstance(r, DenseStack)
@@ -90,14 +90,15 @@ class DenseParts(Parts):
     def _is_mapped(data: Any) -> bool:
         return file_of(as_tensor(data, "a field")) is not None
 
-    def _refresh(self) -> None:
+    def _refresh(self, rows: np.ndarray) -> None:
         """Give the parts of each type one reader, and one each to those that need torch."""
-        tensors = self._tensors
-        trained = [tensor.requires_grad for tensor in tensors]
-        if trained == self._trained:
+        tensors, known = self._tensors, self._trained
+        among = dense.few_members(self.starts, rows) or range(len(tensors))
+        if known and all(tensors[i].requires_grad is known[i] for i in among):
             for reader in self._readers:
-                reader.refresh()
+                reader.refresh(rows)
             return
+        trained = [tensor.requires_grad for tensor in tensors]
         groups: dict[Any, list[int]] = {}
         for i, tensor in enumerate(tensors):
             plain = not trained[i] and dense.is_addressable(tensor)
@@ -144,5 +145,5 @@ class _TorchReader(NamedTuple):
     def select(self, uploaded: Tensor) -> Tensor:
         return gathered(self.tensor, uploaded)
 
-    def refresh(self) -> None:
+    def refresh(self, rows: np.ndarray) -> None:
         pass

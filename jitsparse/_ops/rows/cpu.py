@@ -74,7 +74,7 @@ def indptrs(spans: np.ndarray, size: int, dtype: torch.dtype) -> np.ndarray:
 
 def launch(function: Callable, work: int, stack: Stack, spans: np.ndarray, *out: object) -> None:
     """Run a kernel once for each kind of member, and raise if it meets a fault."""
-    parts, members, fault = parts_for(work), stack.members(), np.array([-1])
+    parts, members, fault = parts_for(work), stack.members(spans), np.array([-1])
     for kind, (index, value) in enumerate(stack.kinds):
         function(parts, members, spans, kind, _TYPES[index], _TYPES[value], fault, *out)
     if fault[0] >= 0:

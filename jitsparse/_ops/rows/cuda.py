@@ -28,7 +28,7 @@ class Plan(NamedTuple):
         """Upload both tables in one copy."""
         for matrix in stack.matrices:
             structure.recheck(matrix.indptr, matrix.indices, matrix.n_columns)
-        both = cuda.upload(to_torch(np.append(spans, stack.members())), stack.device)
+        both = cuda.upload(to_torch(np.append(spans, stack.members(spans))), stack.device)
         types = [(both.new_empty(0, dtype=i), both.new_empty(0, dtype=v)) for i, v in stack.kinds]
         held = [array.detach() for matrix in stack.matrices for array in matrix[1:3]]
         return cls(both[: spans.size].view(spans.shape), both[spans.size :], types, held)

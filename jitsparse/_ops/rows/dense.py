@@ -34,9 +34,9 @@ class DenseStack:
         self._tensors, self._word = tensors, SIGNED[min(self._dtype.itemsize, 8)]
         self.refresh()
 
-    def refresh(self) -> None:
-        """Follow tensors that have moved."""
-        self._addresses.refresh()
+    def refresh(self, rows: np.ndarray | None = None) -> None:
+        """Follow tensors that have moved: all, or at least those that hold `rows`."""
+        self._addresses.refresh(None if rows is None else few_members(self._starts, rows))
         alone = len(self._tensors) == 1 and not self._row_shape and self._dtype in DTYPES
         lender = lender_of(self._tensors[0]) if alone and not self._starts[0] else None
         self._vector = None if lender is None else lender.reshape(-1).view(DTYPES[self._dtype])
@@ -48,7 +48,8 @@ class DenseStack:
         shape, word = (len(rows), *self._row_shape), self._word
         if not (words := len(rows) * self.row_bytes // word.itemsize):
             return torch.empty(shape, dtype=self._dtype, device="cpu")
-        out, addresses = memory.empty((words,), word), self._addresses.current()
+        among = members_of(self._starts, rows) if len(rows) < len(self._starts) else None
+        out, addresses = memory.empty((words,), word), self._addresses.current(among)
         _take(parts_for(words // 2), self._starts, addresses, self._strides, rows, out)
         batch = to_torch(out) if word is self._dtype else to_torch(out).view(self._dtype)
         return batch.view(shape) if self._row_shape else batch
@@ -65,6 +66,11 @@ def members_of(starts: np.ndarray, rows: np.ndarray) -> np.ndarray:
     out = np.empty(len(rows), np.int64)
     _members_of(starts, rows, out)
     return out
+
+
+def few_members(starts: np.ndarray, rows: np.ndarray) -> list[int] | None:
+    """Return the members that hold `rows`, or None if it is as quick to look at all."""
+    return members_of(starts, rows).tolist() if 2 * len(rows) < len(starts) else None
 
 
 @kernel

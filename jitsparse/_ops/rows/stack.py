@@ -11,6 +11,7 @@ import torch
 from numba import prange
 
 from jitsparse._ops import structure
+from jitsparse._ops.rows.dense import few_members
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.addresses import Addresses
 from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parts_for, share
@@ -63,19 +64,22 @@ class Stack:
         """Return `wanted`, or else the type that holds the values of all members."""
         return wanted or self._dtype or common_dtype([value for _, value in self.kinds])
 
-    def members(self) -> np.ndarray:
-        """Return the table of members. Its addresses hold until the caller next yields."""
-        self._members[:, INDICES] = self._indices.current()
-        self._members[:, VALUES] = self._values.current()
+    def members(self, spans: np.ndarray) -> np.ndarray:
+        """Return the table of members. The addresses for `spans` hold until the caller yields."""
+        among = spans[:-1, MEMBER] if len(spans) < len(self.matrices) else None
+        self._members[:, INDICES] = self._indices.current(among)
+        self._members[:, VALUES] = self._values.current(among)
         return self._members
 
     def measure(self, rows: np.ndarray) -> np.ndarray:
         """Return a span for each row, within its member's bounds, and one more for the end."""
         spans = np.empty((len(rows) + 1, 3), np.int64)
         spans[-1] = 0
-        if self._values.refresh():  # the structure may have moved too, though it cannot change
+        among = few_members(self._starts[:-1], rows)
+        if self._values.refresh(among):  # the structure may have moved too, though it cannot change
             self._indptrs.refresh(), self._indices.refresh()
-        indptrs, parts = self._indptrs.current(), parts_for(16 * len(rows))
+        indptrs = self._indptrs.current(None if among is None else np.array(among, np.int64))
+        parts = parts_for(16 * len(rows))
         if (faulty := _measure(parts, self._members, self._starts, indptrs, rows, spans)) >= 0:
             self.raise_invalid(faulty)
         return spans
@@ -84,8 +88,8 @@ class Stack:
         """Return the address ranges in mapped files that hold the entries of `rows`."""
         spans = self.measure(rows)
         wanted = self.mapped[spans[:-1, MEMBER]]
+        members = self.members(spans)[spans[:-1, MEMBER][wanted]]
         lengths, spans = np.diff(spans[:, OFFSET])[wanted, None], spans[:-1][wanted]
-        members = self.members()[spans[:, MEMBER]]
         sizes = members[:, [INDEX_SIZE, VALUE_SIZE]]
         first = members[:, [INDICES, VALUES]] + spans[:, START, None] * sizes
         return np.stack([first, first + lengths * sizes], 2).reshape(-1, 2)
