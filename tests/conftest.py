@@ -6,10 +6,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import pytest
 import torch
 
-from jitsparse._runtime import cpu
+from jitsparse._runtime import backends, cpu
 from tests import emulator
 
 REAL = pytest.param("cuda", marks=pytest.mark.gpu)
+REAL_PORTABLE = pytest.param("cuda-portable", marks=pytest.mark.gpu)
 
 
 def pytest_runtest_setup(item):
@@ -21,15 +22,18 @@ def _device(kind):
     if kind == "emulated":
         if emulator.COMPILER is None:
             pytest.skip("needs g++")
-        with emulator.emulated() as device:
+        with emulator.emulated() as device, backends.forcing_portable(False):
             yield device
+    elif kind.endswith("portable"):
+        with backends.forcing_portable():
+            yield torch.device("cpu" if kind == "portable" else "cuda:0")
     else:
         yield torch.device("cuda:0" if kind == "cuda" else "cpu")
 
 
-@pytest.fixture(params=["cpu", "emulated", REAL])
+@pytest.fixture(params=["cpu", "portable", "emulated", REAL, REAL_PORTABLE])
 def device(request):
-    """Run a test on the CPU, on the stand-in GPU, and on a real one."""
+    """Run a test on both back ends of the CPU and of a real GPU, and on the stand-in GPU."""
     yield from _device(request.param)
 
 

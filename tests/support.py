@@ -12,6 +12,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("JITSPARSE_TEST_DATA", ROOT.parent / "shared" / "data"))
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"needs the public data sets in {DATA}")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 SIGNED = [torch.int8, torch.int16, torch.int32, torch.int64]

@@ -13,7 +13,8 @@ from torch import Tensor
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed, join_values, trusted
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.cuda import check_sortable, on_gpu
+from jitsparse._runtime.backends import check_device
+from jitsparse._runtime.cuda import check_sortable
 from jitsparse._runtime.interop import (
     HALVES,
     as_signed,
@@ -105,7 +106,7 @@ def _canonical(source: Any) -> CSRMatrix:
 
 
 def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
-    on_gpu(source.device)
+    check_device(source.device)
     if source.layout is torch.strided:
         check_dtype(source.dtype, "the matrix's dtype")
         rows, columns = as_signed(source).nonzero(as_tuple=True)

@@ -13,7 +13,7 @@ from jitsparse._ops.rearranging import Arrays, IndexOverflow
 from jitsparse._ops.rows.operators import take_rows
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import is_scalar, position, positions
-from jitsparse._runtime.cuda import CPU
+from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.interop import from_numpy
 
 ALL = slice(None)
@@ -48,7 +48,7 @@ def select(matrix: Csr, rows: Any, columns: Any) -> Csr:
     arrays = _apply(take_columns, matrix, index, [])
     if index.dtype is not torch.bool:
         return Csr(*arrays, index.shape[0])
-    if index.is_cuda and not torch.compiler.is_compiling():  # counting there would wait again
+    if not (index.is_cpu or torch.compiler.is_compiling()):  # counting there would wait again
         return Csr(*arrays, choice_of(index, matrix.n_columns).width)
     return Csr(*arrays, index.nonzero().shape[0])
 

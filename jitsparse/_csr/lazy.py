@@ -12,10 +12,10 @@ from torch import Tensor
 
 from jitsparse._csr import indexing
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, join_values, register_container, trusted
-from jitsparse._ops import sums
 from jitsparse._ops.rearranging import Arrays
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import axis, is_scalar, positions
+from jitsparse._runtime.backends import widest_float
 from jitsparse._runtime.operators import Call, dynamic_size, operator
 
 
@@ -88,8 +88,8 @@ class LazyMatrix(CSRMatrix):
 
     def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         dim = None if dim is None else axis(dim, 2)
-        wide = torch.float64 if self.dtype.is_floating_point else None
-        may_overflow = sums.summed_in(self.dtype) is not torch.float64 and self.dtype.itemsize == 8
+        wide = widest_float(self.device) if self.dtype.is_floating_point else None
+        may_overflow = wide is None and self.dtype.itemsize == 8
         if may_overflow or torch.compiler.is_compiling():  # only a sum of all entries notices that
             return super().sum(dim, keepdim)
         parts = (block.to(dtype=wide).sum(dim, keepdim) for block in self.source.blocks())
@@ -103,7 +103,7 @@ def _fake_read(call: Call) -> Arrays:
     return new(nnz, dtype=call.dtype), indices, indptr
 
 
-@operator(_fake_read)
+@operator(_fake_read, capturable=False)
 def read_lazy(handle: Tensor, n_rows: int, dtype: torch.dtype, device: torch.device) -> Arrays:
     """Return all of a lazy matrix, to a compiled function."""
     indptr, indices, values, _ = arrays_of(_sources[int(handle)].read())

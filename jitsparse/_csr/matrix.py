@@ -17,7 +17,7 @@ from jitsparse._ops.structure import Csr
 from jitsparse._ops.tensors import csr_tensor
 from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import axis, integer, is_scalar
-from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.interop import (
     HALVES,
     as_operand,
@@ -296,12 +296,12 @@ class CSRMatrix:
         values = own.to(*args, **kwargs)
         if values.device == self.device:
             return self if values is own else matrix.with_values(values)
-        on_gpu(values.device)
+        check_device(values.device)
         self._verify()
         options = {"device": values.device, "non_blocking": kwargs.get("non_blocking", False)}
         moved = Csr(indptr.to(**options), indices.to(**options), values, n_columns)
         if indptr.is_cpu and not torch.compiler.is_compiling():
-            structure.mirrored(moved.indptr, indptr)
+            structure.mirrored(moved.indptr, indptr.clone())  # ours may be the user's own array
         return trusted(moved)
 
     def cpu(self) -> "CSRMatrix":

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from jitsparse._data.column_data import MEASURED
 from jitsparse._data.field import Field, select_rows
@@ -42,10 +43,10 @@ class Table:
     def is_mapped(self) -> bool:
         return any(field.is_mapped for field in self.fields.values())
 
-    @property
-    def is_resident(self) -> bool:
-        """Whether some field lies on a GPU."""
-        return any(field.device.type == "cuda" for field in self.fields.values())
+    @functools.cached_property
+    def accelerator(self) -> torch.device | None:
+        """The GPU on which some field lies, if any does."""
+        return next((f.device for f in self.fields.values() if f.device.type != "cpu"), None)
 
     @property
     def main_key(self) -> Hashable:

@@ -16,6 +16,7 @@ from jitsparse._loader.failures import Failure, attempt, attempts
 from jitsparse._loader.progress import Position, Progress
 from jitsparse._ops.rows import Request
 from jitsparse._runtime.arguments import positions
+from jitsparse._runtime.cuda import queue_of
 from jitsparse._runtime.interop import uncompiled
 
 
@@ -87,7 +88,7 @@ def _deliver(job: Pass) -> Generator:
         collate = without_device(collate)  # a forked worker cannot use CUDA
     is_default_collate = table is not None and type(collate) is SparseCollate
     request, transform, _ = settings_of(collate)
-    resident = table is not None and table.is_resident
+    resident = table is not None and table.accelerator is not None
     streams = device is not None and device.type == "cuda" and not resident
     # With no transform to run on the host, a batch crosses as CSR and takes its layout on the GPU.
     expand_on_gpu = streams and is_default_collate and transform is None
@@ -119,11 +120,14 @@ def _gather(job: Pass, table: Table, request: Request, pinned: bool) -> Iterator
         yield from attempts(read, job.plan)
         return
     for rows in job.plan:
-        done = 0
+        done, gpu = 0, table.accelerator
+        queue = gpu and queue_of(gpu)
         try:
             for batch in table.batches(rows, job.size, request, pinned):
                 yield batch
                 done += job.size
+                if gpu and queue_of(gpu) != queue:  # it would not wait for what was sent ahead
+                    break
         except Exception:  # it recurs below, in the one batch that it belongs to
             pass
         if done < len(rows):

@@ -57,7 +57,9 @@ class Progress:
         if dist.is_available() and dist.is_initialized():
             seed = [self.draw_seed()]
             # NCCL would use the current GPU, which is the same on all ranks until the user sets it.
-            on_host = dist.new_group(backend="gloo") if dist.get_backend() == "nccl" else None
+            on_host = (
+                None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
+            )
             dist.broadcast_object_list(seed, group=on_host)
             if on_host is not None:
                 dist.destroy_process_group(on_host)

@@ -1,22 +1,24 @@
 """The arrays of a CSR matrix, and the checks of its structure."""
 
-import contextlib
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
+from jitsparse._runtime.backends import NUMBA, backend_of
 from jitsparse._runtime.cpu import In, helper, kernel
-from jitsparse._runtime.cuda import require
+from jitsparse._runtime.cuda import check_fork, is_capturing
 from jitsparse._runtime.interop import to_numpy
 from jitsparse._runtime.mapping import file_of
+from jitsparse._runtime.memo import Memo
 from jitsparse._runtime.simd import ascends, load
+from jitsparse._runtime.torch_internals import count_writes
 
 LANES = 8
 
-_mirrors, _checked = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
+_mirrors = Memo[Tensor]()
+_checked = Memo[int]()  # by indices, a width that holds them
 
 
 class Csr(NamedTuple):
@@ -39,12 +41,16 @@ class Csr(NamedTuple):
         """Raise the error for a fault that a kernel met in a matrix that should have none."""
         raise_invalid(self.indptr, self.indices, self.shape, trusted=True)
 
+    def is_canonical(self) -> bool:
+        try:
+            return check_compressed(self.indptr, self.indices, self.shape)
+        except ValueError:
+            return False
+
     def verify(self) -> None:
         """Check all of a matrix that should be canonical."""
-        with contextlib.suppress(ValueError):
-            if check_compressed(self.indptr, self.indices, self.shape):
-                return
-        self.raise_invalid()
+        if not self.is_canonical():
+            self.raise_invalid()
 
 
 def shape_of(matrix: Csr) -> tuple[int, int]:
@@ -54,7 +60,13 @@ def shape_of(matrix: Csr) -> tuple[int, int]:
 
 def expand(indptr: Tensor, nnz: int) -> Tensor:
     """Return the row of each entry, as int64."""
-    return torch.repeat_interleave(indptr.diff().long(), output_size=nnz)
+    starts = indptr[1:].long()  # `repeat_interleave` would leave a long row to one warp
+    return starts.new_zeros(nnz + 1).index_add_(0, starts, torch.ones_like(starts))[:-1].cumsum(0)
+
+
+def accumulate(lengths: Tensor) -> Tensor:
+    """Return the `indptr`, as int64, of rows of the given lengths."""
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 
 def compress(rows: Tensor, n_rows: int) -> Tensor:
@@ -66,35 +78,43 @@ def on_host(indptr: Tensor) -> Tensor:
     """Return `indptr` on the host. A copy is kept, so sizing a batch never waits for a GPU."""
     if indptr.is_cpu:
         return indptr
-    if indptr not in _mirrors:
-        require()
-        _mirrors[indptr] = indptr.cpu()
-    return _mirrors[indptr]
+    if (host := _mirrors.get(indptr)) is None:
+        check_fork(indptr.device)
+        host = _mirrors.put(indptr, indptr.cpu())
+    return host
 
 
 def mirrored(indptr: Tensor, host: Tensor) -> Tensor:
-    """Return `indptr`, having noted that `host` is a copy of it for `on_host`."""
-    if indptr is not host:
-        _mirrors[indptr] = host
+    """Return `indptr`, having noted for `on_host` a copy of it that nobody else can change."""
+    if not indptr.is_cpu:
+        _mirrors.put(indptr, host)
     return indptr
 
 
 def recheck(indptr: Tensor, indices: Tensor, n_columns: int) -> None:
-    """Raise if torch has written into a trusted structure on a GPU, and broken it.
+    """Raise if a trusted structure has been broken, before torch's operations index with it.
 
-    That waits for the GPU only after such a write. Kernels on the CPU notice by themselves.
+    Numba's kernels notice by themselves. A GPU is waited for only after torch has written into the
+    arrays, and never while a CUDA graph is being recorded.
     """
-    if not indices.is_cuda or indptr.is_inference() or indices.is_inference():
+    if backend_of(indices.device) is NUMBA:
         return
-    writes = indptr._version, indices._version
-    known, width = _checked.get(indices, ((0, 0), 0))
-    if writes != known or n_columns < width:
-        try:
-            check_indptr(indptr, len(indptr) - 1, len(indices))
-            check_range(indices, n_columns)
-        except ValueError:
-            raise_invalid(indptr, indices, (len(indptr) - 1, n_columns), trusted=True)
-        _checked[indices] = writes, n_columns
+    writes = count_writes(indptr)
+    if not indices.is_cpu:
+        width = _checked.get(indices, writes) if writes or count_writes(indices) else 0
+        if (width is not None and width <= n_columns) or is_capturing(indices.device):
+            return
+    check_bounds(indptr, indices, n_columns, trusted=True)
+    _checked.put(indices, n_columns, writes)
+
+
+def check_bounds(indptr: Tensor, indices: Tensor, n_columns: int, trusted: bool) -> None:
+    """Raise if the arrays point outside each other or the matrix. Rows may be in any order."""
+    try:
+        check_indptr(indptr, len(indptr) - 1, len(indices))
+        check_range(indices, n_columns)
+    except ValueError:
+        raise_invalid(indptr, indices, (len(indptr) - 1, n_columns), trusted)
 
 
 @helper
@@ -181,11 +201,12 @@ def check_compressed(
 ) -> bool:
     """Raise if the arrays are broken. Return whether the rows are sorted and free of repeats."""
     check_indptr(indptr, shape[0], len(indices))
-    if indices.is_cpu:
+    if backend_of(indices.device) is NUMBA:
         if _all_canonical(to_numpy(indptr), to_numpy(indices), shape[1]):
             return True
         check_range(indices, shape[1], axis)
         return False
+    indices = indices if indices.dtype.is_signed else indices.int()
     check_range(indices, shape[1], axis)
     fine = indices.new_ones(len(indices) + 1, dtype=torch.bool)
     fine[1:-1] = indices[1:] > indices[:-1]

@@ -4,65 +4,52 @@ import functools
 import re
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.interop import literal
 from jitsparse._runtime.torch_internals import is_bad_cuda_fork
 
-CPU = torch.device("cpu")
 BLOCK = 256
 MAX_BLOCKS = 1 << 20  # kernels stride over the grid, so any amount of work fits
 MOST_SORTED = 2**31 - 1
 OPTIONS = ("--std=c++17",)
 
 
-def on_gpu(device: torch.device) -> bool:
-    """Tell which back end serves `device`, or raise if neither does."""
-    if device == CPU:  # several times faster than reading its type
-        return False
-    kind = device.type
-    if kind not in ("cpu", "cuda"):
-        raise ValueError(f"jitsparse computes on 'cpu' and 'cuda' devices; got data on '{device}'")
-    return kind == "cuda"
-
-
-def require() -> ModuleType:
-    """Return CuPy, or raise an error that says how to get CUDA working in this process."""
-    if is_bad_cuda_fork():
+def check_fork(device: torch.device) -> None:
+    """Raise where torch would, but say what to do."""
+    if device.type == "cuda" and is_bad_cuda_fork():
         raise RuntimeError(
             "CUDA data cannot be used in a forked worker. Use num_workers=0, which is also fastest"
         )
-    try:
-        import cupy
-    except ImportError as error:
-        major = (torch.version.cuda or "13").split(".")[0]
-        raise ImportError(
-            f"CUDA data needs CuPy: run `pip install cupy-cuda{major}x`, or move it to the CPU"
-        ) from error
-    return cupy
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Tell whether work on `device` is being recorded into a CUDA graph, and not run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Send a host tensor to `device` without waiting for the device."""
     if device.type != "cuda":
         return tensor.to(device)
-    require()
+    check_fork(device)
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def queue_of(device: torch.device) -> Hashable:
     """Return a key for uploads that are kept: only their own stream is sure to see them whole."""
-    return torch.cuda.current_stream(device) if on_gpu(device) else device
+    return torch.cuda.current_stream(device) if device.type == "cuda" else device
 
 
 def check_sortable(tensor: Tensor) -> None:
     """Raise if a vector is too long for torch to sort where it lies."""
-    if len(tensor) > MOST_SORTED and on_gpu(tensor.device):
+    if len(tensor) > MOST_SORTED and tensor.is_cuda:
         raise ValueError(
             f"this needs a sort of {len(tensor):,} elements, but torch sorts at most "
             f"{MOST_SORTED:,} on a GPU; split the input, or move it to the CPU"
@@ -125,7 +112,6 @@ class Kernels:
 @functools.cache
 def _alarm() -> np.ndarray:
     """Return a flag that kernels on any GPU can write, and the host can read without waiting."""
-    require()
     return torch.zeros(1, dtype=torch.int32, device=CPU, pin_memory=True).numpy()
 
 
@@ -152,11 +138,15 @@ def run(kernels: Kernels, name: str, device: torch.device, blocks: int, words: l
 
 @functools.cache
 def _compile(kernels: Kernels, name: str, device_index: int) -> Callable[..., None]:
-    module = require().RawModule(code=kernels.source, options=OPTIONS, name_expressions=[name])
+    import cupy
+
+    module = cupy.RawModule(code=kernels.source, options=OPTIONS, name_expressions=[name])
     return module.get_function(name)
 
 
 @functools.lru_cache(maxsize=64)
 def _stream(stream: torch.cuda.Stream) -> Any:
+    import cupy
+
     handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))
-    return require().cuda.Stream.from_external(handle)
+    return cupy.cuda.Stream.from_external(handle)

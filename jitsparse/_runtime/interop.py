@@ -34,7 +34,7 @@ SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _FROM_RECORD = {record: dtype for dtype, record in HALVES.items()}
-_lenders = weakref.WeakValueDictionary[tuple[int, int], np.ndarray]()  # by address and size
+_lenders = dict[tuple[int, int], weakref.ref]()  # by address and size; see Memo for the callback
 
 
 def check_dtype(dtype: object, name: str = "dtype") -> None:
@@ -141,7 +141,8 @@ def _share_numpy(array: np.ndarray, name: str) -> Tensor:
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
     tensor = from_numpy(array)
     if array.flags.c_contiguous:
-        _lenders.setdefault((tensor.data_ptr(), array.nbytes), array)
+        key = tensor.data_ptr(), array.nbytes
+        _lenders.setdefault(key, weakref.ref(array, functools.partial(_lenders.pop, key)))
     return tensor
 
 
@@ -151,7 +152,8 @@ def lender_of(tensor: Tensor) -> np.ndarray | None:
     Unlike a view of the tensor, that array outlives `Tensor.share_memory_`.
     """
     plain = tensor.is_cpu and tensor.is_contiguous()
-    return _lenders.get((tensor.data_ptr(), tensor.nbytes)) if plain else None
+    found = _lenders.get((tensor.data_ptr(), tensor.nbytes)) if plain else None
+    return found() if found else None
 
 
 def lasting_view(tensor: Tensor) -> np.ndarray:

@@ -4,18 +4,19 @@ New pages cost more than most kernels' own work, so a large result takes over th
 the caller has dropped.
 """
 
+import _thread
 import functools
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from jitsparse._runtime.cuda import CPU
+from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.interop import DTYPES, SIGNED, to_torch
 
 T = TypeVar("T")
@@ -114,8 +115,23 @@ class _Pool:
         self.trim(self.most_bytes)
         return None
 
+    def lend(self, block: np.ndarray) -> Iterator[None]:
+        """Count a block as lent, until this generator is dropped.
+
+        Python discards a Ctrl-C that arrives in a finaliser, so it is caught and sent again.
+        `__del__` could not do that, since one can arrive before its first line.
+        """
+        self.lent[id(block)] = len(block)
+        try:
+            try:
+                yield
+            finally:
+                del self.lent[id(block)]
+                self.give_back(block)
+        except KeyboardInterrupt:
+            _thread.start_new_thread(_thread.interrupt_main, ())
+
     def give_back(self, block: np.ndarray) -> None:
-        self.lent.pop(id(block), None)
         self.idle[id(block)] = block
         if sum(map(len, self.idle.copy().values())) > self.most_bytes:
             self.trim(self.most_bytes + sum(self.lent.copy().values()))
@@ -138,12 +154,8 @@ class _Lease:
     """The owner of every view of a block. It hands the block back when the last one has gone."""
 
     def __init__(self, block: np.ndarray, pool: _Pool) -> None:
-        self.block, self.pool = block, pool
-        self.__array_interface__ = block.__array_interface__
-        pool.lent[id(block)] = len(block)
-
-    def __del__(self) -> None:
-        self.pool.give_back(self.block)
+        self.__array_interface__, self.loan = block.__array_interface__, pool.lend(block)
+        next(self.loan)
 
 
 class Allocator(NamedTuple):

@@ -6,6 +6,7 @@ take an `autograd.Function`, which Dynamo refuses. Each costs tens of microsecon
 nothing is watching goes straight to the function.
 """
 
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -20,12 +21,14 @@ from jitsparse._runtime.torch_internals import (
     are_transforms_active,
     count_dispatch_modes,
     is_forward_ad_active,
+    pytree,
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("jitsparse", "DEF")
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_dispatched = contextvars.ContextVar("dispatched", default=False)
 
 
 class Call(SimpleNamespace):
@@ -59,20 +62,27 @@ def is_plain(tensor: Tensor) -> bool:
     return not (is_tracked(tensor) or is_wrapper(tensor))
 
 
+def is_dispatched() -> bool:
+    """Tell whether the running operator was called by torch, as from a compiled graph."""
+    return _dispatched.get()
+
+
 def operator(
     fake: Callable[[Call], Any],
     gradients: Mapping[str, Gradient] | None = None,
     batching: Batching | None = None,
+    capturable: bool = True,
 ) -> Callable[[F], F]:
     """Register a function as `torch.ops.jitsparse.<its name>`. It is called by position only.
 
     `fake` returns empty results of the right shapes. The first result must be linear in each of the
     arguments that `gradients` names, and the others must not depend on them. A gradient sees those
-    arguments as None, unless it belongs to another of them.
+    arguments as None, unless it belongs to another of them. An operator that waits for the GPU, or
+    keeps memory there, is not `capturable` in a CUDA graph.
     """
 
     def register(function: F) -> F:
-        return cast(F, _Operator(function, fake, gradients or {}, batching).entry)
+        return cast(F, _Operator(function, fake, gradients or {}, batching, capturable).entry)
 
     return register
 
@@ -84,16 +94,18 @@ class _Operator:
         fake: Callable[[Call], Any],
         gradients: Mapping[str, Gradient],
         batching: Batching | None,
+        capturable: bool,
     ) -> None:
         parameters, name = inspect.signature(function).parameters, function.__name__
         self.names, self.gradients, self.batching = list(parameters), gradients, batching
         self.linear = [self.names.index(name) for name in gradients]
         kinds = (parameter.annotation for parameter in parameters.values())
         self.tensors = [i for i, kind in enumerate(kinds) if kind in (Tensor, Tensor | None)]
-        self.function = uncompiled(function)
+        self.function = function
 
-        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
-        _LIBRARY.impl(name, self.function, "CompositeExplicitAutograd")
+        tags = () if capturable else (torch.Tag.cudagraph_unsafe,)
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=tags)
+        _LIBRARY.impl(name, uncompiled(self.dispatched), "CompositeExplicitAutograd")
         self.op = op = getattr(torch.ops.jitsparse, name).default
         torch.library.register_fake(op, lambda *args: fake(self.bind(args)), lib=_LIBRARY)
         torch.library.register_vmap(op, self.vmap, lib=_LIBRARY)
@@ -123,6 +135,13 @@ class _Operator:
     def bind(self, args: Any) -> Call:
         return Call(**dict(zip(self.names, args, strict=True)), operator=self.entry)
 
+    def dispatched(self, *args: Any) -> Any:
+        token = _dispatched.set(True)
+        try:
+            return self.function(*args)
+        finally:
+            _dispatched.reset(token)
+
     def eagerly(self, args: tuple) -> Any:
         for i in self.linear:
             if is_tracked(args[i]):
@@ -136,7 +155,7 @@ class _Operator:
         for i in self.tensors:
             if type(args[i]) not in _PLAIN:
                 return self.op(*args)
-        return self.function.__wrapped__(*args)  # type: ignore[attr-defined]
+        return self.function(*args)
 
     def forward(self, args: tuple) -> Any:
         result = self.run(args)  # a view would forbid the caller to change it in place
@@ -175,10 +194,16 @@ class _Operator:
 
     def vmap(self, info: Any, in_dims: tuple, *args: Any) -> tuple[Any, Any]:
         dims = {i: in_dims[i] for i in self.tensors if in_dims[i] is not None}
-        call = self.bind([a.movedim(dims[i], 0) if i in dims else a for i, a in enumerate(args)])
+        moved = [a.movedim(dims[i], 0) if i in dims else a for i, a in enumerate(args)]
+        call = self.bind(moved)
         batched = {self.names[i] for i in dims}
         if self.batching is not None and (answer := self.batching(call, batched)) is not None:
             return answer
+        if not info.batch_size:  # the shapes of the results come from one item of zeros
+            one = [a.new_zeros(1, *a.shape[1:]) if i in dims else a for i, a in enumerate(moved)]
+            first_dims = tuple(0 if i in dims else None for i in range(len(args)))
+            found, places = self.vmap(SimpleNamespace(batch_size=1), first_dims, *one)
+            return pytree.tree_map(lambda x, at: x if at is None else x[:0], found, places), places
         results = [
             call.again(**{name: getattr(call, name)[i] for name in batched})
             for i in range(info.batch_size)

@@ -10,7 +10,7 @@ import contextlib
 import pytest
 
 from jitsparse._loader import transfer
-from jitsparse._runtime import cuda
+from jitsparse._runtime import backends, cuda
 from tests.emulator import device, launches
 from tests.emulator.device import GPU, log
 from tests.emulator.launches import COMPILER
@@ -34,5 +34,5 @@ def emulated():
 
 def _forget_handles():
     """A real GPU may be in use before and after."""
-    for cache in cuda._compile, cuda._stream, cuda._alarm, transfer._side_stream:
+    for cache in cuda._compile, cuda._stream, cuda._alarm, backends.has_cupy, transfer._side_stream:
         cache.cache_clear()

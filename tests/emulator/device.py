@@ -90,6 +90,7 @@ def install(patches, memory):
     stand_ins = {"Stream": Stream, "stream": Stream.use, "device": select}
     for name, stand_in in (stand_ins | {"current_stream": lambda _=None: Stream.current}).items():
         patches.setattr(torch.cuda, name, stand_in)
+    patches.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     patches.setattr(torch.cuda, "is_bf16_supported", lambda: True)
     patches.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     patches.setattr(Tensor, "record_stream", record_stream)

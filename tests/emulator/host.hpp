@@ -27,7 +27,7 @@ static struct Fiber {
   ucontext_t context;
   bool done;
   int shuffles;
-  double offered[2];
+  long double offered[2];  // it holds any int64
   char stack[1 << 16];
 } fibers[THREADS];
 static ucontext_t scheduler;

@@ -31,7 +31,7 @@ def plain():
             name,
             epochs(js.SparseLoader(numbered(96), 8, shuffle=True, distributed=True, **options)),
         )
-    with mock.patch.object(dist, "get_backend", return_value="nccl"):
+    with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
         spy = mock.Mock(wraps=dist.broadcast_object_list)
         with mock.patch.object(dist, "broadcast_object_list", spy):
             yield "as if on NCCL", epochs(js.SparseLoader(numbered(96), 8, True, distributed=True))

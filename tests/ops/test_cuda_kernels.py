@@ -22,6 +22,7 @@ from tests.support import DTYPES, FLOATS, ROOT, SIGNED, run
 OPERATIONS = sorted(p.parent.name for p in Path(jitsparse._ops.__path__[0]).glob("*/kernels.cu"))
 #: The types that each name of a template parameter stands for.
 TYPES = {"Value": DTYPES, "OutValue": DTYPES, "Key": SIGNED, "Real": FLOATS}
+TYPES["Total"] = [torch.int64, torch.float64]
 INDICES = ["Offset", "Index", "OutIndex"]
 
 

@@ -146,15 +146,14 @@ def test_backward_allocates_nothing_of_rows_by_columns(device):
     assert values.grad.tolist() == [2, 2, 2]
 
 
-def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads):
+def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads, monkeypatch):
     set_threads(2)
     source = torch.tensor(A.toarray(), device=device).to_sparse_csr()
     matrix, dense = js.as_csr(source), B.to(device, copy=True).requires_grad_()
     js.matmul(matrix, dense).sum().backward()
-    transposed = pattern._transposes[matrix.indices]
+    monkeypatch.setattr(pattern, "transpose", None)
     source.values().mul_(2)
     (grad,) = torch.autograd.grad(js.matmul(matrix, dense).sum(), dense)
-    assert pattern._transposes[matrix.indices] is transposed
     assert grad.tolist() == [[2, 2], [6, 6], [4, 4]]
 
 

@@ -14,7 +14,7 @@ import jitsparse as js
 from jitsparse._ops.rows import cpu as rows
 from jitsparse._runtime import cpu
 from jitsparse._runtime.interop import as_tensor, to_numpy
-from tests.support import A, dense, random_csr, run_code
+from tests.support import A, dense, needs_posix, random_csr, run_code
 
 PACKAGE = Path(js.__file__).parent
 
@@ -27,6 +27,7 @@ LARGE = """
 
 
 @pytest.mark.parametrize("layer", ["default", "workqueue"])
+@needs_posix
 def test_forks_and_threads_after_a_parallel_launch(layer):
     code = """
         import concurrent.futures, os
@@ -46,6 +47,7 @@ def test_forks_and_threads_after_a_parallel_launch(layer):
     assert run_code(LARGE + code, NUMBA_THREADING_LAYER=layer).split() == ["200000"]
 
 
+@needs_posix
 def test_a_fork_while_another_thread_compiles():
     code = """
         import os, signal, threading, time
@@ -153,6 +155,7 @@ def test_a_source_may_move_to_shared_memory():
     assert_array_equal(dense(js.select_rows(matrix, slice(None))), A.toarray())
 
 
+@needs_posix
 def test_a_forked_child_runs_an_epoch_and_torchs_own_operations():
     code = """
         import os, signal
@@ -166,6 +169,7 @@ def test_a_forked_child_runs_an_epoch_and_torchs_own_operations():
     assert run_code(LARGE + code).split() == ["0"]
 
 
+@needs_posix
 def test_ctrl_c_never_leaks_the_thread_pool():
     code = """
         import signal
@@ -187,6 +191,7 @@ def test_ctrl_c_never_leaks_the_thread_pool():
 
 
 @pytest.mark.slow
+@needs_posix
 def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
     code, cache = "print(js.as_csr(scipy.sparse.eye_array(2).tocsr()).nnz)", str(tmp_path)
     for suffix in "nbi", "nbc":

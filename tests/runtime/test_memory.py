@@ -9,7 +9,7 @@ import torch
 
 import jitsparse as js
 from jitsparse._runtime import memory
-from tests.support import random_csr
+from tests.support import needs_posix, random_csr, run_code
 
 MB = 1 << 20
 
@@ -86,3 +86,28 @@ def test_threads_never_share_a_block():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
+
+
+@needs_posix
+def test_ctrl_c_is_never_lost_in_a_loop_of_batches_and_products():
+    code = """
+        import signal, sys, time
+        sys.unraisablehook = lambda lost: print("lost", lost.object)
+        X, x = js.as_csr(np.ones((600, 300), np.float32)), torch.ones(300, 64, requires_grad=True)
+        def step():
+            batch = js.select_rows(X, np.arange(500), layout="matrix")
+            torch.autograd.grad((batch[:, ::-1] @ x).sum(), x)
+        step()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for delay in np.random.default_rng(0).uniform(1e-4, 4e-3, 500):
+            try:
+                end = time.monotonic() + 5
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while time.monotonic() < end:
+                    step()
+                exit("lost")
+            except (KeyboardInterrupt, SystemError):
+                pass
+        print("all arrived")
+    """
+    assert run_code(code).strip() == "all arrived"

@@ -83,7 +83,7 @@ def some_values(*shape):
 def test_gradcheck(name, device):
     (ours, theirs), values = functions(name, device), some_values().to(device).requires_grad_()
     assert_close(ours(values).cpu(), theirs(values.cpu()))
-    options = {"check_batched_grad": False, "fast_mode": True}
+    options = {"check_batched_grad": False, "fast_mode": True, "nondet_tol": 1e-12}
     assert torch.autograd.gradcheck(ours, values, check_forward_ad=True, **options)
     assert torch.autograd.gradgradcheck(ours, values, check_fwd_over_rev=True, **options)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from jitsparse._ops.rows import Request, dense
-from jitsparse._runtime.cuda import CPU
+from jitsparse._runtime.backends import CPU
 
 #: Returns the type that holds values of several types.
 Promotion = Callable[[Sequence[torch.dtype]], torch.dtype]

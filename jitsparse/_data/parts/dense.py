@@ -66,7 +66,7 @@ class DenseParts(Parts):
         runs = [np.append(-1, () if own is None else own).astype(np.int64) for own in codes]
         lengths = np.array([-1 if own is None else len(own) for own in codes])
         begins = np.cumsum([1, *map(len, runs[:-1])])
-        return cuda.upload(to_torch(np.concatenate(runs)), self.device), begins, lengths
+        return to_torch(np.concatenate(runs)), begins, lengths
 
     def _recode(self, batch: Tensor, rows: np.ndarray) -> Tensor:
         assert self._recoding is not None
@@ -76,7 +76,7 @@ class DenseParts(Parts):
         if batch.is_cpu and (bad := batch[coded & (batch >= lengths)]).numel():
             raise _nameless(bad[0])
         codes = batch.long().minimum(lengths - 1).clamp(min=-1)  # a GPU is spared the check above
-        return table[begins + codes].where(coded, batch)
+        return cuda.upload(table, self.device)[begins + codes].where(coded, batch)
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         self._refresh(rows)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops import structure
-from jitsparse._ops.adam import cpu, cuda
-from jitsparse._runtime.cuda import on_gpu
+from jitsparse._ops.adam import cpu, cuda, portable
+from jitsparse._runtime.backends import choose
 from jitsparse._runtime.interop import as_tensor, literal
 
 
@@ -30,7 +30,7 @@ def update_rows(
         raise ValueError(
             f"a parameter, its two moments and its gradient must be alike; got {found}"
         )
-    backend = cuda if on_gpu(weight.device) else cpu
+    backend = choose(weight.device, cpu, portable, cuda)
     rows, values = _distinct_rows(grad)
     values = literal(values).reshape(len(rows), math.prod(weight.shape[1:])).contiguous()
     if all(array.is_contiguous() for array in arrays):

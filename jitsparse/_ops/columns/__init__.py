@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from jitsparse._ops import rearranging
-from jitsparse._ops.columns import cpu, cuda
+from jitsparse._ops.columns import cpu, portable
 from jitsparse._ops.columns.choice import LARGEST_TABLE, choice_of
 from jitsparse._ops.counting_sort import POSITION
 from jitsparse._ops.rearranging import Arrays
 from jitsparse._ops.structure import Csr, recheck
+from jitsparse._runtime.backends import choose
 from jitsparse._runtime.operators import dynamic_size, operator
 
 
 @operator(
     lambda a: rearranging.fake_arrays(a, a.indptr.shape[0] - 1, dynamic_size()),
     {"values": rearranging.move_back},
+    capturable=False,
 )
 def take_columns(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int,
@@ -24,10 +26,11 @@ def take_columns(
     """Return the matrix of the columns that numbers or a mask name, or else of `range(*span)`."""
     matrix = rearranging.plain(indptr, indices, values, n_columns)
     choice = choice_of(range(*span) if columns is None else columns, n_columns)
-    by_search = values.is_cuda or max(n_columns, choice.width) > LARGEST_TABLE
-    if by_search and not values.is_cuda:
+    backend = choose(values.device, cpu, portable)
+    if backend is cpu and max(n_columns, choice.width) > LARGEST_TABLE:
+        backend = portable
         matrix.verify()
-    return rearranging.as_arrays((cuda if by_search else cpu).take_columns(matrix, choice), matrix)
+    return rearranging.as_arrays(backend.take_columns(matrix, choice), matrix)
 
 
 @operator(
@@ -36,7 +39,7 @@ def take_columns(
 )
 def transpose(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Arrays:
     matrix = rearranging.plain(indptr, indices, values, n_columns)
-    return rearranging.as_arrays((cuda if values.is_cuda else cpu).transpose(matrix), matrix)
+    return rearranging.as_arrays(choose(values.device, cpu, portable).transpose(matrix), matrix)
 
 
 def group_by_column(matrix: Csr) -> tuple[Tensor, Csr]:
@@ -45,7 +48,8 @@ def group_by_column(matrix: Csr) -> tuple[Tensor, Csr]:
     Its cost depends on the entries alone. Rows may be unsorted, and gradients flow to the values.
     """
     recheck(matrix.indptr, matrix.indices, matrix.n_columns)
-    packable = not matrix.values.is_cuda and max(matrix.nnz, matrix.n_columns) <= POSITION
+    packable = max(matrix.nnz, matrix.n_columns) <= POSITION
+    backend = choose(matrix.values.device, cpu, portable) if packable else portable
     arrays = matrix.indptr.contiguous(), matrix.indices.contiguous(), matrix.n_columns
-    columns, indptr, rows, order = (cpu if packable else cuda).group_entries(*arrays)
+    columns, indptr, rows, order = backend.group_entries(*arrays)
     return columns, Csr(indptr, rows, matrix.values.index_select(0, order), matrix.shape[0])

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from jitsparse._runtime.arguments import positions
 from jitsparse._runtime.cuda import queue_of, upload
 from jitsparse._runtime.interop import to_numpy, to_torch
-from jitsparse._runtime.torch_internals import count_writes
+from jitsparse._runtime.memo import Memo
 
 LARGEST_TABLE = 1 << 24  # columns; a wider matrix is searched instead
 KEPT = 8  # choices
@@ -67,7 +66,7 @@ class Choice:
 
 
 _recent = collections.deque[tuple[Any, Choice]](maxlen=KEPT)
-_downloaded = WeakTensorKeyDictionary()
+_downloaded = Memo[Tensor]()
 
 
 def choice_of(columns: Tensor | range, n_columns: int) -> Choice:
@@ -90,9 +89,8 @@ def _same(known: Any, key: Any) -> bool:
 
 def _on_host(columns: Tensor) -> np.ndarray:
     """Return the elements of a tensor, waiting for a GPU only if they are new."""
-    if columns.is_cpu or (writes := count_writes(columns)) is None:
+    if columns.is_cpu or columns.is_inference():
         return to_numpy(columns.cpu())
-    known, host = _downloaded.get(columns, (None, None))
-    if known != writes:
-        _downloaded[columns] = _, host = writes, columns.cpu()
+    if (host := _downloaded.get(columns)) is None:
+        host = _downloaded.put(columns, columns.cpu())
     return to_numpy(host)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitsparse._ops.columns import cpu, cuda
+from jitsparse._ops.columns import cpu, portable
 from jitsparse._ops.columns.choice import LARGEST_TABLE, Choice
 from jitsparse._ops.rows import Request
 from jitsparse._ops.rows.operators import in_layout
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.backends import choose
 from jitsparse._runtime.interop import index_dtype
 
 
@@ -47,7 +47,7 @@ def gather_remapped(
     """Yield `rows` in batches of `size`, with columns mapped. No rows make one empty batch."""
     choice, dtype = columns.choice, stack.dtype(request.dtype)
     by_table = max(choice.n_columns, choice.width) <= LARGEST_TABLE and not choice.has_repeats
-    gather = cpu.gather_columns if by_table and not on_gpu(stack.device) else cuda.gather_columns
+    gather = (choose(stack.device, cpu, portable) if by_table else portable).gather_columns
     for first in range(0, max(len(rows), 1), max(size, 1)):
         batch = gather(stack, choice, columns.shifts, rows[first : first + size], request, dtype)
         yield _in_layout(batch, request.layout, stack) if isinstance(batch, Csr) else batch

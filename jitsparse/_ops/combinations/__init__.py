@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops.combinations import cpu, cuda
+from jitsparse._ops.combinations import cpu, cuda, portable
 from jitsparse._ops.combinations.operators import combine
 from jitsparse._ops.combinations.space import Space, space_of
 from jitsparse._runtime.arguments import ValueAndRuntimeError, axis, integer
-from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.backends import check_device, choose
 from jitsparse._runtime.interop import as_operand, as_tensor, uncompiled
 
 
@@ -155,7 +155,7 @@ def rank_combinations(indices: Any, n: int, with_replacement: bool = False) -> T
         raise ValueError("indices must hold combinations along its last dimension; got a scalar")
     space = space_of(n, numbers.shape[-1], with_replacement)
     rows = numbers.view(math.prod(numbers.shape[:-1]), space.r)
-    backend = cuda if on_gpu(rows.device) else cpu
+    backend = choose(rows.device, cpu, portable, cuda)
     ranks = backend.rank(rows, space) if space.size else rows.new_full((len(rows),), -1)
     if len(ranks) and ranks.min() < 0:
         raise ValueError(
@@ -170,14 +170,14 @@ def items_of(input: Any, r: int, with_replacement: bool, dim: int) -> tuple[Tens
     x = as_operand(input, "input")
     if not x.ndim:
         raise ValueAndRuntimeError("input must have at least one dimension; got a 0-d tensor")
-    on_gpu(x.device)
+    check_device(x.device)
     dim = axis(dim, x.ndim)
     return x, dim, space_of(x.shape[dim], r, with_replacement)
 
 
 def unrank(ranks: Tensor, space: Space) -> Tensor:
     """Do `unrank_combinations` on a vector of checked ranks."""
-    return (cuda if on_gpu(ranks.device) else cpu).unrank(ranks, space)
+    return choose(ranks.device, cpu, portable, cuda).unrank(ranks, space)
 
 
 def _integers(source: Any, name: str, too_large: type[Exception]) -> Tensor:

@@ -11,13 +11,12 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from jitsparse._ops.combinations.space import Space, space_of
+from jitsparse._ops.combinations.space import ADVICE, Space, space_of
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
 from jitsparse._runtime.interop import SIGNED, to_numpy, to_torch
 from jitsparse._runtime.simd import load, move, store
 
-ADVICE = "Stream it with iter_combinations, or take a window with start and stop."
 LANES = 4
 TAIL_BYTES = 256 << 10  # of the table of endings, which must stay in the cache
 USES = 16  # the fewest rows that each of its endings must serve

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.combinations import cpu
-from jitsparse._ops.combinations.space import Space, space_of
+from jitsparse._ops.combinations.space import ADVICE, Space, space_of
 from jitsparse._runtime import cuda, memory
+from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.interop import SIGNED, to_torch
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
@@ -32,7 +33,7 @@ def _table(space: Space, device: torch.device, queue: Hashable) -> Tensor:
 
 def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], outer: int) -> Tensor:
     """Return the combinations from rank `start` on, of each of `outer` contiguous sets of items."""
-    out, r = memory.empty_on(items.device, shape, items.dtype, cpu.ADVICE), space.r
+    out, r = memory.empty_on(items.device, shape, items.dtype, ADVICE), space.r
     words, target = (x.view(SIGNED[min(items.itemsize, 8)]) for x in (items, out))
     size = words.numel() // (outer * space.n)
     count = target.numel() // (outer * r * size)
@@ -68,7 +69,7 @@ def _slabs(space: Space, length: int, start: int, stop: int) -> Iterator[tuple[i
     heads = space_of(space.n - (space.r - length) * space.step, length, not space.step)
     first, last = 0, heads.size - 1
     if length and stop - start < space.size:
-        ends = cpu.unrank(torch.tensor([start, stop - 1], device=cuda.CPU), space)
+        ends = cpu.unrank(torch.tensor([start, stop - 1], device=CPU), space)
         first, last = cpu.rank(ends[:, :length].contiguous(), heads).tolist()
     if (last - first) * length <= LARGEST_LIST:
         yield start, stop - start, heads.size - 1 - first, last - first + 1

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitsparse._ops.combinations import cpu, cuda
+from jitsparse._ops.combinations import cpu, cuda, portable
 from jitsparse._ops.combinations.space import space_of
+from jitsparse._runtime.backends import choose, widest_float
 from jitsparse._runtime.interop import literal
 from jitsparse._runtime.operators import Call, operator
 
@@ -39,6 +40,7 @@ def _one_dimension_on(call: Call, _: set[str]) -> tuple[Tensor, int]:
     lambda a: a.x.new_empty(_combined_shape(a.x.shape, a.dim, a.r, a.stop - a.start)),
     {"x": _add_back},
     _one_dimension_on,
+    capturable=False,
 )
 def combine(
     x: Tensor, dim: int, n: int, r: int, with_replacement: bool, start: int, stop: int
@@ -53,23 +55,25 @@ def combine(
     items, space = literal(x), space_of(n, r, with_replacement)
     if items.stride(-1) != 1 or not items.is_contiguous():
         items = items.clone(memory_format=torch.contiguous_format)
-    return (cuda if x.is_cuda else cpu).write(items, space, start, shape, math.prod(sizes[:dim]))
+    backend = choose(x.device, cpu, portable, cuda)
+    return backend.write(items, space, start, shape, math.prod(sizes[:dim]))
 
 
 @operator(
     lambda a: a.combined.new_empty(_items_shape(a.combined.shape, a.dim, a.n, a.r)),
     {"combined": lambda a, grad: combine(grad, *_window(a))},
     _one_dimension_on,
+    capturable=False,
 )
 def uncombine(
     combined: Tensor, dim: int, n: int, r: int, with_replacement: bool, start: int, stop: int
 ) -> Tensor:
     """Return, for each item, the sum of the elements at the places where `combine` puts it."""
-    wide = torch.promote_types(combined.dtype, torch.float64)  # float32 cannot count that far
+    wide = torch.promote_types(combined.dtype, widest_float(combined.device))  # for long sums
     total = combined.new_zeros(_items_shape(combined.shape, dim, n, r), dtype=wide)
     if combined.numel():
         positions = torch.arange(n, device=combined.device)
-        most = GPU_BACKWARD_CHUNK if combined.is_cuda else BACKWARD_CHUNK
+        most = BACKWARD_CHUNK if combined.is_cpu else GPU_BACKWARD_CHUNK
         rows = max(1, most * (stop - start) // combined.numel())
         for first in range(start, stop, rows):
             index = combine(positions, 0, n, r, with_replacement, first, min(first + rows, stop))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitsparse._runtime.arguments import ValueAndRuntimeError, integer
 
+ADVICE = "Stream it with iter_combinations, or take a window with start and stop."
 INT64_MAX = 2**63 - 1
 LARGEST_TABLE = 1 << 17  # elements
 LONGEST_TABLE = 1 << 12  # rows

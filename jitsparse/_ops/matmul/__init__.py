@@ -6,7 +6,7 @@ from torch import Tensor
 from jitsparse._ops.matmul.operators import product, sampled_product, side_by_side
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
-from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.backends import check_device
 
 _AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -45,7 +45,8 @@ def sample(pattern: Csr, left: Tensor, right: Tensor) -> Tensor:
 def alike(first: Tensor, second: Tensor, names: tuple[str, str]) -> tuple[Tensor, Tensor]:
     """Return two operands after autocast, or raise unless they share a device and a float type."""
     _check_devices(first, second, names)
-    kind = "cuda" if on_gpu(first.device) else "cpu"
+    check_device(first.device)
+    kind = "cpu" if first.is_cpu else first.device.type
     if torch.is_autocast_enabled(kind):
         lower = torch.get_autocast_dtype(kind)
         first, second = (x.to(lower) if x.dtype in _AUTOCAST else x for x in (first, second))

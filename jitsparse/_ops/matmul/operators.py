@@ -4,8 +4,9 @@ import math
 
 from torch import Tensor
 
-from jitsparse._ops.matmul import cpu, cuda
+from jitsparse._ops.matmul import cpu, cuda, portable
 from jitsparse._ops.matmul.pattern import Pattern
+from jitsparse._runtime.backends import choose
 from jitsparse._runtime.operators import Call, operator
 
 
@@ -63,7 +64,7 @@ def product(
     pattern = _pattern(indptr, indices, n_columns, trusted)
     _check(values.shape == indices.shape and values.dtype == dense.dtype and dense.ndim == 2)
     _check(dense.shape[0] == pattern.shape[not transposed])
-    backend = cuda if dense.is_cuda else cpu
+    backend = choose(dense.device, cpu, portable, cuda)
     if transposed:
         out = backend.transposed_product(pattern, values, dense, by_column)
     else:
@@ -89,7 +90,7 @@ def sampled_product(
     pattern = _pattern(indptr, indices, n_columns, trusted)
     _check(left.ndim == 2 and left.shape[0] == pattern.shape[0] and left.dtype == right.dtype)
     _check(right.shape == (n_columns, left.shape[1]))
-    return (cuda if left.is_cuda else cpu).sampled_product(pattern, left, right)
+    return choose(left.device, cpu, portable, cuda).sampled_product(pattern, left, right)
 
 
 def _pattern(indptr: Tensor, indices: Tensor, n_columns: int, trusted: bool) -> Pattern:

@@ -4,13 +4,16 @@ from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from jitsparse._ops import structure
 from jitsparse._ops.columns import transpose
+from jitsparse._runtime.cuda import is_capturing, queue_of
 from jitsparse._runtime.interop import index_dtype
+from jitsparse._runtime.memo import Memo
+from jitsparse._runtime.operators import is_dispatched
+from jitsparse._runtime.torch_internals import count_writes
 
-_transposes = WeakTensorKeyDictionary()
+_transposes = Memo[tuple["Pattern", Tensor, Tensor]]()  # by indices; the last is their indptr
 
 
 class Pattern(NamedTuple):
@@ -29,15 +32,18 @@ class Pattern(NamedTuple):
         """Return the transposed structure, and for each of its entries the entry here.
 
         That of a trusted pattern is kept while its indices live. Values are not, so none go stale.
+        A CUDA graph is replayed on other indices at the same address, so it gets nothing kept, and
+        nor does a compiled function on a GPU, which may be about to become one.
         """
         indptr, indices, shape, trusted = self
-        if not trusted or indptr.is_inference() or indices.is_inference():
+        may_replay = indices.is_cuda and (is_dispatched() or is_capturing(indices.device))
+        if not trusted or may_replay or indptr.is_inference() or indices.is_inference():
             return self._transpose()
-        stamp = id(indptr), indptr._version, indices._version, shape
-        if _transposes.get(indices, [None])[0] != stamp:
+        context = id(indptr), count_writes(indptr), shape, queue_of(indices.device)
+        if (kept := _transposes.get(indices, context)) is None:
             with torch.inference_mode(False):
-                _transposes[indices] = stamp, indptr, self._transpose()
-        return _transposes[indices][-1]
+                kept = _transposes.put(indices, (*self._transpose(), indptr), context)
+        return kept[:2]
 
     def _transpose(self) -> tuple["Pattern", Tensor]:
         indptr, indices, (n_rows, n_columns), _ = self

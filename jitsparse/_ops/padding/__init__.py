@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops import rearranging
-from jitsparse._ops.padding import cpu, cuda
+from jitsparse._ops.padding import cpu, portable
+from jitsparse._runtime.backends import choose
 from jitsparse._runtime.operators import Call, operator
 
 
@@ -30,4 +31,4 @@ def pad_rows(
     matrix = rearranging.plain(indptr, indices, values, n_columns)
     if keys is not None:
         keys = rearranging.plain(indptr, indices, keys, n_columns).values
-    return (cuda if values.is_cuda else cpu).pad(matrix, length, keys)
+    return choose(values.device, cpu, portable).pad(matrix, length, keys)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops import structure
-from jitsparse._ops.rows import cpu, cuda
+from jitsparse._ops.rows import cpu, cuda, portable
 from jitsparse._ops.rows.stack import OFFSET, Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.tensors import coo_tensor, csr_tensor
 from jitsparse._runtime import readahead
-from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.backends import choose
 from jitsparse._runtime.interop import check_dtype, index_dtype, to_torch
 from jitsparse._runtime.memory import Allocator, Block, as_result
 
@@ -63,7 +63,8 @@ def gather_rows(
         index_bytes = 16 if request.layout == "coo" else stack.index_dtype.itemsize
         ends, most = entries, GROUP_BYTES // (index_bytes + dtype.itemsize)
     allocator, first = Allocator(stack.device, pinned), 0
-    plan = cuda.Plan.of(stack, spans) if on_gpu(stack.device) else None
+    backend = choose(stack.device, cpu, portable, cuda)
+    plan = None if backend is cpu else backend.Plan.of(stack, spans)
     while first < len(bounds) - 1:
         last = max(bisect.bisect_right(ends, ends[first] + most) - 1, first + 1)
         group = _Group(
@@ -95,7 +96,7 @@ class _Group(NamedTuple):
     entries: list[int]  # before each batch, and in all
     dtype: torch.dtype
     allocator: Allocator
-    plan: cuda.Plan | None  # on a GPU
+    plan: cuda.Plan | portable.Plan | None  # unless Numba copies
 
     def dense(self) -> Iterator[Tensor]:
         shape = len(self.spans) - 1, self.stack.n_columns
@@ -144,7 +145,7 @@ class _Group(NamedTuple):
         return zip(heights, self.entries, self.entries[1:], strict=False)
 
     def _copy(self, index: torch.dtype, coordinates: bool) -> tuple[Block, Block, Tensor | None]:
-        """Return the indices and values of all batches, and on a GPU their `indptr`s."""
+        """Return the indices and values of all batches, and with a plan their `indptr`s."""
         nnz = self.entries[-1]
         indices = self.allocator.empty((2 * nnz if coordinates else nnz,), index)
         values = self.allocator.empty((nnz,), self.dtype)

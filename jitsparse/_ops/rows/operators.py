@@ -8,12 +8,13 @@ from torch import Tensor
 
 from jitsparse._ops import rearranging
 from jitsparse._ops.rearranging import Arrays
-from jitsparse._ops.rows import ADVICE, Request, cuda, gather_batch
+from jitsparse._ops.rows import ADVICE, Request, cpu, cuda, gather_batch, portable
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.sums import row_indices
 from jitsparse._ops.tensors import coo_tensor, csr_tensor
 from jitsparse._runtime.arguments import positions
+from jitsparse._runtime.backends import choose
 from jitsparse._runtime.operators import Call, dynamic_size, is_plain, operator
 
 
@@ -22,7 +23,7 @@ def _fake_rows(call: Call) -> Arrays:
     return rearranging.fake_arrays(call, n_rows, dynamic_size())
 
 
-@operator(_fake_rows, {"values": rearranging.move_back})
+@operator(_fake_rows, {"values": rearranging.move_back}, capturable=False)
 def take_rows(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, rows: Tensor
 ) -> Arrays:
@@ -38,7 +39,8 @@ def take_rows(
 )
 def to_dense(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
     matrix = rearranging.plain(indptr, indices, values, n_columns)
-    return cuda.to_dense(matrix, ADVICE) if values.is_cuda else _gather_all(matrix, "dense")
+    backend = choose(values.device, cpu, portable, cuda)
+    return _gather_all(matrix, "dense") if backend is cpu else backend.to_dense(matrix, ADVICE)
 
 
 def in_layout(matrix: Csr, layout: str) -> Any:

@@ -3,6 +3,7 @@
 Kernels reach the members through a table of addresses, so one launch serves any number of them.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -14,7 +15,9 @@ from jitsparse._ops import structure
 from jitsparse._ops.rows.dense import few_members
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.addresses import Addresses
+from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parts_for, share
+from jitsparse._runtime.cuda import is_capturing
 from jitsparse._runtime.interop import common_dtype
 from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.simd import load, pointer, prefetch, store
@@ -45,7 +48,9 @@ class Stack:
                 "the matrix changed after as_csr: its indices and values differ in number"
             )
         indptrs, indices, values, widths = zip(*matrices, strict=True)
-        self._indptrs = Addresses(list(map(structure.on_host, indptrs)))
+        _check_not_capturing(values[0].device)
+        self._on_host = list(map(structure.on_host, indptrs))
+        self._indptrs = Addresses(self._on_host)
         self._indices, self._values = Addresses(indices), Addresses(values)
         self.device, self.n_columns = values[0].device, max(widths)
         pairs = [(m.indices.dtype, m.values.dtype) for m in matrices]
@@ -73,6 +78,8 @@ class Stack:
 
     def measure(self, rows: np.ndarray) -> np.ndarray:
         """Return a span for each row, within its member's bounds, and one more for the end."""
+        if self.device != CPU:
+            self._follow_device()
         spans = np.empty((len(rows) + 1, 3), np.int64)
         spans[-1] = 0
         among = few_members(self._starts[:-1], rows)
@@ -83,6 +90,13 @@ class Stack:
         if (faulty := _measure(parts, self._members, self._starts, indptrs, rows, spans)) >= 0:
             self.raise_invalid(faulty)
         return spans
+
+    def _follow_device(self) -> None:
+        """Size batches by what each `indptr` holds now."""
+        _check_not_capturing(self.device)
+        current = [structure.on_host(matrix.indptr) for matrix in self.matrices]
+        if any(map(operator.is_not, current, self._on_host)):
+            self._on_host, self._indptrs = current, Addresses(current)
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         """Return the address ranges in mapped files that hold the entries of `rows`."""
@@ -97,6 +111,14 @@ class Stack:
     def raise_invalid(self, member: int) -> NoReturn:
         """Raise the error for a fault that a kernel met in a member."""
         self.matrices[member].raise_invalid()
+
+
+def _check_not_capturing(device: torch.device) -> None:
+    if device != CPU and is_capturing(device):
+        raise RuntimeError(
+            "rows cannot be chosen within a CUDA graph, since the host sizes the batch. Choose "
+            "them before it, and copy the batch into the graph's input"
+        )
 
 
 @kernel

@@ -1,6 +1,6 @@
 """Sums over the rows or columns of a matrix, and their adjoint, which repeats a value along a row.
 
-Sums come in float64 or in a 64-bit integer type, whatever was summed.
+Sums come in the device's widest float or in a 64-bit integer type, whatever was summed.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from jitsparse._ops.rearranging import plain
 from jitsparse._ops.structure import Csr, recheck
-from jitsparse._ops.sums import cpu, cuda
+from jitsparse._ops.sums import cpu, cuda, portable
+from jitsparse._runtime.backends import choose, widest_float
 from jitsparse._runtime.interop import literal
 from jitsparse._runtime.operators import Call, operator
 
@@ -21,31 +22,30 @@ def _repeat_gradient(call: Call, grad: Tensor) -> Tensor:
     return repeat_along_rows(call.indptr, call.indices, grad)
 
 
-def summed_in(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_floating_point:
-        return torch.float64
-    return torch.uint64 if dtype is torch.uint64 else torch.int64
+def summed_in(values: Tensor) -> torch.dtype:
+    if values.is_floating_point():
+        return widest_float(values.device)
+    return torch.uint64 if values.dtype is torch.uint64 else torch.int64
 
 
 @operator(
-    lambda a: a.values.new_empty(a.indptr.shape[0] - 1, dtype=summed_in(a.values.dtype)),
+    lambda a: a.values.new_empty(a.indptr.shape[0] - 1, dtype=summed_in(a.values)),
     {"values": _repeat_gradient},
 )
 def sum_rows(indptr: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     """Return the sum of each row."""
-    return _exactly(
-        (cuda if values.is_cuda else cpu).sum_rows, plain(indptr, indices, values, ANY_WIDTH)
-    )
+    backend = choose(values.device, cpu, portable, cuda)
+    return _exactly(backend.sum_rows, plain(indptr, indices, values, ANY_WIDTH))
 
 
 @operator(
-    lambda a: a.values.new_empty(a.n_columns, dtype=summed_in(a.values.dtype)),
+    lambda a: a.values.new_empty(a.n_columns, dtype=summed_in(a.values)),
     {"values": lambda a, grad: grad.index_select(0, a.indices)},
 )
 def sum_columns(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
     """Return the sum of each column."""
     matrix = plain(indptr, indices, values, n_columns)
-    return _exactly((cuda if values.is_cuda else cpu).sum_columns, matrix)
+    return _exactly(choose(values.device, cpu, portable).sum_columns, matrix)
 
 
 @operator(
@@ -57,7 +57,7 @@ def repeat_along_rows(indptr: Tensor, indices: Tensor, per_row: Tensor) -> Tenso
     if per_row.shape != (len(indptr) - 1,):
         raise ValueError(f"{len(indptr) - 1} rows need as many values; got {tuple(per_row.shape)}")
     recheck(indptr, indices, ANY_WIDTH)
-    backend = cuda if per_row.is_cuda else cpu
+    backend = choose(per_row.device, cpu, portable)
     return backend.repeat(indptr.contiguous(), indices, literal(per_row).contiguous())
 
 
@@ -69,11 +69,12 @@ def row_indices(indptr: Tensor, indices: Tensor) -> Tensor:
 
 def _exactly(add_up: Callable[[Csr, torch.dtype], Tensor], matrix: Csr) -> Tensor:
     """Return sums, or raise if any wrapped around, which a second sum in floats shows."""
-    dtype = summed_in(matrix.values.dtype)
+    dtype = summed_in(matrix.values)
     if dtype.is_floating_point:
         return add_up(matrix, dtype)
     sums = add_up(matrix, torch.int64).view(dtype)
     may_wrap = matrix.nnz << 8 * matrix.values.itemsize >= 2**63
-    if may_wrap and ((add_up(matrix, torch.float64) - sums.double()).abs() > 2.0**63).any():
+    wide = widest_float(sums.device)
+    if may_wrap and ((add_up(matrix, wide) - sums.to(wide)).abs() > 2.0**63).any():
         raise OverflowError(f"a sum does not fit in {dtype}; sum A.to(torch.float64) instead")
     return sums

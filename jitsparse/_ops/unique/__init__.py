@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from jitsparse._ops.unique import cpu, cuda
+from jitsparse._ops.unique import cpu, cuda, portable
 from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._runtime.arguments import axis
-from jitsparse._runtime.cuda import on_gpu
+from jitsparse._runtime.backends import check_device, choose
 from jitsparse._runtime.interop import as_operand, as_signed
 from jitsparse._runtime.operators import Call, dynamic_size, is_tracked, operator
 
@@ -59,7 +59,7 @@ def unique(
     x = as_operand(input, "input")
     if x.dtype not in CODES:
         raise NotImplementedError(f"unique takes integers, bools and real floats; got {x.dtype}")
-    on_gpu(x.device)
+    check_device(x.device)
     wanted = bool(return_inverse), bool(return_counts), bool(return_index)
     dim = None if dim is None else axis(dim, x.ndim)
     results = distinct(x.detach() if is_tracked(x) else x, dim, bool(equal_nan), *wanted)
@@ -81,13 +81,13 @@ def _refuse_batches(*_: object) -> NoReturn:
     raise RuntimeError("vmap cannot batch unique, whose size depends on the data")
 
 
-@operator(_fake, batching=_refuse_batches)
+@operator(_fake, batching=_refuse_batches, capturable=False)
 def distinct(
     x: Tensor, dim: int | None, equal_nan: bool,
     return_inverse: bool, return_counts: bool, return_index: bool,
 ) -> list[Tensor]:  # fmt: skip
     """Return the distinct elements or slices, and then what else is asked for."""
-    backend = cuda if x.is_cuda else cpu
+    backend = choose(x.device, cpu, portable)
     if dim is None:
         wanted = Wanted(return_inverse or return_index, return_counts)
         values, inverse, counts = _elements(x, wanted, equal_nan)
@@ -112,7 +112,7 @@ def distinct(
 def _elements(x: Tensor, wanted: Wanted, equal_nan: bool = True) -> tuple[Tensor, Any, Any]:
     """Return the values, and the flat inverse and the counts or None."""
     flat = x if x.stride() == (1,) else x.ravel()
-    values, inverse, counts = (cuda if x.is_cuda else cpu).distinct(flat, wanted)
+    values, inverse, counts = choose(x.device, cpu, portable, cuda).distinct(flat, wanted)
     if not (x.is_floating_point() and values.numel() and math.isnan(values[-1].item())):
         return values, inverse, counts
     nans = flat.isnan().nonzero()[:, 0]  # the back ends merge them into the last value

@@ -27,7 +27,7 @@ def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
     if any(code):
         keys = torch.empty_like(bits)
         kernels.launch("encode", n, bits, n, *code, keys)
-    found = None if n < SMALL else _by_counting(keys, wanted) or _by_hashing(keys, wanted)
+    found = None if n < SMALL else _by_table(keys, wanted)
     values, inverse, counts = found or _by_sorting(keys, wanted)
     if any(code):
         kernels.launch("decode", len(values), values, len(values), *code)
@@ -38,12 +38,6 @@ def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
     )
 
 
-def first_positions(inverse: Tensor, size: int) -> Tensor:
-    """Return where each of `size` ranks first occurs."""
-    positions = torch.arange(len(inverse), device=inverse.device)
-    return inverse.new_full((size,), len(inverse)).scatter_reduce_(0, inverse, positions, "amin")
-
-
 def _longs(like: Tensor, size: int) -> Tensor:
     return like.new_empty(size, dtype=torch.int64)
 
@@ -51,6 +45,18 @@ def _longs(like: Tensor, size: int) -> Tensor:
 def _counters(keys: Tensor, slots: int, wanted: Wanted) -> Tensor:
     copies = min(max(COUNTERS // slots, 1), MOST_COPIES) if wanted.counts else 1
     return keys.new_zeros((copies, slots), dtype=index_dtype(len(keys)))
+
+
+def _by_table(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...] | None:
+    """Count or hash, unless a sample shows that neither pays. That costs no pass over the keys."""
+    n, count = len(keys), sample_size(len(keys))
+    sample, facts = keys.new_empty(count), _longs(keys, 4).zero_()
+    kernels.launch("pick", count, keys, n, count, sample)
+    sample = sample.sort().values
+    kernels.launch("count_repeats", count, sample, count, facts)
+    lowest, highest, free, *repeats = torch.cat([sample[:1], sample[-1:], facts]).tolist()
+    found = _by_counting(keys, wanted) if highest - lowest < n else None
+    return found or _by_hashing(keys, wanted, free, Repeats(*repeats))
 
 
 def _by_counting(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...] | None:
@@ -78,14 +84,12 @@ def _table_bits(repeats: Repeats, n: int) -> int | None:
     return max((4 * repeats.keys).bit_length(), 12)
 
 
-def _by_hashing(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...] | None:
-    n, count = len(keys), sample_size(len(keys))
-    sample, facts = keys.new_empty(count), _longs(keys, 4).zero_()
-    kernels.launch("pick", count, keys, n, count, sample)
-    kernels.launch("count_repeats", count, sample.sort().values, count, facts)
-    # One of the keys marks free slots, and has the extra slot at the end to itself.
-    free, *repeats = facts.tolist()
-    if (table_bits := _table_bits(Repeats(*repeats), n)) is None:
+def _by_hashing(
+    keys: Tensor, wanted: Wanted, free: int, repeats: Repeats
+) -> tuple[Tensor, ...] | None:
+    """`free` is one of the keys. It marks free slots, and has an extra slot at the end."""
+    n = len(keys)
+    if (table_bits := _table_bits(repeats, n)) is None:
         return None
     size = 1 << table_bits
     table, failed = _longs(keys, size + 1).fill_(free), _longs(keys, 1).zero_()

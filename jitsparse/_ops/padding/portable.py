@@ -1,9 +1,10 @@
-"""Padding rows on a GPU, in torch's own operations. None of them waits."""
+"""Padding rows in torch's own operations. None of them waits."""
 
 import torch
 from torch import Tensor
 
 from jitsparse._ops.structure import Csr, expand
+from jitsparse._ops.unique.portable import encoded
 from jitsparse._runtime.cuda import check_sortable
 from jitsparse._runtime.interop import as_signed, gathered
 
@@ -14,10 +15,7 @@ def pad(matrix: Csr, length: int, keys: Tensor | None) -> tuple[Tensor, Tensor, 
     mask = entries < indptr[1:, None]
     if keys is not None:
         check_sortable(keys)
-        signed = as_signed(keys)
-        if signed is not keys:
-            signed = signed ^ torch.iinfo(signed.dtype).min  # keeps the order of the unsigned
-        order = signed.argsort(descending=True, stable=True)
+        order = encoded(keys).argsort(descending=True, stable=True)  # a GPU sorts -NaN first
         order = order[expand(indptr, matrix.nnz)[order].argsort(stable=True)]
         indices, values = indices[order], gathered(values, order)
     entries = entries.where(mask, matrix.nnz)  # where a zero is about to be appended

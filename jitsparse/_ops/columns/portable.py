@@ -1,4 +1,4 @@
-"""Choosing columns and transposing in torch's own operations, which run on any device."""
+"""Choosing columns and transposing in torch's own operations."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import MEMBER, Stack
-from jitsparse._ops.structure import Csr, compress, expand
+from jitsparse._ops.structure import Csr, accumulate, compress, expand
 from jitsparse._runtime.cuda import check_sortable, upload
 from jitsparse._runtime.interop import gathered, to_torch
 
@@ -20,9 +20,9 @@ def take_columns(matrix: Csr, choice: Choice) -> Csr:
     ascending, places = choice.sorted_on(device)
     first = torch.searchsorted(ascending, columns)
     copies = torch.searchsorted(ascending, columns, right=True) - first
-    offsets = torch.cat([copies.new_zeros(1), copies.cumsum(0)])
+    offsets = accumulate(copies)
     indptr, size = offsets[matrix.indptr], int(offsets[-1])
-    entries = torch.repeat_interleave(copies, output_size=size)
+    entries = expand(offsets, size)
     indices = places[(first - offsets[:-1])[entries] + torch.arange(size, device=device)]
     if not choice.is_ascending:
         check_sortable(indices)
@@ -43,8 +43,7 @@ def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tens
     check_sortable(indices)
     ascending, order = indices.sort(stable=True)
     columns, counts = ascending.unique_consecutive(return_counts=True)
-    offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-    return columns.long(), offsets, expand(indptr, len(indices))[order], order
+    return columns.long(), accumulate(counts), expand(indptr, len(indices))[order], order
 
 
 def gather_columns(

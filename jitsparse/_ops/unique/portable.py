@@ -1,0 +1,39 @@
+"""`unique` as torch's own, on integer keys, so that every type and NaN fare as on the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitsparse._ops.unique.keys import CODES, Wanted
+from jitsparse._runtime.cuda import check_sortable
+from jitsparse._runtime.interop import SIGNED, literal
+
+
+def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
+    """Return a vector's distinct values, NaNs merged, and its inverse and counts or None."""
+    check_sortable(flat)
+    found = torch.unique(encoded(flat), True, *wanted)
+    keys, *rest = found if any(wanted) else [found]
+    inverse, counts = rest[0] if wanted.inverse else None, rest[-1] if wanted.counts else None
+    return _decoded(keys, flat.dtype), inverse, counts
+
+
+def first_positions(inverse: Tensor, size: int) -> Tensor:
+    """Return where each of `size` ranks first occurs."""
+    positions = torch.arange(len(inverse), device=inverse.device)
+    return inverse.new_full((size,), len(inverse)).scatter_reduce_(0, inverse, positions, "amin")
+
+
+def encoded(x: Tensor) -> Tensor:
+    """Do `keys.encode` on each element."""
+    bits, (flip, infinity, mask) = literal(x).view(SIGNED[x.itemsize]), CODES[x.dtype]
+    if not infinity:
+        return bits ^ flip if flip else bits
+    magnitude = bits & mask
+    return magnitude.where(bits >= 0, -magnitude).masked_fill_(magnitude > infinity, infinity + 1)
+
+
+def _decoded(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    flip, infinity, mask = CODES[dtype]
+    return (keys.where(keys >= 0, -keys | ~mask) if infinity else keys ^ flip).view(dtype)
