@@ -89,6 +89,34 @@ def products(options):
 
 def steps(options):
     yield partial(training.hashed_text, options, 64 if options.quick else 1024, "Adam", 2, "cuda")
+    yield partial(_cells_in_bfloat16, options)
+
+
+def _cells_in_bfloat16(options):
+    dataset = js.SparseDataset(js.as_csr(workloads.matrix("cells", options.scale), device="cuda"))
+    width, hidden = dataset.fields[0].shape[1], 4 if options.quick else 128
+
+    def epoch(kind, layout):
+        torch.manual_seed(0)
+        layer = kind(width, hidden, device="cuda")
+        loader = js.SparseLoader(dataset, 1024, shuffle=True, layout=layout)
+
+        def run():
+            layer.zero_grad()
+            for (x,) in loader:
+                with torch.autocast("cuda", torch.bfloat16):
+                    layer(x).float().square().sum().backward()
+            return layer.weight.grad
+
+        return run
+
+    def check(_, grad):
+        torch.testing.assert_close(grad.norm(), expected, rtol=0.05, atol=0)
+
+    expected = epoch(torch.nn.Linear, "dense")().norm()
+    rival = "dense batches, nn.Linear"
+    calls = {OURS: epoch(js.SparseLinear, "matrix"), rival: epoch(torch.nn.Linear, "dense")}
+    return race(options, "training", "cells, bfloat16", calls, {rival: 1}, check=check)
 
 
 GROUPS = {f.__name__: f for f in (loading, batches, unique, combinations, products)}
@@ -182,7 +210,7 @@ def main():
     if given.emulate:
         from tests.emulator import emulated as gpu
     with gpu():
-        return int(measure(given.group, Options(quick=given.emulate), given.output) > 0)
+        return int(measure(given.group, Options(given.emulate, portable=True), given.output) > 0)
 
 
 if __name__ == "__main__":

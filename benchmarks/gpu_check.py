@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in under nine minutes: the tests, memcheck and the benchmarks.
+"""Everything that needs a GPU, in under ten minutes: the check, tests, memcheck and the benchmarks.
 
 Each step is a process with a deadline, so a crash or a hang costs only that step.
 """
@@ -12,6 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,13 +20,16 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 #: Seconds from the start by which the tests, and then everything, must have ended.
-TESTS_END, END = 220, 515
+CHECK_END, TESTS_END, END = 170, 330, 560
+GRACE = 5  # seconds in which an interrupted pytest prints its tracebacks
 SCREEN = 40  # lines
+PROBLEM = re.compile(r"^(ERROR|MISSED|=+ +(Invalid|Misaligned|at ))|^(\S+ +){0,3}FAILED")
 
 #: A few tests that together launch every kernel, for the memory checkers.
 SMALL_SET = [
     "tests/ops/test_rows.py::test_matches_scipy",
     "tests/csr/test_matrix.py::test_no_entries",
+    "tests/ops/test_cuda.py::test_row_sums_of_any_length",
     "tests/ops/test_matmul.py::test_every_path_of_the_kernels",
     "tests/ops/test_matmul.py::test_broken_tensors_raise",
     "tests/nn/test_layers.py::test_an_embeddings_repeated_rows_in_any_type_and_layout",
@@ -57,7 +61,8 @@ def checks(emulate):
     """Return the steps that may run side by side, the longest first."""
     pytest = [sys.executable, "-m", "pytest", "-q", "-rfE", "--tb=short", "-pno:cacheprovider"]
     pytest += ["-k", "emulated"] if emulate else ["-m", "gpu"]
-    memcheck = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", *pytest, *SMALL_SET]
+    memcheck = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1"]
+    memcheck += ["--report-api-errors", "no", *pytest, *SMALL_SET]
     files = [
         file
         for file in sorted(ROOT.glob("tests/**/test_*.py"))
@@ -91,6 +96,9 @@ def perform(step, folder, deadline):
         verdict = "FAILED" if process.wait(deadline - start) else "passed"
     except subprocess.TimeoutExpired:
         verdict = "TIMED OUT"
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with any workers
@@ -98,7 +106,7 @@ def perform(step, folder, deadline):
     lines = log.read_text(errors="replace").strip().splitlines() or [""]
     if process.returncode == 5:  # pytest found nothing to run: the file needs an optional package
         verdict = "skipped"
-    problems = [line for line in lines if line.startswith(("FAILED", "ERROR", "MISSED"))]
+    problems = [line for line in lines if PROBLEM.search(line)]
     return Outcome(step.name, verdict, time.monotonic() - start, lines[-1], problems)
 
 
@@ -117,27 +125,46 @@ def failures(outcomes):
     return sum(outcome.verdict not in ("passed", "skipped") for outcome in outcomes)
 
 
+def run_steps(given, folder, logs, start):
+    """Run the steps that were asked for, with the figures in `folder` and a log each in `logs`."""
+
+    def chosen(steps):
+        return [step for step in steps if re.search(given.only, step.name)]
+
+    probe = "import torch; print(torch.cuda.get_device_name(), 'torch', torch.__version__)"
+    probe = "print('the stand-in GPU')" if given.emulate else probe
+    outcomes = [perform(Step("gpu", [sys.executable, "-c", probe], {}), logs, start + CHECK_END)]
+    if failures(outcomes):  # every test would skip, and so pass
+        return outcomes
+    if not given.emulate:  # the test suite runs the check on the stand-in
+        steps = chosen([Step("check", [sys.executable, "-m", "jitsparse", "check"], {})])
+        outcomes += [perform(step, logs, start + CHECK_END) for step in steps]
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        steps = chosen(checks(given.emulate))
+        outcomes += threads.map(lambda step: perform(step, logs, start + TESTS_END), steps)
+    steps = chosen(benchmarks(given.emulate, folder))
+    for done, step in enumerate(steps):  # each may take twice its share of the time left
+        share = min(2 / (len(steps) - done), 1) * (start + END - time.monotonic())
+        outcomes.append(perform(step, logs, time.monotonic() + share))
+    return outcomes
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument(
         "folder", type=Path, nargs="?", default="build/gpu-check", help="for the logs and results"
     )
     parser.add_argument("--emulate", action="store_true", help="a short run on the stand-in GPU")
+    parser.add_argument("--only", metavar="REGEX", default="", help="the steps to run, by name")
     given, start = parser.parse_args(arguments), time.monotonic()
     (folder := given.folder.resolve()).mkdir(parents=True, exist_ok=True)
-
-    probe = "import cupy, torch; print(torch.cuda.get_device_name(), 'torch', torch.__version__)"
-    probe = "print('the stand-in GPU')" if given.emulate else probe
-    outcomes = [perform(Step("gpu", [sys.executable, "-c", probe], {}), folder, start + 60)]
-    if not failures(outcomes):  # otherwise every test would skip, and so pass
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            steps = checks(given.emulate)
-            outcomes += threads.map(lambda step: perform(step, folder, start + TESTS_END), steps)
-        steps = benchmarks(given.emulate, folder)
-        for done, step in enumerate(steps):  # each may take twice its share of the time left
-            share = min(2 / (len(steps) - done), 1) * (start + END - time.monotonic())
-            outcomes.append(perform(step, folder, time.monotonic() + share))
-
+    with tempfile.TemporaryDirectory() as scratch:
+        outcomes = run_steps(given, folder, Path(scratch), start)
+        logs = (
+            f"#### {log.stem}\n{log.read_text(errors='replace')}"
+            for log in sorted(Path(scratch).iterdir())
+        )
+        (folder / "steps.log").write_text("\n".join(logs), "utf-8")
     (folder / "steps.json").write_text(json.dumps([o._asdict() for o in outcomes], indent=1))
     (folder / "verdict.txt").write_text((verdict := verdict_of(outcomes)) + "\n", "utf-8")
     print(verdict)

@@ -9,17 +9,19 @@ from dataclasses import dataclass, field
 
 import torch
 
-from jitsparse._runtime import memory
+from jitsparse._runtime import backends, memory
 
 #: Every contender whose name begins with ours runs jitsparse. All others but these two are peers.
 OURS = "jitsparse"
 FIRST = "jitsparse, first call"
+PORTABLE = "jitsparse, portable"
 LIMIT, FILL = "limit", "fill"
 
 
 @dataclass
 class Options:
     quick: bool = False
+    portable: bool = False  # whether to time that back end too
 
     @property
     def scale(self):
@@ -103,6 +105,9 @@ def race(options, table, case, calls, targets=None, per=None, rounds=7, check=No
     divides a contender's time, for example by its batches. Calls under 5 ms are repeated within a
     round, and those over 1.5 s run in three rounds only.
     """
+    if options.portable:
+        calls = calls | {PORTABLE: backends.forcing_portable()(lambda ours=calls[OURS]: ours())}
+        per = per and per | {PORTABLE: per.get(OURS, 1)}
     warm = _warm_up(calls, check)
     samples = {name: [] for name in calls}
     for turn in range(1 if options.quick else rounds):

@@ -5,24 +5,24 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from jitsparse._check import check, warm_up
 from jitsparse._config import show_config
 from jitsparse._data.dataset import table_of
 from jitsparse._data.joining import JOINS
 from jitsparse._io import convert, load
+from jitsparse._runtime.backends import devices
 from jitsparse._runtime.cpu import cache_folder
-from jitsparse._warmup import warm_up
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        options.run(options)
+        return options.run(options) or 0
     except (ImportError, OSError, TypeError, ValueError) as error:
         print(f"jitsparse: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,8 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--force", action="store_true", help="replace OUTPUT if it exists")
     command.set_defaults(run=_convert)
 
-    command = commands.add_parser("info", help="show versions, processor, threads, cache and GPU")
+    command = commands.add_parser("info", help="show versions, processor, threads and back ends")
     command.set_defaults(run=lambda _: show_config())
+
+    command = commands.add_parser("check", help="compare every device and back end with the CPU")
+    command.set_defaults(run=lambda _: int(not check(devices(), _say)))
 
     command = commands.add_parser("warmup", help="compile the common CPU kernels ahead of time")
     command.set_defaults(run=_warmup)
@@ -83,4 +86,8 @@ def _convert(options: argparse.Namespace) -> None:
 def _warmup(_: argparse.Namespace) -> None:
     if cache_folder() is None:
         raise OSError("no compile cache is writable; set NUMBA_CACHE_DIR to a folder that is")
-    warm_up(lambda name: print(f"compiled {name}", flush=True))
+    warm_up(_say)
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)

@@ -10,14 +10,14 @@ import llvmlite.binding
 import numba
 import torch
 
-from jitsparse._runtime import cpu
+from jitsparse._runtime import backends, cpu
 
 _VECTOR_FEATURES = ("sse4.2", "avx", "avx2", "fma", "avx512f", "neon", "sve")
 _THREAD_VARIABLES = re.compile(r"(G?OMP|KMP|MKL|NUMBA)_\w+")
 
 
 def show_config() -> None:
-    """Print the versions, processor, threads, compile cache, huge pages and GPU in use.
+    """Print the versions, processor, threads, compile cache, huge pages, GPUs and back ends.
 
     Compare it between two machines to see why their timings differ.
 
@@ -52,6 +52,7 @@ def describe() -> dict[str, str]:
         "CuPy": _version(*importlib.metadata.packages_distributions().get("cupy", ())),
         "GPU": ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
         or "none",
+        "back ends": ", ".join(f"{backends.backend_of(d)} on {d}" for d in backends.devices()),
     }
 
 

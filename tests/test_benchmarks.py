@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import gpu_check, report, results
 from benchmarks.harness import FIRST, LIMIT, OURS, Options, race
-from tests.support import run
+from tests.support import needs_posix, run
 
 
 def test_a_wrong_contender_is_not_timed():
@@ -52,6 +52,7 @@ def test_the_manual_shows_the_saved_results_and_no_targets():
     assert not re.search("(?i)target|missed", text)
 
 
+@needs_posix
 @pytest.mark.slow
 def test_the_gpu_check_goes_on_past_failures_and_hangs(tmp_path, monkeypatch, capsys):
     def step(name, code):
@@ -68,8 +69,12 @@ def test_the_gpu_check_goes_on_past_failures_and_hangs(tmp_path, monkeypatch, ca
     assert verdicts == ["passed", "FAILED", "NOT RUN", "TIMED OUT", "passed"]
     assert (printed := capsys.readouterr().out) == (tmp_path / "verdict.txt").read_text()
     assert len(printed.splitlines()) == gpu_check.SCREEN
+    assert "KeyboardInterrupt" in (tmp_path / "steps.log").read_text()
+    assert len(list(tmp_path.iterdir())) == 3
+    assert gpu_check.main([str(tmp_path), "--emulate", "--only", "last"]) == 0
 
 
+@needs_posix
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_the_gpu_check_fails_without_a_gpu(tmp_path):
     assert gpu_check.main([str(tmp_path)]) == 1

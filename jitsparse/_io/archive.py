@@ -82,7 +82,15 @@ def _replacing(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
             if not overwrite:
                 raise FileExistsError(f"{path} exists")
             shutil.copymode(path, temporary)
-        os.replace(temporary, path)
+        try:
+            os.replace(temporary, path)
+        except PermissionError as error:
+            if os.name == "nt":
+                error.strerror = (
+                    f"{error.strerror}. Windows cannot replace a file that is open or mapped: drop "
+                    "every dataset that was loaded from it, or save under another name"
+                )
+            raise
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -1,6 +1,5 @@
 """Joining files into one that `load` maps, without holding their matrices in memory."""
 
-import itertools
 import os
 import re
 import tempfile
@@ -43,12 +42,7 @@ def convert(
         formats.check_readable(path)  # a mistyped name should fail before hours of work
 
     folder, shown = output.resolve().parent, "{l_bar}{bar}| {elapsed}<{remaining}"
-    with (
-        tqdm(desc="reading", total=2000 * len(inputs), bar_format=shown) as bar,
-        tempfile.TemporaryDirectory(
-            dir=folder, prefix=".jitsparse-", ignore_cleanup_errors=True
-        ) as spills,
-    ):
+    with tqdm(desc="reading", total=2000 * len(inputs), bar_format=shown) as bar:
         tables = []
         for number, path in enumerate(inputs):
 
@@ -58,7 +52,7 @@ def convert(
             may_lack = str(path) if join == "outer" and len(inputs) > 1 else None
             with formats.opened(path, replace(options, may_lack=may_lack)) as found:
                 if isinstance(found, Contents):
-                    found = found.table(_Spills(Path(spills, str(number)), report).keep)
+                    found = found.table(_Spills(folder, report).keep)
             tables.append(_with_codes(found))
             report(1)
         table = joining.join(tables, join, list(map(str, inputs)), source, members)
@@ -93,11 +87,10 @@ def _with_codes(table: Table) -> Table:
 
 
 class _Spills:
-    """Keeps the fields of one input in files whose names begin with `prefix`, and maps them."""
+    """Keeps the fields of one input in mapped files, which the system deletes once unmapped."""
 
-    def __init__(self, prefix: Path, report: Callable[[float], None]) -> None:
-        self.paths = (Path(f"{prefix}-{number}") for number in itertools.count())
-        self.report = report
+    def __init__(self, folder: Path, report: Callable[[float], None]) -> None:
+        self.folder, self.report = folder, report
 
     def keep(self, values: Blocks | np.ndarray | list[str]) -> Any:
         if isinstance(values, Blocks):
@@ -127,7 +120,7 @@ class _Spills:
     def _mapped(self, arrays: Iterable[np.ndarray]) -> list[Tensor]:
         """Write arrays one after another into a new file, and return them as they lie there."""
         places = []
-        with open(next(self.paths), "w+b") as file:
+        with tempfile.NamedTemporaryFile(dir=self.folder, prefix=".jitsparse-") as file:
             for array in arrays:
                 file.write(bytes(archive.ALIGNMENT - file.tell() % archive.ALIGNMENT))
                 places.append((array.shape, array.dtype, file.tell()))

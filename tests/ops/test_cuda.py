@@ -1,5 +1,6 @@
 """The Python side of the CUDA back end: on the stand-in GPU, then what needs a real one."""
 
+import gc
 import pickle
 import sys
 
@@ -10,10 +11,11 @@ from numpy.testing import assert_array_equal
 from torch.utils.data._utils import pin_memory
 
 import jitsparse as js
+from jitsparse._check import check as compare_back_ends
 from jitsparse._loader import workers
 from jitsparse._ops.combinations import operators
 from jitsparse._ops.unique import cuda as unique_cuda
-from jitsparse._runtime import cuda
+from jitsparse._runtime import backends, cuda
 from tests.emulator.device import MAIN
 from tests.support import LAYOUTS, A, dense, random_csr
 
@@ -36,13 +38,43 @@ def check(batches):
         assert_array_equal(dense(x), X[y.cpu().numpy()].toarray())
 
 
-def test_errors_say_what_to_do(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(ImportError, match="pip install cupy-cuda"):
-        cuda.require()
+def test_a_forked_worker_is_told_what_to_do(log, monkeypatch):
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     with pytest.raises(RuntimeError, match="num_workers=0"):
-        cuda.require()
+        cuda.upload(torch.ones(1), torch.device("cuda"))
+
+
+@pytest.fixture
+def no_cupy(log, monkeypatch):
+    with monkeypatch.context() as patches:
+        patches.setitem(sys.modules, "cupy", None)
+        yield log
+
+
+@each_layout
+@pytest.mark.parametrize("home", ["cuda", "cpu"])
+def test_loading_needs_no_cupy_and_never_waits(layout, home, no_cupy):
+    loader = loader_on(home, layout)
+    no_cupy.clear()
+    batches = list(loader)
+    assert no_cupy.names("wait", "launch") == []
+    check(batches)
+
+
+def test_a_linear_step_needs_no_cupy_and_never_waits(no_cupy):
+    assert step(no_cupy, js.SparseLinear(60, 8, device="cuda"), loader_on("cuda")) == []
+
+
+def test_an_amd_gpu_is_served_by_the_portable_back_end(log, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert backends.backend_of(torch.device("cuda")) == "portable"
+
+
+@pytest.mark.slow
+def test_both_back_ends_of_a_gpu_pass_the_check(gpu):
+    lines = []
+    assert compare_back_ends([gpu], lines.append, 16), lines
+    assert {line.split()[1] for line in lines} == {"cuda", "portable"}
 
 
 # Waits, launches and uploads
@@ -137,6 +169,7 @@ def test_unique_sorts_no_indices_and_samples_on_the_gpu(log, monkeypatch):
     js.unique(keys)
     assert log.names("launch", "upload") == ["pick", "count_repeats"]
     assert log.names("op").count("sort") == 1  # the sample's
+    assert "aminmax" not in log.names("op")
 
 
 def test_few_keys_are_counted_in_many_places(log):
@@ -162,6 +195,76 @@ def test_a_launch_selects_its_device_through_torch(log, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda d: selected.append(d) or select(d))
     js.unique(torch.ones(3, device="cuda"))
     assert selected == [torch.device("cuda:0")] * len(log.names("launch")) != []
+
+
+# What goes stale
+
+
+def test_the_host_does_not_size_batches_by_the_users_own_array(gpu):
+    source = A.copy()
+    source.data[0] = 0
+    dataset, expected = js.SparseDataset(js.as_csr(source, device=gpu)), source.toarray()
+    source.eliminate_zeros()
+    assert_array_equal(dense(next(iter(js.SparseLoader(dataset, 3)))[0]), expected)
+
+
+def test_batches_follow_a_write_into_indptr(gpu):
+    matrix = js.as_csr(A, device=gpu)
+    js.select_rows(matrix, [0])
+    matrix.indptr[1] = 1
+    assert js.select_rows(matrix, [0, 1], layout="dense").tolist() == [[1, 0, 0], [0, 0, 2]]
+
+
+def test_a_cuda_graph_gets_nothing_kept_and_never_waits(log, monkeypatch):
+    matrix, x = js.as_csr(A, device="cuda"), torch.ones(3, 2, device="cuda", requires_grad=True)
+    matrix.indices[0] = 0
+    (matrix @ x).sum().backward()
+    matrix.indices.data[0] = 1  # as a replay's input changes
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    for _ in range(2):
+        log.clear()
+        (found,) = torch.autograd.grad((matrix @ x).sum(), x)
+        assert log.names("wait") == []
+        assert found[:, 0].tolist() == [0, 4, 2]
+        matrix.indices[0] = 1
+    with pytest.raises(RuntimeError, match="within a CUDA graph"):
+        matrix[[0]]
+
+
+def test_operators_that_wait_stay_out_of_cuda_graphs():
+    for name in "take_rows", "take_columns", "distinct":
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.jitsparse, name).default.tags
+
+
+def test_a_batch_on_another_stream_is_uploaded_there(log):
+    batches, other = iter(loader_on("cuda")), torch.cuda.Stream()
+    first = next(batches)
+    with torch.cuda.stream(other):
+        log.clear()
+        second = next(batches)
+        assert [event.stream for event in log if event.kind == "upload"] == [other] * 2
+        assert log.names("launch") == ["copy_rows"]
+    check([first, second, *batches])
+
+
+def test_row_sums_are_one_launch(log):
+    matrix = js.as_csr(X, device="cuda")
+    log.clear()
+    sums = matrix.sum(1)
+    assert log.names("launch", "op") == ["add_up_rows", "to"]
+    assert_array_equal(sums.cpu(), X.sum(1))
+
+
+def test_row_sums_of_any_length(gpu):
+    for dtype in np.float32, np.int16:
+        source = random_csr(1, 9, 100, dtype)
+        assert_array_equal(js.as_csr(source, device=gpu).sum(1).cpu(), source.sum(1))
+
+
+def test_a_nan_with_its_sign_set_is_padded_first(device):
+    matrix = js.as_csr(torch.ones(1, 3), device=device)
+    values = torch.tensor([1, -torch.nan, 2]).to(device)
+    assert matrix.with_values(values).to_padded(3, order="value")[0].tolist() == [[1, 2, 0]]
 
 
 # Errors and limits
@@ -231,6 +334,16 @@ def test_pinning_that_turns_tuples_into_lists(layout, gpu, monkeypatch):
     monkeypatch.setattr(workers.Workers, "fetch", read_as_torch_2_8)
     monkeypatch.setattr(workers, "_OPTIONS", ())
     check(list(loader_on("cpu", layout, pin_memory=True)))
+
+
+@each_layout
+def test_views_and_joins_of_a_resident_matrix(layout, gpu):
+    halves = []
+    for rows, columns in (np.arange(25), np.arange(60)), (np.arange(25, 50), np.arange(60)[::-1]):
+        halves.append(js.SparseDataset(js.as_csr(X[rows][:, columns], device=gpu), rows))
+        halves[-1].column_names = list(map(str, columns))
+    view = js.concat(halves).select(np.arange(50)[::-1])
+    check(list(js.SparseLoader(view, 8, shuffle=True, layout=layout)))
 
 
 def test_whatever_a_transform_returns_arrives(gpu):
@@ -319,9 +432,11 @@ def test_torch_sees_no_wait_in_loading_and_a_linear_step(layout, home):
 @pytest.mark.parametrize("count", [0, 1])
 def test_leaving_the_loop_early_leaks_nothing(count):
     loader = js.SparseLoader(js.SparseDataset(X), 8, device="cuda", num_workers=count)
+    gc.collect()
     before = torch.cuda.memory_allocated()
     for _ in range(5):
         next(iter(loader))
+    gc.collect()
     assert torch.cuda.memory_allocated() == before
 
 
@@ -335,3 +450,48 @@ def test_results_past_32_bits():
     wide = js.as_csr(torch.eye(1, 2**20, dtype=torch.uint8).flip(1), device="cuda")
     batch = js.select_rows(wide, [0] * 2049, layout="dense")
     assert batch[:, -1].tolist() == [1] * 2049
+
+
+@needs_gpu
+@pytest.mark.parametrize("home", ["cuda", "cpu"])
+def test_batches_are_whole_on_any_stream_while_the_first_is_delayed(home):
+    loader = loader_on(home)
+    list(loader)
+    torch.cuda._sleep(10**9)
+    batches = iter(loader)
+    first = next(batches)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        others = [(x.cpu().cuda(), y.clone()) for x, y in batches]
+    torch.cuda.synchronize()
+    check([first, *others])
+
+
+def gradient(matrix, x):
+    return torch.autograd.grad((matrix @ x).square().sum(), x)[0]
+
+
+@needs_gpu
+def test_a_cuda_graph_is_replayed_on_new_indices():
+    first, second = (js.as_csr(own, device="cuda") for own in (X, X[:, ::-1]))
+    x, graph = torch.rand(60, 8, device="cuda", requires_grad=True), torch.cuda.CUDAGraph()
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        gradient(first, x)
+    with torch.cuda.graph(graph, stream=side):
+        found = gradient(first, x)
+    first.indices.copy_(second.indices), first.values.copy_(second.values)
+    graph.replay()
+    torch.testing.assert_close(found, gradient(second, x))
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_step_on_a_gpu(mode):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda A, x: (A @ x).square().sum(), fullgraph=True, mode=mode)
+    x = torch.rand(60, 8, device="cuda", requires_grad=True)
+    for own in [X, X[:, ::-1]] * 3:
+        matrix = js.as_csr(own, device="cuda")
+        (found,) = torch.autograd.grad(compiled(matrix, x), x)
+        torch.testing.assert_close(found, gradient(matrix, x))

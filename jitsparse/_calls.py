@@ -1,0 +1,147 @@
+"""A call of every operation, for `jitsparse warmup` and `jitsparse check`.
+
+Each takes a device and a size, and yields its results. The inputs are seeded, and are small whole
+numbers where a result is a sum, so that the order of adding hardly matters.
+"""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import jitsparse as js
+from jitsparse._runtime.backends import widest_float
+
+SIZE = 1024  # rows and columns, which is enough work for two threads and for every kernel
+Results = Iterator[Any]
+
+CALLS: dict[str, Callable[[torch.device, int], Results]] = {}
+
+
+def _call(function: Callable[[torch.device, int], Results]) -> Callable:
+    CALLS[function.__name__] = function
+    return function
+
+
+def _numbers(device: Any, *shape: int) -> Tensor:
+    drawn = np.random.default_rng(shape).integers(0, 10, shape)
+    return torch.from_numpy(drawn).float().to(device)
+
+
+def _matrix(device: Any, n: int, width: int = 0, dtype: torch.dtype | None = None) -> js.CSRMatrix:
+    """Return a matrix of `n` rows whose first `n` columns are nearly full."""
+    import scipy.sparse
+
+    source = scipy.sparse.csr_array(_numbers("cpu", n, n).numpy())
+    source.resize(n, width or n)
+    return js.as_csr(source, dtype=dtype, device=device)
+
+
+def _learned(device: Any, n: int, width: int = 0) -> js.CSRMatrix:
+    matrix = _matrix(device, n, width)
+    return matrix.with_values(matrix.values.requires_grad_())
+
+
+def _both_ways(result: Any, *inputs: Tensor) -> Results:
+    """Yield a result, and its gradients."""
+    out = result.values if isinstance(result, js.CSRMatrix) else result
+    yield result
+    yield from torch.autograd.grad(out, inputs, _numbers(out.device, *out.shape))
+
+
+def _epochs(dataset: js.SparseDataset, device: torch.device, *layouts: str) -> Results:
+    for layout, rows in itertools.product(layouts, (len(dataset) // 2, len(dataset))):
+        options: Any = {"layout": layout, "dtype": torch.float32, "device": device, "seed": 0}
+        yield from itertools.chain(*js.SparseLoader(dataset, rows, True, **options))
+
+
+@_call
+def loading(device: torch.device, n: int) -> Results:
+    for dtype in torch.float32, widest_float(device):
+        yield from _epochs(js.SparseDataset(_matrix(device, n, n, dtype)), device, "coo", "csr")
+        for width in n, 8 * n:  # wide dense batches are written past the cache
+            matrix = _matrix(device, n, width, dtype)
+            js.select_rows(matrix, slice(None), layout="dense", dtype=torch.float32)
+            yield from _epochs(js.SparseDataset(matrix), device, "dense")
+    for labels in np.arange(n * n // 4), _numbers("cpu", n, n):
+        yield from _epochs(js.concat([js.SparseDataset(labels)] * 2), device, "coo")
+    tall = js.as_csr(_numbers(device, 8 * n, 1))
+    yield from _epochs(js.SparseDataset(tall, ["a"] * 8 * n), device, "coo")
+    for columns in np.arange(0, n, 2), np.arange(n)[::-1]:
+        view = js.SparseDataset(_matrix(device, n)).select(columns=columns)
+        yield from _epochs(view, device, "matrix", "dense")
+
+
+@_call
+def files(device: torch.device, n: int) -> Results:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        text = Path(folder, "a.mtx")
+        text.write_text("%%MatrixMarket matrix coordinate real general\n1 1 1\n1 1 1\n")
+        js.load(text)
+        for compact in False, True:
+            stored = Path(folder, f"{compact}.npz")
+            js.save(js.SparseDataset(_matrix("cpu", n)), stored, compact=compact)
+            yield from _epochs(js.load(stored), device, "coo", "matrix", "dense")
+
+
+@_call
+def indexing(device: torch.device, n: int) -> Results:
+    x = _learned(device, n)
+    for result in x[::-2], x[:, ::2], x[:, ::-1], x.T, x.to_dense():
+        yield from _both_ways(result, x.values)
+    for order in "column", "value":
+        yield from _both_ways(x.to_padded(n, order=order)[1], x.values)
+    yield x.row_indices()
+
+
+@_call
+def reductions(device: torch.device, n: int) -> Results:
+    x = _learned(device, n)
+    for result in x.sum(0), x.sum(), x / x.sum(1, keepdim=True):
+        yield from _both_ways(result, x.values)
+
+
+@_call
+def products(device: torch.device, n: int) -> Results:
+    x, narrow = _learned(device, n), _numbers(device, n, 16).requires_grad_()
+    yield from _both_ways(x @ narrow, x.values, narrow)
+    yield from _both_ways(js.matmul(js.select_rows(_matrix(device, n), range(n)), narrow), narrow)
+    yield from _both_ways(js.sampled_matmul(x, narrow, narrow), narrow)
+
+
+@_call
+def layers(device: torch.device, n: int) -> Results:
+    matrix = _matrix(device, n, 8 * n)  # a weight this large is multiplied in blocks
+    for layout, kind in itertools.product(
+        ("matrix", "coo"), (js.SparseLinear, js.SparseEmbeddingBag)
+    ):
+        layer = kind(8 * n, 128, device="meta")
+        start = {name: _numbers(device, *p.shape) for name, p in layer.named_parameters()}
+        layer.load_state_dict(start, assign=True)
+        (out := layer(js.select_rows(matrix, slice(None), layout=layout))).sum().backward()
+        js.SparseAdam(layer.parameters(), lr=1).step()
+        yield from (out, layer.weight.grad, layer.weight)
+
+
+@_call
+def unique(device: torch.device, n: int) -> Results:
+    rng, n = np.random.default_rng(0), n * n
+    for keys in rng.integers(0, 2**62, n), rng.standard_normal(n, np.float32):
+        for x in keys[:9], keys, np.sort(keys), rng.choice(keys[:99], n), np.full_like(keys, 1):
+            yield from js.unique(torch.from_numpy(x).to(device), return_index=True)
+    ids = torch.from_numpy(np.append(rng.integers(0, n // 4, n), n)).to(device)  # one outlier
+    for own in ids, ids[: n // 32]:
+        yield from (*js.unique(own, return_index=True), *js.unique(own, return_counts=True))
+
+
+@_call
+def combinations(device: torch.device, n: int) -> Results:
+    items = _numbers(device, n).requires_grad_()
+    yield from _both_ways(js.combinations(items), items)
+    indices = js.unrank_combinations(torch.arange(n * n // 10, device=device), n, 2)
+    yield from (indices, js.rank_combinations(indices, n))
