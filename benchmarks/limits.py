@@ -2,11 +2,10 @@
 
 import numpy as np
 import torch
-from numba import prange
 
 from benchmarks.harness import seconds
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, kernel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, parallel, parts_for, share
 from jitsparse._runtime.simd import STREAM_LANES, fence, load, prefetch, store, stream
 
 
@@ -31,42 +30,38 @@ def _best_time(call):
     return min(seconds(call) for _ in range(4))
 
 
-@kernel
-def _read(parts: int, array: In, found: Out) -> None:
-    for part in prange(parts):
-        start, stop = share(len(array) // 16, part, parts)
-        seen = 0
-        for line in range(start, stop):
-            prefetch(array, 16 * line + 1024)
-            seen |= load(array, 16 * line)
-        found[part] = seen
+@parallel
+def _read(part: int, parts: int, array: In, found: Out) -> None:
+    start, stop = share(len(array) // 16, part, parts)
+    seen = 0
+    for line in range(start, stop):
+        prefetch(array, 16 * line + 1024)
+        seen |= load(array, 16 * line)
+    found[part] = seen
 
 
-@kernel
-def _fill(parts: int, times: int, out: Out) -> None:
-    for part in prange(parts):
-        start, stop = share(len(out), part, parts)
-        for turn in range(times):
-            for i in range(start, stop):
-                store(out, i, turn)
+@parallel
+def _fill(part: int, parts: int, times: int, out: Out) -> None:
+    start, stop = share(len(out), part, parts)
+    for turn in range(times):
+        for i in range(start, stop):
+            store(out, i, turn)
 
 
-@kernel
-def _clear(parts: int, times: int, out: Out) -> None:
+@parallel
+def _clear(part: int, parts: int, times: int, out: Out) -> None:
     """LLVM hands this one to `memset`."""
-    for part in prange(parts):
-        start, stop = share(len(out), part, parts)
-        for _ in range(times):
-            for i in range(start, stop):
-                store(out, i, 0)
-            fence()  # or it would keep only the last turn
+    start, stop = share(len(out), part, parts)
+    for _ in range(times):
+        for i in range(start, stop):
+            store(out, i, 0)
+        fence()  # or it would keep only the last turn
 
 
-@kernel
-def _stream(parts: int, times: int, line: In, out: Out) -> None:
-    for part in prange(parts):
-        start, stop = share(len(out) // STREAM_LANES, part, parts)
-        for _ in range(times):
-            for i in range(start, stop):
-                stream(line, 0, out, i * STREAM_LANES)
-            fence()
+@parallel
+def _stream(part: int, parts: int, times: int, line: In, out: Out) -> None:
+    start, stop = share(len(out) // STREAM_LANES, part, parts)
+    for _ in range(times):
+        for i in range(start, stop):
+            stream(line, 0, out, i * STREAM_LANES)
+        fence()

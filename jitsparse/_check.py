@@ -17,12 +17,11 @@ TOLERANCE = 1e-4  # relative to a result's largest element
 
 
 def warm_up(report: Report) -> None:
-    """Run each operation on the common types, serially and in parallel."""
-    for threads, kind in (1, "serial"), (2, "parallel"):
-        with _threads(threads), forcing_portable(False):
-            for name, call in CALLS.items():
-                collections.deque(call(CPU, SIZE), 0)
-                report(f"compiled {name}, {kind}")
+    """Run each operation on the common types."""
+    with _threads(2), forcing_portable(False):
+        for name, call in CALLS.items():
+            collections.deque(call(CPU, SIZE), 0)
+            report(f"compiled {name}")
 
 
 def check(devices: Sequence[torch.device], report: Report, size: int = SIZE) -> bool:

@@ -83,12 +83,12 @@ def test_warmup_fills_an_empty_cache_with_every_kernel(tmp_path):
         from jitsparse._cli import main
         from jitsparse._runtime.cpu import _Kernel
         main(["warmup"])
-        for kernel in (item for item in gc.get_objects() if type(item) is _Kernel):
-            if {parallel for parallel, *_ in kernel.builds} != {False, kernel.splits}:
+        for kernel in (item for item in gc.get_objects() if issubclass(type(item), _Kernel)):
+            if not kernel.builds:
                 print("missed", kernel.__module__, kernel.__name__)
     """
     printed = run_code(code, timeout=1200, NUMBA_CACHE_DIR=str(tmp_path))
-    assert "compiled unique, parallel" in printed
+    assert "compiled unique" in printed
     assert re.findall("missed .*", printed) == []
     code = """
         X = scipy.sparse.random_array((5000, 3000), density=0.1, format="csr", rng=0)
@@ -102,6 +102,8 @@ def test_warmup_fills_an_empty_cache_with_every_kernel(tmp_path):
         x.to_padded(99, order="value")
         js.unique(torch.randint(1000, (10**6,)), return_inverse=True)
         js.combinations(torch.arange(20), 10)
+        from jitsparse._cli import main
+        assert main(["check"]) == 0
     """
     printed = run_code(code, NUMBA_DEBUG_CACHE="1", NUMBA_CACHE_DIR=str(tmp_path))
     assert "data loaded" in printed

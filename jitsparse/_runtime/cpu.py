@@ -1,30 +1,29 @@
-"""Compiling, caching and threading Numba kernels."""
+"""Compiling and caching Numba kernels, and sharing out their work."""
 
 import contextlib
 import functools
 import hashlib
 import inspect
-import multiprocessing
 import os
 import re
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
 import torch
 from numba import int64
 from numba.core.compiler_lock import global_compiler_lock
-from torch.utils.data import get_worker_info
 
+from jitsparse._runtime import threads
 from jitsparse._runtime.simd import choose
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
 
 #: A C-contiguous array that a kernel only reads. Writable arrays share its compiled code.
 In = Annotated[np.ndarray, "read"]
@@ -36,18 +35,10 @@ GRAIN = 1 << 15
 
 _IMPORT = re.compile(rb"^from (jitsparse[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
-# Only explicit `prange` loops run in parallel.
-_IMPLICIT = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion")
-
-_importing_pid = os.getpid()
-_pool_lock = threading.Lock()  # Numba's workqueue layer aborts if two threads enter it
-
 
 def _after_fork() -> None:
     global_compiler_lock.release()
-    if (
-        _start_pool.cache_info().currsize
-    ):  # torch shares OpenMP, and would wait for its lost threads
+    if threads.start.cache_info().currsize:  # torch shares OpenMP, and would wait for lost threads
         torch.set_num_threads(1)
 
 
@@ -67,11 +58,17 @@ def parts_for(work: int) -> int:
 def kernel(function: F) -> F:
     """Compile `function` on first use, once for each combination of array dtypes.
 
-    Arrays are annotated `In` or `Out`, and each parameter keeps one number of dimensions. A kernel
-    whose first parameter is `parts` loops over `prange(parts)`. It runs on threads when that is
-    safe, and otherwise runs the same parts one after another, with the same result.
+    Arrays are annotated `In` or `Out`, and each parameter keeps one number of dimensions.
     """
     return cast(F, _Kernel(cast(FunctionType, function)))
+
+
+def parallel(function: Callable[Concatenate[int, P], None]) -> Callable[P, None]:
+    """Make a `kernel` of a function that does one `part` of `parts`. A call gives only `parts`.
+
+    They run on threads when that is safe and pays, and otherwise in turn, with the same result.
+    """
+    return cast(Callable[P, None], _ParallelKernel(cast(FunctionType, function)))
 
 
 def helper(function: F) -> F:
@@ -83,9 +80,8 @@ def helper(function: F) -> F:
 def share(total: int, part: int, parts: int) -> tuple[int, int]:
     """Return the bounds of one of `parts` nearly equal runs of `range(total)`."""
     size, extra = total // parts, total % parts
-    index = int64(part)  # prange counts in unsigned integers
-    start = index * size + min(index, extra)
-    return start, start + size + (index < extra)
+    start = part * size + min(part, extra)
+    return start, start + size + (part < extra)
 
 
 @helper
@@ -102,80 +98,98 @@ def locate(offsets: np.ndarray, position: int) -> int:
 @helper
 def share_rows(indptr: np.ndarray, part: int, parts: int) -> tuple[int, int]:
     """Return one of `parts` runs of rows with nearly equal entries. Empty rows may be left out."""
-    start, stop = share(indptr[len(indptr) - 1] - indptr[0], int64(part), parts)
+    start, stop = share(indptr[len(indptr) - 1] - indptr[0], part, parts)
     return locate(indptr, indptr[0] + start), locate(indptr, indptr[0] + stop)
 
 
 class _Kernel:
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: FunctionType, skipped: int = 0) -> None:
         functools.update_wrapper(self, function)
         self.function = function
-        parameters = inspect.signature(function).parameters
-        self.annotations = [parameter.annotation for parameter in parameters.values()]
+        parameters = list(inspect.signature(function).parameters.values())[skipped:]
+        self.annotations = [parameter.annotation for parameter in parameters]
         self.arrays = [i for i, kind in enumerate(self.annotations) if kind in (In, Out)]
-        self.splits = next(iter(parameters)) == "parts"
         self.builds: dict[tuple, Callable] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if not (self.splits and args[0] > 1 and _pool_is_free()):
-            return self.build(args, parallel=False)(*args)
-        with _pool_lock:  # unlike `acquire` and `try`, it leaves no gap for Ctrl-C
-            _start_pool()
-            run = self.build(args, parallel=True)
-            if torch.get_num_threads() >= numba.config.NUMBA_NUM_THREADS:
-                return run(*args)
-            theirs = numba.get_num_threads()
-            numba.set_num_threads(torch.get_num_threads())  # idle threads would spin
-            try:
-                return run(*args)
-            finally:
-                numba.set_num_threads(theirs)
+        return self.build(args)(*args)
 
-    def build(self, args: tuple, parallel: bool) -> Callable:
-        key = (parallel, *[args[i].dtype for i in self.arrays])
-        build = self.builds.get(key)
-        if build is None:
-            build = self.builds[key] = self.compile(args, parallel)
+    def build(self, args: tuple) -> Callable:
+        key = tuple([args[i].dtype for i in self.arrays])
+        if (build := self.builds.get(key)) is None:
+            signature = tuple(
+                numba.types.Array(numba.from_dtype(arg.dtype), arg.ndim, "C", readonly=kind == In)
+                if kind in (In, Out)
+                else numba.typeof(arg)
+                for arg, kind in zip(args, self.annotations, strict=True)
+            )
+            build = self.builds[key] = self.compile(signature)
         return build
 
-    def compile(self, args: tuple, parallel: bool) -> Callable:
-        _check_jit()
-        signature = tuple(
-            numba.types.Array(numba.from_dtype(arg.dtype), arg.ndim, "C", readonly=kind == In)
-            if kind in (In, Out)
-            else numba.typeof(arg)
-            for arg, kind in zip(args, self.annotations, strict=True)
-        )
-        # Numba names cache files after the function. Builds that shared a name would share an
-        # index, which processes compiling at the same time corrupt.
-        source = self.function
-        clone = FunctionType(source.__code__, source.__globals__, source.__name__)
-        identity = repr((signature, parallel, _source_digest(source.__module__))).encode()
-        clone.__qualname__ = f"{source.__name__}_{hashlib.sha256(identity).hexdigest()[:16]}"
-        options = {
-            "nogil": True,
-            "error_model": "numpy",
-            "no_cfunc_wrapper": True,
-            "parallel": parallel and dict.fromkeys(_IMPLICIT, False),
-        }
-        dispatcher = numba.njit(cache=cache_folder() is not None, **options)(clone)
-        try:
-            dispatcher.compile(signature)
-        except Exception as error:  # a damaged entry can raise anything; a real fault will recur
-            folder = dispatcher.stats.cache_path
-            if folder is None:
-                raise
-            for file in Path(folder).glob(f"*{clone.__qualname__}*"):
-                with contextlib.suppress(OSError):
-                    file.unlink()
-            if isinstance(error, OSError):
-                warnings.warn(
-                    f"cannot cache compiled code in {folder}: {error.strerror}", stacklevel=1
-                )
-            dispatcher = numba.njit(**options)(clone)
-            dispatcher.compile(signature)
-        dispatcher.disable_compile()
-        return dispatcher
+    def compile(self, signature: tuple) -> Callable:
+        return _compile(self.function, signature, self.function, self.function.__globals__)
+
+
+class _ParallelKernel(_Kernel):
+    def __init__(self, function: FunctionType) -> None:
+        super().__init__(function, skipped=1)
+        self.launcher = threads.Launcher()
+
+    def __call__(self, *args: Any) -> None:
+        if self.launcher.launch(self.build(args), args, _driver) == threads.FAILED:
+            raise MemoryError(f"{self.function.__name__} could not allocate its scratch memory")
+
+    def compile(self, signature: tuple) -> Callable:
+        names = {"run_parts": threads.run_parts, "one_part": helper(self.function)}
+        given = int64, int64, numba.types.Tuple(signature)
+        return _compile(cast(FunctionType, _all_parts), given, self.function, globals() | names)
+
+
+def _all_parts(driver: int, clock: int, args: tuple) -> int:
+    return run_parts(one_part, driver, clock, args)  # type: ignore[name-defined]  # noqa: F821
+
+
+def _driver() -> int:
+    return _compiled_driver().address
+
+
+@functools.cache
+def _compiled_driver() -> Any:
+    _check_jit()
+    threads.start()
+    drive = cast(FunctionType, threads.drive)
+    return _compile(drive, (int64,) * 4, drive, drive.__globals__, is_driver=True)
+
+
+def _compile(
+    code: FunctionType, signature: tuple, source: FunctionType, names: dict, is_driver: bool = False
+) -> Any:
+    """Compile `code`, with `names` as its globals, in a cache entry that is named for `source`."""
+    _check_jit()
+    # Numba names cache files after the function. Builds that shared a name would share an index,
+    # which processes compiling at the same time corrupt.
+    clone = FunctionType(code.__code__, names, source.__name__)
+    identity = repr((signature, source.__module__, _source_digest(source.__module__))).encode()
+    clone.__qualname__ = f"{source.__name__}_{hashlib.sha256(identity).hexdigest()[:16]}"
+
+    def build(cache: bool) -> Any:
+        if is_driver:
+            return numba.cfunc(int64(*signature), cache=cache, parallel=True)(clone)
+        options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+        return numba.njit([signature], cache=cache, **options)(clone)
+
+    try:
+        return build(cache_folder() is not None)
+    except Exception as error:  # a damaged entry can raise anything; a real fault will recur
+        if cache_folder() is None:
+            raise
+        folder = numba.njit(cache=True)(clone).stats.cache_path
+        for file in Path(folder).glob(f"*{clone.__qualname__}*"):
+            with contextlib.suppress(OSError):
+                file.unlink()
+        if isinstance(error, OSError):
+            warnings.warn(f"cannot cache compiled code in {folder}: {error.strerror}", stacklevel=1)
+        return build(cache=False)
 
 
 def _check_jit() -> None:
@@ -183,25 +197,10 @@ def _check_jit() -> None:
         raise RuntimeError("jitsparse's kernels run only when compiled: unset NUMBA_DISABLE_JIT")
 
 
-def _pool_is_free() -> bool:
-    """Tell whether the thread pool is idle and safe here: OpenMP does not survive a fork."""
-    return os.getpid() == _importing_pid and get_worker_info() is None and not _pool_lock.locked()
-
-
-@functools.cache
-def _start_pool() -> None:
-    """Start Numba's threads, and undo what that does to torch and to multiprocessing."""
-    _check_jit()
-    threads, method = torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True)
-    numba.get_num_threads()
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
-    multiprocessing.set_start_method(method, force=True)
-
-
 def threading_layer() -> str:
     """Return the name of Numba's threading layer, starting it if need be."""
-    _start_pool()
+    _check_jit()
+    threads.start()
     return numba.threading_layer()
 
 

@@ -9,7 +9,7 @@ import jitsparse as js
 from jitsparse import _calls, _check
 from jitsparse._ops.matmul import portable
 from jitsparse._runtime import backends, cpu
-from tests.support import random_csr, run, run_code
+from tests.support import random_csr, run
 
 
 def test_the_variable_forces_the_portable_back_end():
@@ -75,9 +75,3 @@ def test_the_check_names_a_wrong_result_and_the_way_round_it(monkeypatch):
         assert not _check.check([backends.CPU], lines.append, 8)
     assert [line.split()[3][:6] for line in lines[:4]] == ["ok", "ok", "FAILED", "ok"]
     assert lines[4:] == ["To avoid the numba back end on cpu, set JITSPARSE_BACKEND=portable."]
-
-
-@pytest.mark.slow
-def test_the_check_passes():
-    printed = run_code("from jitsparse._cli import main; exit(main(['check']))", timeout=900)
-    assert printed.count(" ok") >= 2 * len(_calls.CALLS)

@@ -3,8 +3,10 @@
 import concurrent.futures
 import re
 import shutil
+import time
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import jitsparse as js
 from jitsparse._ops.rows import cpu as rows
-from jitsparse._runtime import cpu
+from jitsparse._runtime import cpu, threads
 from jitsparse._runtime.interop import as_tensor, to_numpy
 from tests.support import A, dense, needs_posix, random_csr, run_code
 
@@ -76,11 +78,11 @@ def test_importing_compiles_nothing_and_threads_change_nothing():
     """
     after = """
         total()
-        print([parallel for parallel, *_ in _copy_rows.builds], torch.get_num_threads())
+        print(js._runtime.cpu._compiled_driver.cache_info().currsize, torch.get_num_threads())
         print(multiprocessing.get_start_method(allow_none=True), numba.get_num_threads())
     """
     printed = run_code(code + LARGE + after, NUMBA_NUM_THREADS="4")
-    assert printed.split() == ["[True]", "2", "None", "4"]
+    assert printed.split() == ["1", "2", "None", "4"]
 
 
 @pytest.mark.slow
@@ -100,13 +102,33 @@ def test_no_writable_cache_folder(tmp_path):
     assert printed.strip() == "None [[0.0, 1.0]]"
 
 
-def test_each_build_has_its_own_cache_entry(set_threads):
-    for threads in (1, 2):
-        set_threads(threads)
-        for dtype in (torch.float32, torch.int32):
-            js.select_rows(js.as_csr(A, dtype=dtype), [0, 2])
+def test_each_build_has_its_own_cache_entry():
+    for dtype in (torch.float32, torch.int32):
+        js.select_rows(js.as_csr(A, dtype=dtype), [0, 2])
     names = [build.py_func.__qualname__ for build in rows._copy_rows.builds.values()]
-    assert len(set(names)) == len(names) >= 4
+    assert len(set(names)) == len(names) >= 2
+
+
+@cpu.parallel
+def _note_threads(part: int, parts: int, size: int, out: cpu.Out) -> None:
+    out[part] = numba.get_thread_id() + np.zeros(size)[size - 1]
+
+
+@pytest.mark.filterwarnings("ignore:Cannot cache")
+def test_parts_run_on_threads_until_those_lose_time(set_threads):
+    set_threads(2)
+    _note_threads(2, 1, out := np.empty(2))
+    assert out[1] == (numba.config.NUMBA_NUM_THREADS > 1) or numba.threading_layer() == "tbb"
+    now = time.perf_counter_ns()
+    _note_threads.launcher.note(0, now - 2 * threads.DEBT, now + 10**11)
+    _note_threads(2, 1, out)
+    assert out.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_part_that_cannot_allocate_raises(parts):
+    with pytest.raises(MemoryError):
+        _note_threads(parts, 2**59, np.empty(2))
 
 
 def test_read_only_and_strided_arrays_compile_nothing_new():
@@ -184,7 +206,7 @@ def test_ctrl_c_never_leaks_the_thread_pool():
                 while True:
                     _sum_rows(*arguments)
             except (KeyboardInterrupt, SystemError):
-                assert cpu._pool_is_free()
+                assert cpu.threads.is_free()
         print("free")
     """
     assert run_code(code).split() == ["free"]

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from jitsparse._runtime.cpu import In, kernel, parts_for, share
+from jitsparse._runtime.cpu import In, parallel, parts_for, share
 from jitsparse._runtime.interop import to_numpy
 from jitsparse._runtime.memory import LINE
 from jitsparse._runtime.simd import load, pointer, prefetch, store
@@ -25,33 +24,39 @@ def update(arrays: list[Tensor], rows: Tensor, grad: Tensor, constants: Sequence
     )
 
 
-@kernel
+@parallel
 def _update(
-    parts: int, weight_at: int, first_at: int, second_at: int, rows: In, grad: In, constants: In
+    part: int,
+    parts: int,
+    weight_at: int,
+    first_at: int,
+    second_at: int,
+    rows: In,
+    grad: In,
+    constants: In,
 ) -> None:
     count, width = grad.shape
     line, fetched = LINE // grad.itemsize, min(width, LONGEST_PREFETCH // grad.itemsize)
-    for part in prange(parts):
-        first_rate, second_rate, eps, step_size, sign = constants
-        weight, first, second = (
-            pointer(weight_at, grad),
-            pointer(first_at, grad),
-            pointer(second_at, grad),
-        )
-        start, stop = share(count, part, parts)
-        for i in range(start, stop):
-            later, at = load(rows, min(i + AHEAD, stop - 1)) * width, load(rows, i) * width
-            for k in range(later, later + fetched, line):
-                prefetch(weight, k)
-                prefetch(first, k)
-                prefetch(second, k)
-            for k in range(width):
-                g, m, v = (
-                    sign * load(grad, i * width + k),
-                    load(first, at + k),
-                    load(second, at + k),
-                )
-                m, v = m + (g - m) * first_rate, v + (g * g - v) * second_rate
-                store(first, at + k, m)
-                store(second, at + k, v)
-                store(weight, at + k, load(weight, at + k) - step_size * (m / (np.sqrt(v) + eps)))
+    first_rate, second_rate, eps, step_size, sign = constants
+    weight, first, second = (
+        pointer(weight_at, grad),
+        pointer(first_at, grad),
+        pointer(second_at, grad),
+    )
+    start, stop = share(count, part, parts)
+    for i in range(start, stop):
+        later, at = load(rows, min(i + AHEAD, stop - 1)) * width, load(rows, i) * width
+        for k in range(later, later + fetched, line):
+            prefetch(weight, k)
+            prefetch(first, k)
+            prefetch(second, k)
+        for k in range(width):
+            g, m, v = (
+                sign * load(grad, i * width + k),
+                load(first, at + k),
+                load(second, at + k),
+            )
+            m, v = m + (g - m) * first_rate, v + (g * g - v) * second_rate
+            store(first, at + k, m)
+            store(second, at + k, v)
+            store(weight, at + k, load(weight, at + k) - step_size * (m / (np.sqrt(v) + eps)))

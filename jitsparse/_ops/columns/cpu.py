@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import int64, prange
+from numba import int64
 from torch import Tensor
 
 from jitsparse._ops import structure
@@ -17,7 +17,7 @@ from jitsparse._ops.rows.cpu import entries_of, launch, stream_run
 from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, WIDTH, Stack
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share, share_rows
+from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share, share_rows
 from jitsparse._runtime.interop import DTYPES, SIGNED, as_words, index_dtype, to_numpy, to_torch
 from jitsparse._runtime.simd import (
     bit_count,
@@ -157,148 +157,150 @@ def _filter_row(
     return at
 
 
-@kernel
+@parallel
 def _filter(
-    parts: int, indptr: In, indices: In, values: In, is_chosen: In, first: In, following: In,
-    places: Out, kept: Out, starts: Out, stops: Out, lengths: Out, fault: Out,
+    part: int, parts: int, indptr: In, indices: In, values: In, is_chosen: In, first: In,
+    following: In, places: Out, kept: Out, starts: Out, stops: Out, lengths: Out, fault: Out,
 ) -> None:  # fmt: skip
     """Keep the chosen entries with their first places. Note each row's bounds and length."""
-    for part in prange(parts):
-        first_row, last_row = share_rows(indptr, part, parts)
-        at, later = int64(indptr[first_row] - indptr[0]), (indices[AHEAD:], values[AHEAD:])
-        for row in range(first_row, last_row):
-            start, stop, begin = load(indptr, row), load(indptr, row + 1), at
-            if not is_canonical_row(indices, start, stop, len(first)):
-                fault[0] = True
-                continue
-            at = _filter_row(
-                indices, values, start, stop, is_chosen, first, places, kept, at, later
-            )
-            repeats = 0
-            for i in range(begin, at if len(following) else begin):
-                place = load(following, load(places, i))
-                while place >= 0:
-                    repeats, place = repeats + 1, load(following, place)
-            starts[row], stops[row], lengths[row] = begin, at, at - begin + repeats
+    first_row, last_row = share_rows(indptr, part, parts)
+    at, later = int64(indptr[first_row] - indptr[0]), (indices[AHEAD:], values[AHEAD:])
+    for row in range(first_row, last_row):
+        start, stop, begin = load(indptr, row), load(indptr, row + 1), at
+        if not is_canonical_row(indices, start, stop, len(first)):
+            fault[0] = True
+            continue
+        at = _filter_row(indices, values, start, stop, is_chosen, first, places, kept, at, later)
+        repeats = 0
+        for i in range(begin, at if len(following) else begin):
+            place = load(following, load(places, i))
+            while place >= 0:
+                repeats, place = repeats + 1, load(following, place)
+        starts[row], stops[row], lengths[row] = begin, at, at - begin + repeats
 
 
-@kernel
+@parallel
 def _filter_spans(
-    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
-    shifts: In, is_chosen: In, first: In, places: Out, kept: Out, starts: In, stops: Out,
+    part: int, parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In,
+    fault: Out, shifts: In, is_chosen: In, first: In, places: Out, kept: Out, starts: In,
+    stops: Out,
 ) -> None:  # fmt: skip
     """Keep the chosen entries of rows of a stack, each row from its start on."""
-    for part in prange(parts):
-        types = index_type, value_type
-        first_row, last_row = share_rows(spans[:, OFFSET], part, parts)
-        for i in range(first_row, last_row):
-            member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
-            if members[member, KIND] != kind:
-                continue
-            indices, values = entries_of(members, spans, i, types)
-            if is_canonical_row(indices, 0, length, members[member, WIDTH]):
-                own, own_first = is_chosen[shifts[member] :], first[shifts[member] :]
-                later = entries_of(members, spans, min(i + 1, last_row - 1), types)
-                stops[i] = _filter_row(
-                    indices, values, 0, length, own, own_first, places, kept, starts[i], later
-                )
-            else:
-                fault[0] = member
+    types = index_type, value_type
+    first_row, last_row = share_rows(spans[:, OFFSET], part, parts)
+    for i in range(first_row, last_row):
+        member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
+        if members[member, KIND] != kind:
+            continue
+        indices, values = entries_of(members, spans, i, types)
+        if is_canonical_row(indices, 0, length, members[member, WIDTH]):
+            own, own_first = is_chosen[shifts[member] :], first[shifts[member] :]
+            later = entries_of(members, spans, min(i + 1, last_row - 1), types)
+            stops[i] = _filter_row(
+                indices, values, 0, length, own, own_first, places, kept, starts[i], later
+            )
+        else:
+            fault[0] = member
 
 
-@kernel
+@parallel
 def _densify_spans(
-    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
-    shifts: In, is_chosen: In, first: In, keeps_most: bool, streams: bool, out: Out,
+    part: int, parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In,
+    fault: Out, shifts: In, is_chosen: In, first: In, keeps_most: bool, streams: bool, out: Out,
 ) -> None:  # fmt: skip
     """Write the chosen entries of rows of a stack as dense rows, past the cache if it `streams`."""
     count, width = out.shape
-    for part in prange(parts):
-        types, row = (index_type, value_type), np.empty(width, out.dtype)
-        places, kept = np.empty(width, first.dtype), np.empty(width, out.dtype)
-        first_row, last_row = share(count, part, parts)
-        for i in range(first_row, last_row):
-            member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
-            if members[member, KIND] != kind:
-                continue
-            indices, values = entries_of(members, spans, i, types)
-            later = entries_of(members, spans, min(i + 1, last_row - 1), types)
-            target, own = row if streams else out[i], first[shifts[member] :]
-            for column in range(width):
-                store(target, column, 0)
-            if not is_canonical_row(indices, 0, length, members[member, WIDTH]):
-                fault[0] = member
-            elif keeps_most:
-                for entry in range(length):
-                    if not entry % 16:
-                        prefetch(later[0], entry), prefetch(later[1], entry)
-                    place = load(own, load(indices, entry))
-                    if place >= 0:
-                        move(values, entry, target, place, 1)
-            else:
-                chosen = is_chosen[shifts[member] :]
-                size = _filter_row(indices, values, 0, length, chosen, own, places, kept, 0, later)
-                for k in range(size):
-                    move(kept, k, target, load(places, k), 1)
-            if streams:
-                stream_run(row, 1, out, i * width, width, row)
-        fence()
+    types, row = (index_type, value_type), np.empty(width, out.dtype)
+    places, kept = np.empty(width, first.dtype), np.empty(width, out.dtype)
+    first_row, last_row = share(count, part, parts)
+    for i in range(first_row, last_row):
+        member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
+        if members[member, KIND] != kind:
+            continue
+        indices, values = entries_of(members, spans, i, types)
+        later = entries_of(members, spans, min(i + 1, last_row - 1), types)
+        target, own = row if streams else out[i], first[shifts[member] :]
+        for column in range(width):
+            store(target, column, 0)
+        if not is_canonical_row(indices, 0, length, members[member, WIDTH]):
+            fault[0] = member
+        elif keeps_most:
+            for entry in range(length):
+                if not entry % 16:
+                    prefetch(later[0], entry), prefetch(later[1], entry)
+                place = load(own, load(indices, entry))
+                if place >= 0:
+                    move(values, entry, target, place, 1)
+        else:
+            chosen = is_chosen[shifts[member] :]
+            size = _filter_row(indices, values, 0, length, chosen, own, places, kept, 0, later)
+            for k in range(size):
+                move(kept, k, target, load(places, k), 1)
+        if streams:
+            stream_run(row, 1, out, i * width, width, row)
+    fence()
 
 
-@kernel
+@parallel
 def _pack(
-    parts: int, places: In, kept: In, starts: In, stops: In, offsets: In, indices: Out, values: Out
+    part: int,
+    parts: int,
+    places: In,
+    kept: In,
+    starts: In,
+    stops: In,
+    offsets: In,
+    indices: Out,
+    values: Out,
 ) -> None:
-    for part in prange(parts):
-        first, last = share_rows(offsets, part, parts)
-        for row in range(first, last):
-            start, shift = starts[row], offsets[row] - starts[row]
-            for i in range(start, stops[row]):
-                move(places, i, indices, i + shift, 1)
-                move(kept, i, values, i + shift, 1)
+    first, last = share_rows(offsets, part, parts)
+    for row in range(first, last):
+        start, shift = starts[row], offsets[row] - starts[row]
+        for i in range(start, stops[row]):
+            move(places, i, indices, i + shift, 1)
+            move(kept, i, values, i + shift, 1)
 
 
-@kernel
+@parallel
 def _pack_sorted(
-    parts: int, places: In, kept: In, starts: In, stops: In, offsets: In, indices: Out, values: Out,
-    following: In, width: int,
+    part: int, parts: int, places: In, kept: In, starts: In, stops: In, offsets: In, indices: Out,
+    values: Out, following: In, width: int,
 ) -> None:  # fmt: skip
     """Sort each row by a bitmap of its places: an entry goes after as many as have lower bits.
 
     Places are flagged in bytes, because setting a bit would wait for the last write to its word. A
     second level flags the words in use, so that a short row of a wide matrix costs little.
     """
-    for part in prange(parts):
-        flags, words = np.zeros(width + 64, np.int8), np.zeros((width >> 6) + 64, np.int8)
-        bits, before = np.empty(len(words), np.int64), np.empty(len(words), np.int64)
-        first, last = share_rows(offsets, part, parts)
-        for row in range(first, last):
-            for i in range(starts[row], stops[row]):
-                place = int64(load(places, i))
-                while place >= 0:
-                    store(flags, place, 1)
-                    store(words, place >> 6, 1)
-                    place = int64(load(following, place)) if len(following) else -1
-            for at in range(offsets[row], offsets[row + 1], 16):
-                prefetch(indices, at), prefetch(values, at)
-            at, top = offsets[row], 0
-            while at < offsets[row + 1]:
-                in_use = _take_word(words, top)
-                while in_use:
-                    word = top << 6 | trailing_zeros(in_use)
-                    in_use &= in_use - 1
-                    store(before, word, at)
-                    store(bits, word, _take_word(flags, word))
-                    at += bit_count(load(bits, word))
-                top += 1
-            for i in range(starts[row], stops[row]):
-                place = int64(load(places, i))
-                while place >= 0:
-                    lower = load(bits, place >> 6) & ~(-1 << (place & 63))
-                    target = load(before, place >> 6) + bit_count(lower)
-                    store(indices, target, place)
-                    move(kept, i, values, target, 1)
-                    place = int64(load(following, place)) if len(following) else -1
+    flags, words = np.zeros(width + 64, np.int8), np.zeros((width >> 6) + 64, np.int8)
+    bits, before = np.empty(len(words), np.int64), np.empty(len(words), np.int64)
+    first, last = share_rows(offsets, part, parts)
+    for row in range(first, last):
+        for i in range(starts[row], stops[row]):
+            place = int64(load(places, i))
+            while place >= 0:
+                store(flags, place, 1)
+                store(words, place >> 6, 1)
+                place = int64(load(following, place)) if len(following) else -1
+        for at in range(offsets[row], offsets[row + 1], 16):
+            prefetch(indices, at), prefetch(values, at)
+        at, top = offsets[row], 0
+        while at < offsets[row + 1]:
+            in_use = _take_word(words, top)
+            while in_use:
+                word = top << 6 | trailing_zeros(in_use)
+                in_use &= in_use - 1
+                store(before, word, at)
+                store(bits, word, _take_word(flags, word))
+                at += bit_count(load(bits, word))
+            top += 1
+        for i in range(starts[row], stops[row]):
+            place = int64(load(places, i))
+            while place >= 0:
+                lower = load(bits, place >> 6) & ~(-1 << (place & 63))
+                target = load(before, place >> 6) + bit_count(lower)
+                store(indices, target, place)
+                move(kept, i, values, target, 1)
+                place = int64(load(following, place)) if len(following) else -1
 
 
 @helper

@@ -8,12 +8,11 @@ import math
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from jitsparse._ops.combinations.space import ADVICE, Space, space_of
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
 from jitsparse._runtime.interop import SIGNED, to_numpy, to_torch
 from jitsparse._runtime.simd import load, move, store
 
@@ -105,29 +104,31 @@ def _find(table: np.ndarray, step: int, slack: int, after: int, indices: np.ndar
         store(indices, j, j * step + slack - room)
 
 
-@kernel
-def _unrank(parts: int, ranks: In, table: In, step: int, slack: int, size: int, out: Out) -> None:
-    for part in prange(parts):
-        start, stop = share(len(ranks), part, parts)
-        for i in range(start, stop):
-            _find(table, step, slack, size - 1 - ranks[i], out[i])
+@parallel
+def _unrank(
+    part: int, parts: int, ranks: In, table: In, step: int, slack: int, size: int, out: Out
+) -> None:
+    start, stop = share(len(ranks), part, parts)
+    for i in range(start, stop):
+        _find(table, step, slack, size - 1 - ranks[i], out[i])
 
 
-@kernel
-def _rank(parts: int, indices: In, table: In, step: int, slack: int, size: int, out: Out) -> None:
+@parallel
+def _rank(
+    part: int, parts: int, indices: In, table: In, step: int, slack: int, size: int, out: Out
+) -> None:
     r = indices.shape[1]
-    for part in prange(parts):
-        start, stop = share(len(indices), part, parts)
-        for i in range(start, stop):
-            rank, least = size - 1, 0
-            for j in range(r):
-                index = indices[i, j]
-                if not least <= index <= j * step + slack:
-                    rank = -1
-                    break
-                rank -= _ways(table, r - j, j * step + slack - index)
-                least = index + step
-            out[i] = rank
+    start, stop = share(len(indices), part, parts)
+    for i in range(start, stop):
+        rank, least = size - 1, 0
+        for j in range(r):
+            index = indices[i, j]
+            if not least <= index <= j * step + slack:
+                rank = -1
+                break
+            rank -= _ways(table, r - j, j * step + slack - index)
+            least = index + step
+        out[i] = rank
 
 
 @helper
@@ -200,19 +201,26 @@ def _write_rows(
             index += step
 
 
-@kernel
+@parallel
 def _write(
-    parts: int, items: In, tails: In, table: In, step: int, slack: int, after: int, out: Out
+    part: int,
+    parts: int,
+    items: In,
+    tails: In,
+    table: In,
+    step: int,
+    slack: int,
+    after: int,
+    out: Out,
 ) -> None:
     """Fill `out[i]` with combinations of `items[i]`, from the one that `after` others follow."""
     outer, count, width = out.shape
-    for part in prange(parts):
-        indices = np.empty(width // items.shape[2], np.int64)
-        prefix = np.empty(width + LANES, items.dtype)
-        at, stop = share(outer * count, part, parts)
-        while at < stop:
-            i, row = at // count, at % count
-            rows = min(count - row, stop - at)
-            _find(table, step, slack, after - row, indices)
-            _write_rows(items[i], tails[i], table, step, slack, indices, prefix, out[i, row], rows)
-            at += rows
+    indices = np.empty(width // items.shape[2], np.int64)
+    prefix = np.empty(width + LANES, items.dtype)
+    at, stop = share(outer * count, part, parts)
+    while at < stop:
+        i, row = at // count, at % count
+        rows = min(count - row, stop - at)
+        _find(table, step, slack, after - row, indices)
+        _write_rows(items[i], tails[i], table, step, slack, indices, prefix, out[i, row], rows)
+        at += rows

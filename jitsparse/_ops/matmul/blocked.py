@@ -10,14 +10,13 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from numba import int64, prange
 from torch import Tensor
 
 from jitsparse._ops import structure
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.matmul.tiles import TILE_BYTES, gather_block, scatter_block
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parts_for, share
+from jitsparse._runtime.cpu import In, Out, helper, locate, parallel, parts_for, share
 from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.simd import load, move, prefetch, store
 
@@ -120,40 +119,35 @@ def _look_ahead(indices: np.ndarray, values: np.ndarray, cursors: np.ndarray, i:
         prefetch(values, later + k)
 
 
-@kernel
+@parallel
 def _gather(
-    parts: int, team: int, indptr: In, indices: In, values: In, scratch: Out, stuck: Out,
-    by_column: bool, wide: In, out: Out,
+    part: int, parts: int, team: int, indptr: In, indices: In, values: In, scratch: Out,
+    stuck: Out, by_column: bool, wide: In, out: Out,
 ) -> None:  # fmt: skip
     """Compute `A @ wide`. The members of a team share the rows."""
     (n_rows, width), panel = out.shape, scratch.shape[2]
     n_columns = wide.size // width
-    for part in prange(parts):
-        block, sums = scratch[part, :BLOCK_ROWS], scratch[part, BLOCK_ROWS:]
-        steps = (1, n_columns) if by_column else (width, 1)
-        _clear(block)
-        for piece in range(int64(part), team * -(-width // panel), parts):
-            left, (top, bottom) = piece // team * panel, share(n_rows, piece % team, team)
-            size = min(panel, width - left)
-            for first in range(top, bottom, len(sums)):
-                cursors = indptr[first : min(first + len(sums), bottom)].copy()
-                _clear(sums)
-                for base in range(0, n_columns, BLOCK_ROWS):
-                    count, at = min(BLOCK_ROWS, n_columns - base), base * steps[0] + left * steps[1]
-                    _copy(wide, at, steps, block, 0, (panel, 1), count, size)
-                    for i in range(len(cursors)):
-                        _look_ahead(indices, values, cursors, i)
-                        start, stop = load(cursors, i), load(indptr, first + i + 1)
-                        end = gather_block(
-                            indices, values, start, stop, block, base, count, sums, i
-                        )
-                        store(cursors, i, end)
+    block, sums = scratch[part, :BLOCK_ROWS], scratch[part, BLOCK_ROWS:]
+    steps = (1, n_columns) if by_column else (width, 1)
+    _clear(block)
+    for piece in range(part, team * -(-width // panel), parts):
+        left, (top, bottom) = piece // team * panel, share(n_rows, piece % team, team)
+        size = min(panel, width - left)
+        for first in range(top, bottom, len(sums)):
+            cursors = indptr[first : min(first + len(sums), bottom)].copy()
+            _clear(sums)
+            for base in range(0, n_columns, BLOCK_ROWS):
+                count, at = min(BLOCK_ROWS, n_columns - base), base * steps[0] + left * steps[1]
+                _copy(wide, at, steps, block, 0, (panel, 1), count, size)
                 for i in range(len(cursors)):
-                    if cursors[i] != indptr[first + i + 1]:
-                        stuck[0] = True
-                _copy(
-                    sums, 0, (panel, 1), out, first * width + left, (width, 1), len(cursors), size
-                )
+                    _look_ahead(indices, values, cursors, i)
+                    start, stop = load(cursors, i), load(indptr, first + i + 1)
+                    end = gather_block(indices, values, start, stop, block, base, count, sums, i)
+                    store(cursors, i, end)
+            for i in range(len(cursors)):
+                if cursors[i] != indptr[first + i + 1]:
+                    stuck[0] = True
+            _copy(sums, 0, (panel, 1), out, first * width + left, (width, 1), len(cursors), size)
 
 
 @helper
@@ -171,35 +165,34 @@ def _search(indptr: np.ndarray, indices: np.ndarray, column: int, n_columns: int
     return found
 
 
-@kernel
+@parallel
 def _scatter(
-    parts: int, team: int, indptr: In, indices: In, values: In, scratch: Out, stuck: Out,
-    by_column: bool, narrow: In, out: Out,
+    part: int, parts: int, team: int, indptr: In, indices: In, values: In, scratch: Out,
+    stuck: Out, by_column: bool, narrow: In, out: Out,
 ) -> None:  # fmt: skip
     """Compute `A.T @ narrow`. The members of a team share the blocks, so none needs a copy."""
     (n_rows, width), panel = narrow.shape, scratch.shape[2]
     n_columns = out.size // width
-    for part in prange(parts):
-        block, packed = scratch[part, :BLOCK_ROWS], scratch[part, BLOCK_ROWS:]
-        steps = (1, n_columns) if by_column else (width, 1)
-        _clear(packed)
-        for piece in range(int64(part), team * -(-width // panel), parts):
-            left, (low, high) = piece // team * panel, share(n_columns, piece % team, team)
-            size = min(panel, width - left)
-            _copy(narrow, left, (width, 1), packed, 0, (panel, 1), n_rows, size)
-            cursors, ends = (
-                _search(indptr, indices, low, n_columns),
-                _search(indptr, indices, high, n_columns),
-            )
-            for base in range(low, high, BLOCK_ROWS):
-                count, at = min(BLOCK_ROWS, high - base), base * steps[0] + left * steps[1]
-                _clear(block)
-                for i in range(n_rows):
-                    _look_ahead(indices, values, cursors, i)
-                    start, stop = load(cursors, i), load(ends, i)
-                    end = scatter_block(indices, values, start, stop, block, base, count, packed, i)
-                    store(cursors, i, end)
-                _copy(block, 0, (panel, 1), out, at, steps, count, size)
+    block, packed = scratch[part, :BLOCK_ROWS], scratch[part, BLOCK_ROWS:]
+    steps = (1, n_columns) if by_column else (width, 1)
+    _clear(packed)
+    for piece in range(part, team * -(-width // panel), parts):
+        left, (low, high) = piece // team * panel, share(n_columns, piece % team, team)
+        size = min(panel, width - left)
+        _copy(narrow, left, (width, 1), packed, 0, (panel, 1), n_rows, size)
+        cursors, ends = (
+            _search(indptr, indices, low, n_columns),
+            _search(indptr, indices, high, n_columns),
+        )
+        for base in range(low, high, BLOCK_ROWS):
+            count, at = min(BLOCK_ROWS, high - base), base * steps[0] + left * steps[1]
+            _clear(block)
             for i in range(n_rows):
-                if cursors[i] != ends[i]:
-                    stuck[0] = True
+                _look_ahead(indices, values, cursors, i)
+                start, stop = load(cursors, i), load(ends, i)
+                end = scatter_block(indices, values, start, stop, block, base, count, packed, i)
+                store(cursors, i, end)
+            _copy(block, 0, (panel, 1), out, at, steps, count, size)
+        for i in range(n_rows):
+            if cursors[i] != ends[i]:
+                stuck[0] = True

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numba
 import numpy as np
 import torch
-from numba import int64, prange
 from torch import Tensor
 
 from jitsparse._ops import structure
@@ -15,7 +14,7 @@ from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.matmul.tiles import AHEAD, TILE_BYTES, gather_tile, scatter_tile
 from jitsparse._ops.unique import unique
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parts_for, share
+from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parallel, parts_for, share
 from jitsparse._runtime.interop import DTYPES, to_numpy, to_torch
 from jitsparse._runtime.simd import load, move, prefetch, store
 
@@ -36,6 +35,7 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     ends = np.zeros((2 * parts, width), DTYPES[_summed_in(dense)])
     end_rows = np.empty(2 * parts, np.int64)
     _run(_product, parts, pattern, _contiguous(values), _contiguous(dense), ends, end_rows, out)
+    _add_ends(ends, end_rows, out)
     return to_torch(out)
 
 
@@ -156,28 +156,31 @@ def _multiply(
     return True
 
 
-@kernel
+@parallel
 def _product(
-    parts: int, indptr: In, indices: In, fault: Out, values: In, dense: In,
-    ends: Out, end_rows: Out, out: Out,
+    part: int, parts: int, indptr: In, indices: In, fault: Out, values: In, dense: In, ends: Out,
+    end_rows: Out, out: Out,
 ) -> None:  # fmt: skip
     """Give each part as many entries. Its first and last rows may be shared, and go to `ends`."""
+    n_rows = len(out)
+    entries, end = share(len(indices), part, parts), 2 * part
+    first = locate(indptr, entries[0]) if part else 0
+    last = locate(indptr, entries[1])
+    end_rows[end], end_rows[end + 1] = first, last
+    head, tail = (first, min(first + 1, n_rows)), (max(last, first + 1), min(last + 1, n_rows))
+    if not (
+        _multiply(indptr, indices, values, dense, head, entries, ends, end)
+        and _multiply(indptr, indices, values, dense, (first + 1, last), entries, out, first + 1)
+        and _multiply(indptr, indices, values, dense, tail, entries, ends, end + 1)
+    ):
+        fault[0] = True
+
+
+@kernel
+def _add_ends(ends: Out, end_rows: In, out: Out) -> None:
+    """Write the rows that parts have shared."""
     n_rows, width = out.shape
-    for part in prange(parts):
-        entries, end = share(len(indices), part, parts), 2 * int64(part)
-        first = locate(indptr, entries[0]) if part else 0
-        last = locate(indptr, entries[1])
-        end_rows[end], end_rows[end + 1] = first, last
-        head, tail = (first, min(first + 1, n_rows)), (max(last, first + 1), min(last + 1, n_rows))
-        if not (
-            _multiply(indptr, indices, values, dense, head, entries, ends, end)
-            and _multiply(
-                indptr, indices, values, dense, (first + 1, last), entries, out, first + 1
-            )
-            and _multiply(indptr, indices, values, dense, tail, entries, ends, end + 1)
-        ):
-            fault[0] = True
-    for piece in range(2 * parts):
+    for piece in range(len(ends)):
         if end_rows[piece] < n_rows:
             for k in range(width):
                 if piece and end_rows[piece] == end_rows[piece - 1]:
@@ -209,19 +212,26 @@ def _scatter_entries(
     return True
 
 
-@kernel
+@parallel
 def _scatter(
-    parts: int, indptr: In, indices: In, fault: Out, values: In, dense: In, copies: Out, out: Out
+    part: int,
+    parts: int,
+    indptr: In,
+    indices: In,
+    fault: Out,
+    values: In,
+    dense: In,
+    copies: Out,
+    out: Out,
 ) -> None:
     """Sum the first team's entries into `out`, and each other team's into one of `copies`."""
     teams = len(copies) + 1
-    for part in prange(parts):
-        member, team = divmod(int64(part), teams)
-        target = copies[team - 1] if team else out
-        entries = share(len(indices), team, teams)
-        strip = share(out.shape[1], member, parts // teams)
-        if not _scatter_entries(indptr, indices, values, dense, entries, strip, target):
-            fault[0] = True
+    member, team = divmod(part, teams)
+    target = copies[team - 1] if team else out
+    entries = share(len(indices), team, teams)
+    strip = share(out.shape[1], member, parts // teams)
+    if not _scatter_entries(indptr, indices, values, dense, entries, strip, target):
+        fault[0] = True
 
 
 @numba.njit(fastmath={"reassoc", "contract"}, no_cpython_wrapper=True)
@@ -231,22 +241,29 @@ def _dot(left: np.ndarray, i: int, right: np.ndarray, j: int, width: int, total:
     return total
 
 
-@kernel
+@parallel
 def _sample(
-    parts: int, indptr: In, indices: In, fault: Out, left: In, right: In, zero: In, out: Out
+    part: int,
+    parts: int,
+    indptr: In,
+    indices: In,
+    fault: Out,
+    left: In,
+    right: In,
+    zero: In,
+    out: Out,
 ) -> None:
     (n_columns, width), line = right.shape, memory.LINE // right.itemsize
-    for part in prange(parts):
-        start, stop = share(len(indices), part, parts)
-        row = locate(indptr, start)
-        for entry in range(start, stop):
-            while load(indptr, row + 1) <= entry:
-                row += 1
-            later = load(indices, min(entry + AHEAD, stop - 1)) * width
-            for k in range(0, min(width + line - 1, 4 * line), line):
-                prefetch(right, later + k)
-            column = load(indices, entry)
-            if 0 <= column < n_columns:
-                store(out, entry, _dot(left, row * width, right, column * width, width, zero[0]))
-            else:
-                fault[0] = True
+    start, stop = share(len(indices), part, parts)
+    row = locate(indptr, start)
+    for entry in range(start, stop):
+        while load(indptr, row + 1) <= entry:
+            row += 1
+        later = load(indices, min(entry + AHEAD, stop - 1)) * width
+        for k in range(0, min(width + line - 1, 4 * line), line):
+            prefetch(right, later + k)
+        column = load(indices, entry)
+        if 0 <= column < n_columns:
+            store(out, entry, _dot(left, row * width, right, column * width, width, zero[0]))
+        else:
+            fault[0] = True

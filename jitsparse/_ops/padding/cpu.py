@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from numba import int64, prange
+from numba import int64
 from torch import Tensor
 
 from jitsparse._ops import structure
@@ -10,7 +10,7 @@ from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._ops.unique.keys import CODES, Code, digit, encode
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
 from jitsparse._runtime.interop import as_words, to_numpy, to_torch
 from jitsparse._runtime.simd import bit_length, load, move, store, trailing_zeros
 
@@ -51,47 +51,45 @@ def _finish_row(
         store(out, i, 0)
 
 
-@kernel
+@parallel
 def _pad(
-    parts: int, indptr: In, indices: In, values: In, n_columns: int,
-    columns: Out, mask: Out, out: Out, fault: Out,
+    part: int, parts: int, indptr: In, indices: In, values: In, n_columns: int, columns: Out,
+    mask: Out, out: Out, fault: Out,
 ) -> None:  # fmt: skip
     n_rows, length = columns.shape
-    for part in prange(parts):
-        first, last = share(n_rows, part, parts)
-        for row in range(first, last):
-            start, used = indptr[row], min(indptr[row + 1] - indptr[row], length)
-            if not is_canonical_row(indices, start, start + used, n_columns):
-                fault[0] = True
-            for i in range(used):
-                move(indices, start + i, columns, row * length + i, 1)
-            for i in range(used):
-                move(values, start + i, out, row * length + i, 1)
-            _finish_row(columns, mask, out, row, used)
+    first, last = share(n_rows, part, parts)
+    for row in range(first, last):
+        start, used = indptr[row], min(indptr[row + 1] - indptr[row], length)
+        if not is_canonical_row(indices, start, start + used, n_columns):
+            fault[0] = True
+        for i in range(used):
+            move(indices, start + i, columns, row * length + i, 1)
+        for i in range(used):
+            move(values, start + i, out, row * length + i, 1)
+        _finish_row(columns, mask, out, row, used)
 
 
-@kernel
+@parallel
 def _pad_sorted(
-    parts: int, indptr: In, indices: In, values: In, n_columns: int, keys: In, code: Code,
-    longest: int, columns: Out, mask: Out, out: Out, fault: Out,
+    part: int, parts: int, indptr: In, indices: In, values: In, n_columns: int, keys: In,
+    code: Code, longest: int, columns: Out, mask: Out, out: Out, fault: Out,
 ) -> None:  # fmt: skip
     n_rows, length = columns.shape
-    for part in prange(parts):
-        encoded, items = np.empty(longest, np.int64), np.empty(2 * longest, np.int64)
-        counts = np.empty(1 << WIDEST_DIGIT, np.uint32)
-        first, last = share(n_rows, part, parts)
-        for row in range(first, last):
-            start, size = indptr[row], int64(indptr[row + 1] - indptr[row])
-            if not is_canonical_row(indices, start, start + size, n_columns):
-                fault[0] = True
-            for i in range(size):
-                store(encoded, i, encode(load(keys, start + i), code))
-            at, used = _sort_descending(encoded, size, items, counts), min(size, length)
-            for i in range(used):
-                entry = start + (load(items, at + i) & POSITION)
-                move(indices, entry, columns, row * length + i, 1)
-                move(values, entry, out, row * length + i, 1)
-            _finish_row(columns, mask, out, row, used)
+    encoded, items = np.empty(longest, np.int64), np.empty(2 * longest, np.int64)
+    counts = np.empty(1 << WIDEST_DIGIT, np.uint32)
+    first, last = share(n_rows, part, parts)
+    for row in range(first, last):
+        start, size = indptr[row], int64(indptr[row + 1] - indptr[row])
+        if not is_canonical_row(indices, start, start + size, n_columns):
+            fault[0] = True
+        for i in range(size):
+            store(encoded, i, encode(load(keys, start + i), code))
+        at, used = _sort_descending(encoded, size, items, counts), min(size, length)
+        for i in range(used):
+            entry = start + (load(items, at + i) & POSITION)
+            move(indices, entry, columns, row * length + i, 1)
+            move(values, entry, out, row * length + i, 1)
+        _finish_row(columns, mask, out, row, used)
 
 
 @helper

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import int64, prange
+from numba import int64
 
 from jitsparse._ops.rows.stack import INDICES, KIND, MEMBER, OFFSET, START, VALUES, WIDTH, Stack
 from jitsparse._ops.structure import is_canonical_row
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share, share_rows
+from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, parts_for, share, share_rows
 from jitsparse._runtime.interop import DTYPES
 from jitsparse._runtime.memory import Block, writable
 from jitsparse._runtime.simd import (
@@ -133,39 +133,38 @@ def _places(spans: np.ndarray, i: int, size: int, coordinates: bool) -> tuple[in
     return number, _offset(spans, first) + offset, _offset(spans, last) + offset
 
 
-@kernel
+@parallel
 def _copy_rows(
-    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
-    size: int, out_indices: Out, out_values: Out,
+    part: int, parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In,
+    fault: Out, size: int, out_indices: Out, out_values: Out,
 ) -> None:  # fmt: skip
     coordinates = len(out_indices) > len(out_values)
-    for part in prange(parts):
-        types = index_type, value_type
-        first, last = share_rows(spans[:, OFFSET], part, parts)
-        for i in range(first, last):
-            near_indices, near_values = _look_ahead(members, spans, i, types)
-            if _member(members, spans, i, KIND) != kind:
-                continue
-            indices, values = entries_of(members, spans, i, types)
-            number, rows, columns = _places(spans, i, size, coordinates)
-            offset = _offset(spans, i)
-            length = _offset(spans, i + 1) - offset
-            if length < LANES:
-                for k in range(length):
-                    fill(out_indices, rows + k, number, 1)
-                    move(indices, k, out_indices, columns + k, 1)
-                    move(values, k, out_values, offset + k, 1)
-            else:
-                for step in range(0, length, LANES):
-                    prefetch(near_indices, step + LANES)
-                    prefetch(near_values, step + LANES)
-                    k = min(step, length - LANES)  # the last vector overlaps the one before it
-                    if coordinates:
-                        fill(out_indices, rows + k, number, LANES)
-                    move(indices, k, out_indices, columns + k, LANES)
-                    move(values, k, out_values, offset + k, LANES)
-            if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
-                fault[0] = spans[i, MEMBER]
+    types = index_type, value_type
+    first, last = share_rows(spans[:, OFFSET], part, parts)
+    for i in range(first, last):
+        near_indices, near_values = _look_ahead(members, spans, i, types)
+        if _member(members, spans, i, KIND) != kind:
+            continue
+        indices, values = entries_of(members, spans, i, types)
+        number, rows, columns = _places(spans, i, size, coordinates)
+        offset = _offset(spans, i)
+        length = _offset(spans, i + 1) - offset
+        if length < LANES:
+            for k in range(length):
+                fill(out_indices, rows + k, number, 1)
+                move(indices, k, out_indices, columns + k, 1)
+                move(values, k, out_values, offset + k, 1)
+        else:
+            for step in range(0, length, LANES):
+                prefetch(near_indices, step + LANES)
+                prefetch(near_values, step + LANES)
+                k = min(step, length - LANES)  # the last vector overlaps the one before it
+                if coordinates:
+                    fill(out_indices, rows + k, number, LANES)
+                move(indices, k, out_indices, columns + k, LANES)
+                move(values, k, out_values, offset + k, LANES)
+        if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
+            fault[0] = spans[i, MEMBER]
 
 
 @helper
@@ -187,32 +186,31 @@ def stream_run(
         move(source, step * k, target, offset + k, 1)
 
 
-@kernel
+@parallel
 def _stream_rows(
-    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
-    size: int, out_indices: Out, out_values: Out,
+    part: int, parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In,
+    fault: Out, size: int, out_indices: Out, out_values: Out,
 ) -> None:  # fmt: skip
     """Copy rows with stores that do not first read the memory they replace."""
     coordinates = len(out_indices) > len(out_values)
-    for part in prange(parts):
-        types, numbers = (index_type, value_type), np.empty(STREAM_LANES, np.int64)
-        first, last = share_rows(spans[:, OFFSET], part, parts)
-        for i in range(first, last):
-            next_indices, next_values = entries_of(members, spans, min(i + 1, last - 1), types)
-            if _member(members, spans, i, KIND) != kind:
-                continue
-            indices, values = entries_of(members, spans, i, types)
-            number, rows, columns = _places(spans, i, size, coordinates)
-            offset = _offset(spans, i)
-            length = _offset(spans, i + 1) - offset
-            stream_run(indices, 1, out_indices, columns, length, next_indices)
-            if coordinates:
-                fill(numbers, 0, number, STREAM_LANES)
-                stream_run(numbers, 0, out_indices, rows, length, indices)
-            if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
-                fault[0] = spans[i, MEMBER]
-            stream_run(values, 1, out_values, offset, length, next_values)
-        fence()
+    types, numbers = (index_type, value_type), np.empty(STREAM_LANES, np.int64)
+    first, last = share_rows(spans[:, OFFSET], part, parts)
+    for i in range(first, last):
+        next_indices, next_values = entries_of(members, spans, min(i + 1, last - 1), types)
+        if _member(members, spans, i, KIND) != kind:
+            continue
+        indices, values = entries_of(members, spans, i, types)
+        number, rows, columns = _places(spans, i, size, coordinates)
+        offset = _offset(spans, i)
+        length = _offset(spans, i + 1) - offset
+        stream_run(indices, 1, out_indices, columns, length, next_indices)
+        if coordinates:
+            fill(numbers, 0, number, STREAM_LANES)
+            stream_run(numbers, 0, out_indices, rows, length, indices)
+        if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
+            fault[0] = spans[i, MEMBER]
+        stream_run(values, 1, out_values, offset, length, next_values)
+    fence()
 
 
 @helper
@@ -236,37 +234,35 @@ def _densify_row(
     return True
 
 
-@kernel
+@parallel
 def _densify_rows(
-    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
-    out: Out, clear: bool,
+    part: int, parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In,
+    fault: Out, out: Out, clear: bool,
 ) -> None:  # fmt: skip
     """Write dense rows into `out`, which holds zeros unless `clear`."""
     count, width = out.shape
-    for part in prange(parts):
-        types = index_type, value_type
-        first, last = share(count, part, parts)
-        for i in range(first, last):
-            if _member(members, spans, i, KIND) != kind:
-                continue
-            if not _densify_row(members, spans, i, types, out, i * width, clear * width):
-                fault[0] = spans[i, MEMBER]
+    types = index_type, value_type
+    first, last = share(count, part, parts)
+    for i in range(first, last):
+        if _member(members, spans, i, KIND) != kind:
+            continue
+        if not _densify_row(members, spans, i, types, out, i * width, clear * width):
+            fault[0] = spans[i, MEMBER]
 
 
-@kernel
+@parallel
 def _stream_dense_rows(
-    parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In, fault: Out,
-    out: Out,
+    part: int, parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In,
+    fault: Out, out: Out,
 ) -> None:  # fmt: skip
     """Build each dense row in the cache, and stream it into `out`."""
     count, width = out.shape
-    for part in prange(parts):
-        types, row = (index_type, value_type), np.empty(width, out.dtype)
-        first, last = share(count, part, parts)
-        for i in range(first, last):
-            if _member(members, spans, i, KIND) != kind:
-                continue
-            if not _densify_row(members, spans, i, types, row, 0, width):
-                fault[0] = spans[i, MEMBER]
-            stream_run(row, 1, out, i * width, width, row)
-        fence()
+    types, row = (index_type, value_type), np.empty(width, out.dtype)
+    first, last = share(count, part, parts)
+    for i in range(first, last):
+        if _member(members, spans, i, KIND) != kind:
+            continue
+        if not _densify_row(members, spans, i, types, row, 0, width):
+            fault[0] = spans[i, MEMBER]
+        stream_run(row, 1, out, i * width, width, row)
+    fence()

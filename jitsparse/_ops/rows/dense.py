@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import Addresses
-from jitsparse._runtime.cpu import In, Out, kernel, locate, parts_for, share
+from jitsparse._runtime.cpu import In, Out, kernel, locate, parallel, parts_for, share
 from jitsparse._runtime.interop import DTYPES, SIGNED, lender_of, literal, to_torch
 from jitsparse._runtime.simd import load, move, pointer, prefetch, store
 
@@ -79,19 +78,20 @@ def _members_of(starts: In, rows: In, out: Out) -> None:
         store(out, i, locate(starts, load(rows, i)))
 
 
-@kernel
-def _take(parts: int, starts: In, addresses: In, strides: In, rows: In, out: Out) -> None:
+@parallel
+def _take(
+    part: int, parts: int, starts: In, addresses: In, strides: In, rows: In, out: Out
+) -> None:
     words = len(out) // len(rows)
-    for part in prange(parts):
-        first, last = share(len(rows), part, parts)
-        sources = np.empty(AHEAD, np.int64)
-        for i in range(first, last + AHEAD):
-            if i >= first + AHEAD:
-                source = pointer(load(sources, i & AHEAD - 1), out)
-                for word in range(words):
-                    move(source, word, out, (i - AHEAD) * words + word, 1)
-            if i < last:
-                member = locate(starts, load(rows, i))
-                within = (load(rows, i) - load(starts, member)) * load(strides, member)
-                store(sources, i & AHEAD - 1, load(addresses, member) + within)
-                prefetch(pointer(load(addresses, member) + within, out), 0)
+    first, last = share(len(rows), part, parts)
+    sources = np.empty(AHEAD, np.int64)
+    for i in range(first, last + AHEAD):
+        if i >= first + AHEAD:
+            source = pointer(load(sources, i & AHEAD - 1), out)
+            for word in range(words):
+                move(source, word, out, (i - AHEAD) * words + word, 1)
+        if i < last:
+            member = locate(starts, load(rows, i))
+            within = (load(rows, i) - load(starts, member)) * load(strides, member)
+            store(sources, i & AHEAD - 1, load(addresses, member) + within)
+            prefetch(pointer(load(addresses, member) + within, out), 0)

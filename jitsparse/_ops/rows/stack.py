@@ -9,14 +9,13 @@ from typing import NoReturn
 
 import numpy as np
 import torch
-from numba import prange
 
 from jitsparse._ops import structure
 from jitsparse._ops.rows.dense import few_members
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.addresses import Addresses
 from jitsparse._runtime.backends import CPU
-from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parts_for, share
+from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parallel, parts_for, share
 from jitsparse._runtime.cuda import is_capturing
 from jitsparse._runtime.interop import common_dtype
 from jitsparse._runtime.mapping import file_of
@@ -87,7 +86,8 @@ class Stack:
             self._indptrs.refresh(), self._indices.refresh()
         indptrs = self._indptrs.current(None if among is None else np.array(among, np.int64))
         parts = parts_for(16 * len(rows))
-        if (faulty := _measure(parts, self._members, self._starts, indptrs, rows, spans)) >= 0:
+        _measure(parts, self._members, self._starts, indptrs, rows, spans)
+        if (faulty := _accumulate(spans)) >= 0:
             self.raise_invalid(faulty)
         return spans
 
@@ -121,21 +121,21 @@ def _check_not_capturing(device: torch.device) -> None:
         )
 
 
+@parallel
+def _measure(
+    part: int, parts: int, members: In, starts: In, indptrs: In, rows: In, spans: Out
+) -> None:
+    """Fill `spans`, with each row's length as its offset, or -1 if it or its bounds are faulty."""
+    first, last = share(len(rows), part, parts)
+    for i in range(first, last + AHEAD):
+        if i < last:
+            _find_bounds(members, starts, indptrs, load(rows, i), spans, 3 * i)
+        if i >= first + AHEAD:
+            _read_bounds(members, spans, 3 * (i - AHEAD))
+
+
 @kernel
-def _measure(parts: int, members: In, starts: In, indptrs: In, rows: In, spans: Out) -> int:
-    """Fill `spans`. Return a member in which a row or its bounds are out of range, or -1."""
-    for part in prange(parts):
-        first, last = share(len(rows), part, parts)
-        for i in range(first, last + AHEAD):
-            if i < last:
-                _find_bounds(members, starts, indptrs, load(rows, i), spans, 3 * i)
-            if i >= first + AHEAD:
-                _read_bounds(members, spans, 3 * (i - AHEAD))
-    return _accumulate(spans)
-
-
-@helper
-def _accumulate(spans: np.ndarray) -> int:
+def _accumulate(spans: Out) -> int:
     """Turn lengths into offsets. Return the member of the first faulty row, or -1."""
     offset = 0
     for span in range(0, spans.size - 3, 3):

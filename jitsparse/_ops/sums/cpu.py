@@ -3,13 +3,12 @@
 import numba
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, kernel, parts_for, share, share_rows
+from jitsparse._runtime.cpu import In, Out, parallel, parts_for, share, share_rows
 from jitsparse._runtime.interop import DTYPES, as_words, to_numpy, to_torch
 from jitsparse._runtime.simd import load, store
 
@@ -53,33 +52,30 @@ def _total(values: np.ndarray, start: int, stop: int, total: float) -> float:
     return total
 
 
-@kernel
-def _sum_rows(parts: int, indptr: In, values: In, out: Out) -> None:
-    for part in prange(parts):
-        first, last = share_rows(indptr, part, parts)
-        for row in range(first, last):
-            out[row] = _total(values, load(indptr, row), load(indptr, row + 1), out[row])
+@parallel
+def _sum_rows(part: int, parts: int, indptr: In, values: In, out: Out) -> None:
+    first, last = share_rows(indptr, part, parts)
+    for row in range(first, last):
+        out[row] = _total(values, load(indptr, row), load(indptr, row + 1), out[row])
 
 
-@kernel
-def _sum_columns(parts: int, indices: In, values: In, sums: Out, fault: Out) -> None:
+@parallel
+def _sum_columns(part: int, parts: int, indices: In, values: In, sums: Out, fault: Out) -> None:
     """Add each part of the entries into a row of `sums`."""
-    for part in prange(parts):
-        start, stop = share(len(indices), part, parts)
-        own = sums[part]
-        for entry in range(start, stop):
-            column = load(indices, entry)
-            if 0 <= column < len(own):
-                store(own, column, load(own, column) + load(values, entry))
-            else:
-                fault[0] = True
+    start, stop = share(len(indices), part, parts)
+    own = sums[part]
+    for entry in range(start, stop):
+        column = load(indices, entry)
+        if 0 <= column < len(own):
+            store(own, column, load(own, column) + load(values, entry))
+        else:
+            fault[0] = True
 
 
-@kernel
-def _repeat(parts: int, indptr: In, per_row: In, out: Out) -> None:
-    for part in prange(parts):
-        first, last = share_rows(indptr, part, parts)
-        for row in range(first, last):
-            value = load(per_row, row)
-            for entry in range(load(indptr, row), load(indptr, row + 1)):
-                store(out, entry, value)
+@parallel
+def _repeat(part: int, parts: int, indptr: In, per_row: In, out: Out) -> None:
+    first, last = share_rows(indptr, part, parts)
+    for row in range(first, last):
+        value = load(per_row, row)
+        for entry in range(load(indptr, row), load(indptr, row + 1)):
+            store(out, entry, value)

@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from numba import int64, prange, uint64
+from numba import int64, uint64
 
 from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
 from jitsparse._runtime.interop import SIGNED, index_dtype
 from jitsparse._runtime.simd import load, prefetch, store
 
@@ -59,74 +59,70 @@ def _find_slots(
     return highest < uint64(slots) and not differing & ~(-1 << shift)
 
 
-@kernel
+@parallel
 def _mark(
-    parts: int, bits: In, code: Code, lowest: int, shift: int, slots: int, count: bool,
+    part: int, parts: int, bits: In, code: Code, lowest: int, shift: int, slots: int, count: bool,
     tables: Out, missed: Out,
 ) -> None:  # fmt: skip
     """Mark or count each key's slot, in one table for each part. Stop at a key that has none."""
-    for part in prange(parts):
-        start, stop = share(len(bits), part, parts)
-        table, found = tables[part], np.empty(BLOCK, np.int64)
-        for slot in range(len(table)):
-            store(table, slot, 0)
-        for first in range(start, stop, BLOCK):
-            size = min(BLOCK, stop - first)
-            if not _find_slots(bits, first, size, code, lowest, shift, slots, found):
-                missed[0] = True
-                break
-            for k in range(size):
-                slot = load(found, k)
-                store(table, slot, load(table, slot) + 1 if count else 1)
+    start, stop = share(len(bits), part, parts)
+    table, found = tables[part], np.empty(BLOCK, np.int64)
+    for slot in range(len(table)):
+        store(table, slot, 0)
+    for first in range(start, stop, BLOCK):
+        size = min(BLOCK, stop - first)
+        if not _find_slots(bits, first, size, code, lowest, shift, slots, found):
+            missed[0] = True
+            break
+        for k in range(size):
+            slot = load(found, k)
+            store(table, slot, load(table, slot) + 1 if count else 1)
 
 
-@kernel
-def _merge(parts: int, tables: Out, sizes: Out) -> None:
+@parallel
+def _merge(part: int, parts: int, tables: Out, sizes: Out) -> None:
     """Fold all tables into the first, and count the slots in use in each part of it."""
     slots = tables.shape[1]
-    for part in prange(parts):
-        start, stop = share(slots, part, parts)
-        for other in range(1, len(tables)):
-            for slot in range(start, stop):
-                a, b = load(tables, slot), load(tables, other * slots + slot)
-                store(tables, slot, a | b if tables.itemsize == 1 else a + b)
-        used = 0
+    start, stop = share(slots, part, parts)
+    for other in range(1, len(tables)):
         for slot in range(start, stop):
-            used += load(tables, slot) != 0
-        sizes[part] = used
+            a, b = load(tables, slot), load(tables, other * slots + slot)
+            store(tables, slot, a | b if tables.itemsize == 1 else a + b)
+    used = 0
+    for slot in range(start, stop):
+        used += load(tables, slot) != 0
+    sizes[part] = used
 
 
-@kernel
+@parallel
 def _number(
-    parts: int, table: In, firsts: In, code: Code, lowest: int, shift: int,
-    ranks: Out, values: Out, counts: Out,
+    part: int, parts: int, table: In, firsts: In, code: Code, lowest: int, shift: int, ranks: Out,
+    values: Out, counts: Out,
 ) -> None:  # fmt: skip
     """Number the slots in use, and write their values and counts."""
-    for part in prange(parts):
-        slot, _ = share(len(table), part, parts)
-        rank, last = firsts[part], firsts[part + 1]
-        while rank < last:  # with no branch on the table: the next used slot overwrites a free one
-            key = int64(np.uint64(lowest) + (np.uint64(slot) << np.uint64(shift)))
-            store(ranks, slot, rank)
-            store(values, rank, decode(key, code))
-            if len(counts):
-                store(counts, rank, load(table, slot))
-            rank += load(table, slot) != 0
-            slot += 1
+    slot, _ = share(len(table), part, parts)
+    rank, last = firsts[part], firsts[part + 1]
+    while rank < last:  # with no branch on the table: the next used slot overwrites a free one
+        key = int64(np.uint64(lowest) + (np.uint64(slot) << np.uint64(shift)))
+        store(ranks, slot, rank)
+        store(values, rank, decode(key, code))
+        if len(counts):
+            store(counts, rank, load(table, slot))
+        rank += load(table, slot) != 0
+        slot += 1
 
 
-@kernel
+@parallel
 def look_up(
-    parts: int, bits: In, code: Code, lowest: int, shift: int, ranks: In, inverse: Out
+    part: int, parts: int, bits: In, code: Code, lowest: int, shift: int, ranks: In, inverse: Out
 ) -> None:
     """Write the rank of each key's slot. `inverse` may be `bits` itself."""
-    for part in prange(parts):
-        start, stop = share(len(bits), part, parts)
-        rest = stop - (stop - start) % 8
-        for first in range(start, rest, 8):
-            prefetch(bits, first + AHEAD), prefetch(inverse, first + AHEAD)
-            for k in range(8):
-                slot = digit(encode(load(bits, first + k), code), lowest, shift)
-                store(inverse, first + k, load(ranks, slot))
-        for i in range(rest, stop):
-            store(inverse, i, load(ranks, digit(encode(load(bits, i), code), lowest, shift)))
+    start, stop = share(len(bits), part, parts)
+    rest = stop - (stop - start) % 8
+    for first in range(start, rest, 8):
+        prefetch(bits, first + AHEAD), prefetch(inverse, first + AHEAD)
+        for k in range(8):
+            slot = digit(encode(load(bits, first + k), code), lowest, shift)
+            store(inverse, first + k, load(ranks, slot))
+    for i in range(rest, stop):
+        store(inverse, i, load(ranks, digit(encode(load(bits, i), code), lowest, shift)))

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from jitsparse._ops.unique import bitmap, counting, hashing, ordered, sorting
 from jitsparse._ops.unique.keys import CODES, Code, Found, Wanted, encode
 from jitsparse._ops.unique.sample import take_sample
-from jitsparse._runtime.cpu import In, Out, kernel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, kernel, parallel, parts_for, share
 from jitsparse._runtime.interop import DTYPES, SIGNED, to_numpy, to_torch
 from jitsparse._runtime.simd import load, store
 
@@ -87,17 +86,16 @@ def _grid(parts: int, bits: np.ndarray, code: Code) -> tuple[int, int, int]:
     return min(lows), shift, ((max(highs) - min(lows)) >> shift) + 1
 
 
-@kernel
-def _survey(parts: int, bits: In, code: Code, found: Out) -> None:
+@parallel
+def _survey(part: int, parts: int, bits: In, code: Code, found: Out) -> None:
     """Write each part's lowest key, its highest, and the bits that differ from the first key's."""
-    for part in prange(parts):
-        start, stop = share(len(bits), part, parts)
-        lowest = highest = first = encode(bits[0], code)
-        varying = 0
-        for i in range(start, stop):
-            key = encode(load(bits, i), code)
-            lowest, highest, varying = min(lowest, key), max(highest, key), varying | key ^ first
-        found[0, part], found[1, part], found[2, part] = lowest, highest, varying
+    start, stop = share(len(bits), part, parts)
+    lowest = highest = first = encode(bits[0], code)
+    varying = 0
+    for i in range(start, stop):
+        key = encode(load(bits, i), code)
+        lowest, highest, varying = min(lowest, key), max(highest, key), varying | key ^ first
+    found[0, part], found[1, part], found[2, part] = lowest, highest, varying
 
 
 @kernel

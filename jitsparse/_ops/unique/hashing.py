@@ -9,13 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from numba import int64, prange
 
 from jitsparse._ops.unique.counting import look_up
 from jitsparse._ops.unique.keys import CODES, Found, Wanted, scramble
 from jitsparse._ops.unique.sample import Sample
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
 from jitsparse._runtime.interop import DTYPES, SIGNED, index_dtype
 from jitsparse._runtime.simd import choose, load, matches, prefetch, store, trailing_zeros
 
@@ -99,14 +98,20 @@ def _insert_run(
     return spill
 
 
-@kernel
+@parallel
 def _insert(
-    parts: int, bits: In, buckets: int, slots: Out, tallies: Out, inverse: Out, spills: Out
+    part: int,
+    parts: int,
+    bits: In,
+    buckets: int,
+    slots: Out,
+    tallies: Out,
+    inverse: Out,
+    spills: Out,
 ) -> None:
     """Give each element a slot, noted in `inverse`. Write the bounds of each part's spill."""
     size = (buckets + 1) * WAYS
-    for part in prange(parts):
-        start, stop = share(len(bits), part, parts)
-        table, spill = int64(part) * size, parts * size + start
-        end = _insert_run(bits, start, stop, buckets, table, spill, slots, tallies, inverse)
-        spills[part, 0], spills[part, 1] = spill, end
+    start, stop = share(len(bits), part, parts)
+    table, spill = part * size, parts * size + start
+    end = _insert_run(bits, start, stop, buckets, table, spill, slots, tallies, inverse)
+    spills[part, 0], spills[part, 1] = spill, end

@@ -2,11 +2,10 @@
 
 import numpy as np
 import torch
-from numba import prange
 
 from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, encode
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, kernel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, parallel, parts_for, share
 from jitsparse._runtime.interop import SIGNED
 from jitsparse._runtime.simd import load, store
 
@@ -31,34 +30,32 @@ def unique(bits: np.ndarray, code: Code, wanted: Wanted, direction: int) -> Foun
     return values, inverse, lasts
 
 
-@kernel
-def _count_steps(parts: int, bits: In, code: Code, steps: Out) -> None:
+@parallel
+def _count_steps(part: int, parts: int, bits: In, code: Code, steps: Out) -> None:
     """Count, for each part, the keys that the next one exceeds, and those that exceed the next."""
-    for part in prange(parts):
-        start, stop = share(len(bits) - 1, part, parts)
-        rises = falls = 0
-        for i in range(start, stop):
-            key, following = encode(load(bits, i), code), encode(load(bits, i + 1), code)
-            rises, falls = rises + (key < following), falls + (key > following)
-        steps[0, 1:][part], steps[1, 1:][part] = rises, falls
+    start, stop = share(len(bits) - 1, part, parts)
+    rises = falls = 0
+    for i in range(start, stop):
+        key, following = encode(load(bits, i), code), encode(load(bits, i + 1), code)
+        rises, falls = rises + (key < following), falls + (key > following)
+    steps[0, 1:][part], steps[1, 1:][part] = rises, falls
 
 
-@kernel
+@parallel
 def _number(
-    parts: int, bits: In, code: Code, direction: int, first_ranks: In,
-    values: Out, inverse: Out, lasts: Out,
+    part: int, parts: int, bits: In, code: Code, direction: int, first_ranks: In, values: Out,
+    inverse: Out, lasts: Out,
 ) -> None:  # fmt: skip
     """Write each key's rank, and for each rank its value and last position."""
     n = len(bits)
-    for part in prange(parts):
-        start, stop = share(n - 1, part, parts)
-        rank = first_ranks[part]
-        for i in range(start, stop + (part == parts - 1)):
-            key = encode(load(bits, i), code)
-            if len(inverse):
-                store(inverse, i, rank)
-            if i == n - 1 or key != encode(load(bits, i + 1), code):
-                store(values, rank, decode(key, code))
-                if len(lasts):
-                    store(lasts, rank, i)
-                rank += direction
+    start, stop = share(n - 1, part, parts)
+    rank = first_ranks[part]
+    for i in range(start, stop + (part == parts - 1)):
+        key = encode(load(bits, i), code)
+        if len(inverse):
+            store(inverse, i, rank)
+        if i == n - 1 or key != encode(load(bits, i + 1), code):
+            store(values, rank, decode(key, code))
+            if len(lasts):
+                store(lasts, rank, i)
+            rank += direction

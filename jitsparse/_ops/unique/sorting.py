@@ -6,12 +6,12 @@ place in its bucket again, and the inverse is written in order instead of scatte
 
 import numpy as np
 import torch
-from numba import int64, prange
+from numba import int64
 
 from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
 from jitsparse._ops.unique.radix import rank_run, workspace
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parts_for, share, share_rows
+from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, parts_for, share, share_rows
 from jitsparse._runtime.interop import SIGNED, index_dtype
 from jitsparse._runtime.simd import choose, load, prefetch, store
 
@@ -103,69 +103,84 @@ def _sort_whole(
     return size
 
 
-@kernel
+@parallel
 def _classify(
-    parts: int, bits: In, code: Code, splitters: In, bins: Bins, bucket_of: In,
+    part: int, parts: int, bits: In, code: Code, splitters: In, bins: Bins, bucket_of: In,
     buckets: Out, sizes: Out,
 ) -> None:  # fmt: skip
     """Write each element's bucket, and how many elements each part has for each bucket."""
-    for part in prange(parts):
-        start, stop = share(len(bits), part, parts)
-        mine = sizes[part]
-        for i in range(start, stop):
-            bucket = _bucket(encode(load(bits, i), code), splitters, bins, bucket_of)
-            store(buckets, i, bucket)
-            store(mine, bucket, load(mine, bucket) + 1)
+    start, stop = share(len(bits), part, parts)
+    mine = sizes[part]
+    for i in range(start, stop):
+        bucket = _bucket(encode(load(bits, i), code), splitters, bins, bucket_of)
+        store(buckets, i, bucket)
+        store(mine, bucket, load(mine, bucket) + 1)
 
 
-@kernel
-def _partition(parts: int, bits: In, code: Code, buckets: In, cursors: Out, keys: Out) -> None:
-    for part in prange(parts):
-        start, stop = share(len(bits), part, parts)
-        mine = cursors[part]
-        for i in range(start, stop):
-            key, bucket = encode(load(bits, i), code), load(buckets, i)
-            at = load(mine, bucket)
-            store(mine, bucket, at + 1)
-            prefetch(keys, at + 16)
-            store(keys, at, key)
+@parallel
+def _partition(
+    part: int, parts: int, bits: In, code: Code, buckets: In, cursors: Out, keys: Out
+) -> None:
+    start, stop = share(len(bits), part, parts)
+    mine = cursors[part]
+    for i in range(start, stop):
+        key, bucket = encode(load(bits, i), code), load(buckets, i)
+        at = load(mine, bucket)
+        store(mine, bucket, at + 1)
+        prefetch(keys, at + 16)
+        store(keys, at, key)
 
 
-@kernel
+@parallel
 def _sort_buckets(
-    parts: int, bounds: In, keys: Out, ranks: Out, runs: Out, sizes: Out, spare: Out, integers: Out
+    part: int,
+    parts: int,
+    bounds: In,
+    keys: Out,
+    ranks: Out,
+    runs: Out,
+    sizes: Out,
+    spare: Out,
+    integers: Out,
 ) -> None:
     """Apply `rank_run` to each bucket, and write its number of distinct keys."""
-    for part in prange(parts):
-        first, last = share_rows(bounds, part, parts)
-        for bucket in range(first, last):
-            a, b = bounds[bucket], bounds[bucket + 1]
-            sizes[bucket] = rank_run(keys[a:b], ranks[a:b], runs[a:b], spare[part], integers[part])
+    first, last = share_rows(bounds, part, parts)
+    for bucket in range(first, last):
+        a, b = bounds[bucket], bounds[bucket + 1]
+        sizes[bucket] = rank_run(keys[a:b], ranks[a:b], runs[a:b], spare[part], integers[part])
 
 
-@kernel
+@parallel
 def _collect(
-    parts: int, bounds: In, firsts: In, code: Code, keys: In, runs: In, values: Out, counts: Out
+    part: int,
+    parts: int,
+    bounds: In,
+    firsts: In,
+    code: Code,
+    keys: In,
+    runs: In,
+    values: Out,
+    counts: Out,
 ) -> None:
     """Join the fronts of the buckets."""
-    for part in prange(parts):
-        first, last = share_rows(firsts, part, parts)
-        for bucket in range(first, last):
-            gap = bounds[bucket] - firsts[bucket]
-            for rank in range(firsts[bucket], firsts[bucket + 1]):
-                store(values, rank, decode(load(keys, rank + gap), code))
-                if len(counts):
-                    store(counts, rank, load(runs, rank + gap))
+    first, last = share_rows(firsts, part, parts)
+    for bucket in range(first, last):
+        gap = bounds[bucket] - firsts[bucket]
+        for rank in range(firsts[bucket], firsts[bucket + 1]):
+            store(values, rank, decode(load(keys, rank + gap), code))
+            if len(counts):
+                store(counts, rank, load(runs, rank + gap))
 
 
-@kernel
-def _replay(parts: int, buckets: In, cursors: Out, firsts: In, ranks: In, inverse: Out) -> None:
-    for part in prange(parts):
-        start, stop = share(len(buckets), part, parts)
-        mine = cursors[part]
-        for i in range(start, stop):
-            bucket = load(buckets, i)
-            at = load(mine, bucket)
-            store(mine, bucket, at + 1)
-            prefetch(ranks, at + 16)
-            store(inverse, i, load(firsts, bucket) + load(ranks, at))
+@parallel
+def _replay(
+    part: int, parts: int, buckets: In, cursors: Out, firsts: In, ranks: In, inverse: Out
+) -> None:
+    start, stop = share(len(buckets), part, parts)
+    mine = cursors[part]
+    for i in range(start, stop):
+        bucket = load(buckets, i)
+        at = load(mine, bucket)
+        store(mine, bucket, at + 1)
+        prefetch(ranks, at + 16)
+        store(inverse, i, load(firsts, bucket) + load(ranks, at))
