@@ -12,6 +12,7 @@ from benchmarks.harness import Options
 SUITES = [
     "loading",
     "batches",
+    "matrices",
     "unique",
     "combinations",
     "matmul",

@@ -24,34 +24,30 @@ def generate(n_users=5_000, n_items=3_000, n_tastes=30, length=150_000):
     return np.stack([users, np.where(rng.random(length) < 0.5, liked, items)], 1) * 7_919 + 10**9
 
 
-def interactions(users, items, shape):
-    ones = torch.ones(len(users))
-    pairs = torch.sparse_coo_tensor(
-        torch.stack([users, items]), ones, shape, check_invariants=False
-    )
-    return js.as_csr(pairs)
-
-
 class Recommender(torch.nn.Module):
     """A user is the mean of the items that they chose."""
 
     def __init__(self, n_items):
         super().__init__()
-        self.history = js.SparseEmbeddingBag(n_items, WIDTH)
+        self.history = js.SparseEmbeddingBag(n_items, WIDTH, mode="mean")
         self.items = torch.nn.Parameter(torch.zeros(n_items, WIDTH))
 
     def forward(self, seen):
-        return self.history(seen / seen.sum(1, keepdim=True).clamp(min=1))
+        return self.history(seen)
 
     def loss(self, seen):
         """Hide some of each user's items, and tell them apart from random ones."""
-        hidden = (torch.rand(seen.nnz) < 0.3).float()
-        users, (n_users, n_items) = self(seen.with_values(1 - hidden)), seen.shape
-        rows = torch.arange(n_users).repeat_interleave(NEGATIVES)
-        random = interactions(rows, torch.randint(n_items, rows.shape), seen.shape)
-        positive, negative = (js.sampled_matmul(p, users, self.items) for p in (seen, random))
-        rivals = negative.with_values(negative.values.exp()).sum(1).log()[seen.row_indices()]
-        return (torch.nn.functional.softplus(rivals - positive.values) * hidden).mean()
+        is_hidden = torch.rand(seen.nnz) < 0.3
+        users, hidden = self(seen.filter(~is_hidden)), seen.filter(is_hidden)
+        rows = torch.arange(len(users)).repeat_interleave(NEGATIVES)
+        random = js.CSRMatrix.from_coo(
+            rows, torch.randint(len(self.items), rows.shape), shape=seen.shape
+        )
+        positive, negative = (
+            js.sampled_matmul(own, users, self.items, sparse_grad=True) for own in (hidden, random)
+        )
+        rivals = negative.with_values(negative.values.exp()).sum(1).log()[hidden.row_indices()]
+        return torch.nn.functional.softplus(rivals - positive.values).mean()
 
 
 @torch.no_grad()
@@ -59,23 +55,25 @@ def recall(score, train, test):
     """Return the share of held-out items that rank in their user's top unseen ones."""
     found = 0
     for seen, wanted in js.SparseLoader(js.SparseDataset(train, test), 1024, layout="matrix"):
-        scores = score(seen).masked_fill(seen.to_dense() > 0, -torch.inf)
-        found += wanted.to_dense().gather(1, scores.topk(min(TOP, seen.shape[1])).indices).sum()
+        _, top = js.topk(score(seen), TOP, exclude=seen)
+        users, places = (top >= 0).nonzero().T  # a user may have seen nearly everything
+        found += wanted[users, top[users, places]].sum()
     return found / test.nnz
 
 
 def main(path=None):
     columns = {"delimiter": ",", "skiprows": 1, "usecols": (0, 1)}
-    log = js.unique(np.loadtxt(path, np.int64, **columns) if path else generate(), dim=0)
-    (user_ids, users), (item_ids, items) = (js.unique(ids, return_inverse=True) for ids in log.T)
-    shape = len(user_ids), len(item_ids)
-    print(f"{len(log):,} interactions of {shape[0]:,} users with {shape[1]:,} items")
+    log = np.loadtxt(path, np.int64, **columns) if path else generate()
+    users, items = (js.unique(ids, return_inverse=True)[1] for ids in log.T)
+    chosen = js.CSRMatrix.from_coo(users, items, duplicates="max")
+    n_users, n_items = chosen.shape
+    print(f"{chosen.nnz:,} interactions of {n_users:,} users with {n_items:,} items")
 
     torch.manual_seed(0)
-    held_out = torch.rand(len(log)) < 0.2
-    train, test = (interactions(users[part], items[part], shape) for part in (~held_out, held_out))
-    model = Recommender(shape[1])
-    optimizer = js.SparseAdam(model.parameters(), 0.03)
+    held_out = torch.rand(chosen.nnz) < 0.2
+    train, test = chosen.filter(~held_out), chosen.filter(held_out)
+    model = Recommender(n_items)
+    optimizer = js.SparseAdam(model.parameters(), 0.03, weight_decay=0.1)
     loader = js.SparseLoader(js.SparseDataset(train), 256, shuffle=True, layout="matrix")
     for _ in range(15):
         for (seen,) in loader:
@@ -86,7 +84,7 @@ def main(path=None):
     popularity = train.sum(0)
     rankings = {
         "model": lambda seen: model(seen) @ model.items.T,
-        "popularity": lambda _: popularity,
+        "popularity": lambda seen: popularity.expand(seen.shape),
     }
     for name, score in rankings.items():
         print(f"recall at {TOP}, {name}: {recall(score, train, test):.3f}")

@@ -1,14 +1,14 @@
 """Fast sparse batches, products, unique and combinations for PyTorch."""
 
-from jitsparse import _legacy  # noqa: F401 (old pickles look for what it registers)
+from jitsparse import _legacy, losses  # noqa: F401 (old pickles look for what _legacy registers)
 from jitsparse._config import show_config
-from jitsparse._csr import CSRMatrix, as_csr, matmul, sampled_matmul, select_rows
+from jitsparse._csr import CSRMatrix, as_csr, matmul, sampled_matmul, select_rows, topk
 from jitsparse._data.combinations import CombinationsDataset
 from jitsparse._data.dataset import SparseDataset, concat
 from jitsparse._io import convert, from_anndata, load, save
 from jitsparse._loader.collate import SparseCollate
 from jitsparse._loader.loader import SparseLoader
-from jitsparse._nn import SparseAdam, SparseEmbeddingBag, SparseLinear
+from jitsparse._nn import SparseAdam, SparseEmbeddingBag, SparseLinear, clip_grad_norm_
 from jitsparse._ops.combinations import (
     combinations,
     iter_combinations,
@@ -27,18 +27,21 @@ __all__ = [
     "SparseLinear",
     "SparseLoader",
     "as_csr",
+    "clip_grad_norm_",
     "combinations",
     "concat",
     "convert",
     "from_anndata",
     "iter_combinations",
     "load",
+    "losses",
     "matmul",
     "rank_combinations",
     "sampled_matmul",
     "save",
     "select_rows",
     "show_config",
+    "topk",
     "unique",
     "unrank_combinations",
 ]

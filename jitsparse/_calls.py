@@ -102,16 +102,46 @@ def indexing(device: torch.device, n: int) -> Results:
 @_call
 def reductions(device: torch.device, n: int) -> Results:
     x = _learned(device, n)
-    for result in x.sum(0), x.sum(), x / x.sum(1, keepdim=True):
+    for result in x.sum(0), x.sum(), x / x.sum(1, keepdim=True), x.softmax(1):
         yield from _both_ways(result, x.values)
+    for dim in 0, 1:
+        yield from (*_both_ways(x.var(dim), x.values), *_both_ways(x.amax(dim), x.values))
+        yield x.count_nonzero(dim)
+
+
+@_call
+def entries(device: torch.device, n: int) -> Results:
+    x = _learned(device, n)
+    rows, columns = x.indices.long() // 2, x.row_indices()
+    for result in js.CSRMatrix.from_coo(rows, columns, x.values), x[rows, columns]:
+        yield from _both_ways(result, x.values)
+    for result in x + x[::-1], x.filter(x.values > 4), torch.cat([x, x], 1):  # type: ignore
+        yield from _both_ways(result, x.values)
+    yield from (x > 4, x.sample(5).indptr)  # back ends draw different entries
 
 
 @_call
 def products(device: torch.device, n: int) -> Results:
     x, narrow = _learned(device, n), _numbers(device, n, 16).requires_grad_()
-    yield from _both_ways(x @ narrow, x.values, narrow)
+    for reduce in "sum", "amax":
+        yield from _both_ways(js.matmul(x, narrow, reduce=reduce), x.values, narrow)
     yield from _both_ways(js.matmul(js.select_rows(_matrix(device, n), range(n)), narrow), narrow)
     yield from _both_ways(js.sampled_matmul(x, narrow, narrow), narrow)
+
+
+@_call
+def losses(device: torch.device, n: int) -> Results:
+    target = _matrix(device, n // 4, n)
+    x, theta = ((_numbers(device, *shape) / 9).requires_grad_() for shape in (target.shape, [n]))
+    for name in js.losses.__all__:
+        operands = (x, theta) if name.startswith("negative") else (x,)
+        yield from _both_ways(
+            getattr(js.losses, name)(x, target, *operands[1:], reduction="rows"), *operands
+        )
+    inflated = js.losses.negative_binomial_nll_loss(
+        x, target, theta, zero_logits=x, reduction="rows"
+    )
+    yield from (*_both_ways(inflated, x, theta), *js.topk(x, 9, exclude=target))
 
 
 @_call

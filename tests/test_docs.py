@@ -18,6 +18,8 @@ CODE = {
     for name, path in PAGES.items()
     if (blocks := re.findall(r"(?s)```python\n(.*?)```", path.read_text("utf-8")))
 }
+PUBLIC = {name: getattr(js, name) for name in js.__all__ if name != "losses"}
+PUBLIC |= {f"losses.{name}": getattr(js.losses, name) for name in js.losses.__all__}
 
 
 @pytest.fixture(autouse=True)
@@ -34,20 +36,20 @@ def test_the_code_on_each_page_runs(page):
     assert runpy.run_path("page.py")
 
 
-@pytest.mark.parametrize("name", js.__all__)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_each_docstring_has_examples_that_hold(name):
     if needed := {"load": "sklearn", "from_anndata": "anndata"}.get(name):
         pytest.importorskip(needed)
     names = {"js": js, "np": np, "scipy": scipy, "torch": torch, "Path": Path}
     runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(getattr(js, name), name, globs=names):
+    for test in doctest.DocTestFinder().find(PUBLIC[name], name, globs=names):
         runner.run(test)
     assert (runner.failures, runner.tries > 0) == (0, True)
 
 
-@pytest.mark.parametrize("name", sorted(set(js.__all__) - {"CSRMatrix"}))
+@pytest.mark.parametrize("name", sorted(set(PUBLIC) - {"CSRMatrix"}))
 def test_the_reference_gives_each_signature(name):
-    signature = inspect.signature(getattr(js, name))
+    signature = inspect.signature(PUBLIC[name])
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
     assert f"`{name}{bare}`" in PAGES["api.md"].read_text("utf-8")
 

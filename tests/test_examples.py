@@ -52,6 +52,30 @@ def test_single_cell(tmp_path):
     assert accuracy(printed) == round(agree.mean(), 3) >= 0.83
 
 
+@needs_data
+@pytest.mark.slow
+def test_graphsage_learns_cora():
+    assert accuracy(run("examples/graph.py", DATA / "cora")) >= 0.76
+
+
+@needs_data
+@pytest.mark.slow
+def test_tags_are_learned_from_bibtex():
+    pytest.importorskip("sklearn")
+    printed = run("examples/multi_label.py", DATA / "bibtex.txt")
+    assert float(re.search(r"at 1: ([\d.]+)", printed)[1]) >= 0.48
+
+
+@needs_data
+@pytest.mark.slow
+def test_the_vae_reaches_the_likelihood_of_its_dense_twin():
+    pytest.importorskip("anndata")
+    printed = run("examples/vae.py", DATA / "pbmc_two_batches.h5ad", "--batch=batch", "--epochs=4")
+    ours, theirs = map(float, re.findall(r"log-likelihood (-[\d.]+)", printed))
+    assert -800 < ours == pytest.approx(theirs, rel=0.005)
+    assert printed.count("cells a second") == 2
+
+
 @pytest.mark.slow
 def test_the_recommender_beats_popularity():
     model, popularity = map(float, re.findall(r": ([\d.]+)", run("examples/recommender.py")))

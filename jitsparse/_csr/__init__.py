@@ -3,7 +3,8 @@
 from jitsparse._csr.convert import as_csr, is_sparse
 from jitsparse._csr.lazy import LazyMatrix
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed, packed_state, trusted
-from jitsparse._csr.products import apply_product, matmul, sampled_matmul
+from jitsparse._csr.products import apply_product, canonical_operand, matmul, sampled_matmul
+from jitsparse._csr.ranking import topk
 from jitsparse._csr.selection import select_rows
 
 __all__ = [
@@ -13,10 +14,12 @@ __all__ = [
     "arrays_of",
     "as_csr",
     "borrowed",
+    "canonical_operand",
     "is_sparse",
     "matmul",
     "packed_state",
     "sampled_matmul",
     "select_rows",
+    "topk",
     "trusted",
 ]

@@ -10,20 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed, join_values, trusted
+from jitsparse._csr import building
+from jitsparse._csr.advice import instead_of
+from jitsparse._csr.building import as_index, as_values
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed
 from jitsparse._ops import structure
-from jitsparse._ops.structure import Csr
+from jitsparse._ops.stacking import join_values
 from jitsparse._runtime.backends import check_device
-from jitsparse._runtime.cuda import check_sortable
 from jitsparse._runtime.interop import (
-    HALVES,
     as_signed,
     as_tensor,
     check_dtype,
-    index_dtype,
-    is_read_only,
-    literal,
-    to_numpy,
     uncompiled,
 )
 
@@ -78,6 +75,8 @@ def _is_scipy_like(source: object) -> bool:
 def _canonical(source: Any) -> CSRMatrix:
     if isinstance(source, CSRMatrix):
         return source
+    if isinstance(source, tuple) and len(set(map(np.shape, source))) > 1:
+        raise TypeError(instead_of("as_csr of arrays"))
     if isinstance(source, list | tuple) or hasattr(source, "to_numpy"):
         source = np.asarray(source)
     if not is_sparse(source):
@@ -88,15 +87,15 @@ def _canonical(source: Any) -> CSRMatrix:
     if isinstance(source, Tensor):
         if source.requires_grad and torch.is_grad_enabled():
             warnings.warn(
-                "gradients do not flow back through as_csr. To keep them, convert the detached "
-                "matrix once, and give it its values with with_values",
+                "gradients do not flow back through as_csr. To keep them, build the matrix with "
+                "CSRMatrix.from_coo(rows, columns, values)",
                 stacklevel=4,
             )
         return _from_torch(source.detach(), shape)
     if source.format in ("csr", "csc"):
         return from_compressed(*compressed_arrays(source), shape, source.format)
     if source.format == "coo":
-        return _from_coordinates(source.row, source.col, source.data, shape)
+        return CSRMatrix.from_coo(source.row, source.col, source.data, shape)
     if source.format == "bsr":  # SciPy trusts the block indices
         height, width = source.blocksize
         indptr, indices = as_index(source.indptr, "indptr"), as_index(source.indices, "indices")
@@ -111,11 +110,11 @@ def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
         check_dtype(source.dtype, "the matrix's dtype")
         rows, columns = as_signed(source).nonzero(as_tuple=True)
         values = as_signed(source)[rows, columns].view(source.dtype)
-        return _from_coordinates(rows, columns, values, shape)
+        return CSRMatrix.from_coo(rows, columns, values, shape)
     check_layout(source)
     if source.layout is torch.sparse_coo:
         rows, columns = source._indices()
-        return _from_coordinates(rows, columns, source._values(), shape)
+        return CSRMatrix.from_coo(rows, columns, source._values(), shape)
     format = "csr" if source.layout is torch.sparse_csr else "csc"
     # With `.data`, a write into the values does not count as one into the structure.
     indptr, indices, values = compressed_arrays(source)
@@ -139,84 +138,11 @@ def check_layout(source: Tensor) -> None:
         raise ValueError("a sparse tensor must have no dense dimensions; got a hybrid one")
 
 
-def as_index(array: Any, name: str) -> Tensor:
-    """Return a contiguous vector of int32 or int64."""
-    index = as_tensor(array, name)
-    if index.is_floating_point() or index.is_complex() or index.ndim != 1:
-        raise TypeError(
-            f"{name} must be a vector of integers; got {index.dtype} of shape {tuple(index.shape)}"
-        )
-    return literal(index if index.dtype == torch.int32 else index.long()).contiguous()
-
-
-def as_values(array: Any, *indices: Tensor) -> Tensor:
-    """Return contiguous values of a supported type, one for each element of `indices`."""
-    values = as_tensor(array, "the matrix")
-    check_dtype(values.dtype, "the matrix's dtype")
-    for index in indices:
-        if values.shape != index.shape:
-            raise ValueError(
-                f"the matrix has {len(index)} indices but values of shape {tuple(values.shape)}"
-            )
-    return literal(values).contiguous()
-
-
 def from_compressed(
     indptr: Any, indices: Any, values: Any, shape: tuple[int, int], format: str = "csr"
 ) -> CSRMatrix:
     """Build a matrix from the arrays of a CSR or CSC matrix."""
-    read_only = any(map(is_read_only, (indptr, indices, values)))
-    indptr, indices = as_index(indptr, "indptr"), as_index(indices, "indices")
-    values = as_values(values, indices)
-    major, minor = shape if format == "csr" else shape[::-1]
-    axis = "column" if format == "csr" else "row"
-    if structure.check_compressed(indptr, indices, (major, minor), axis) and format == "csr":
-        return borrowed(Csr(indptr, indices, values, shape[1]), read_only)
-    if values.is_cpu:
-        return _sort_on_cpu(format, values, (to_numpy(indices), to_numpy(indptr)), shape)
-    expanded = structure.expand(indptr, len(indices))
-    rows, columns = (expanded, indices) if format == "csr" else (indices, expanded)
-    return sort_on_gpu(rows, columns, values, shape)
-
-
-def _from_coordinates(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) -> CSRMatrix:
-    rows, columns = as_index(rows, "row indices"), as_index(columns, "column indices")
-    values = as_values(values, rows, columns)
-    structure.check_range(rows, shape[0], "row")
-    structure.check_range(columns, shape[1])
-    if values.is_cpu:
-        return _sort_on_cpu("coo", values, ((to_numpy(rows), to_numpy(columns)),), shape)
-    return sort_on_gpu(rows, columns, values, shape)
-
-
-def _sort_on_cpu(format: str, values: Tensor, index: tuple, shape: tuple[int, int]) -> CSRMatrix:
-    """Let SciPy sort and sum a copy of checked arrays."""
-    import scipy.sparse
-
-    data = to_numpy(values.float() if values.dtype in HALVES else values)
-    view = getattr(scipy.sparse, f"{format}_array")((data, *index), shape=shape)
-    result = view.tocsr(copy=True)
-    result.sum_duplicates()
-    narrow = index_dtype(result.nnz, *shape)
-    indptr, indices = (as_tensor(a, "an index").to(narrow) for a in (result.indptr, result.indices))
-    return trusted(
-        Csr(indptr, indices, as_tensor(result.data, "values").to(values.dtype), shape[1])
-    )
-
-
-def sort_on_gpu(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> CSRMatrix:
-    """Let torch sort and sum checked coordinates, on their device."""
-    check_sortable(values)
-    summable = values.float() if values.dtype in HALVES else as_signed(values)
-    coordinates = torch.stack([rows.long(), columns.long()])
-    summed = torch.sparse_coo_tensor(
-        coordinates, summable, shape, check_invariants=False
-    ).coalesce()
-    rows, columns = summed.indices()
-    narrow = index_dtype(len(rows), *shape)
-    indptr = structure.compress(rows.contiguous(), shape[0])
-    values = summed.values().to(values.dtype, copy=True)
-    return trusted(Csr(indptr.to(narrow), columns.to(narrow).contiguous(), values, shape[1]))
+    return borrowed(*building.from_compressed(indptr, indices, values, shape, format == "csc"))
 
 
 def indicator(indptr: np.ndarray, labels: np.ndarray, width: int | None = None) -> CSRMatrix:

@@ -1,6 +1,5 @@
 """`A[rows, columns]`: turning an index into calls of operators, in code that Dynamo traces."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,15 @@ from torch import Tensor
 
 from jitsparse._ops.columns import take_columns, transpose
 from jitsparse._ops.columns.choice import choice_of
-from jitsparse._ops.rearranging import Arrays, IndexOverflow
+from jitsparse._ops.entries import filter_entries, look_up
+from jitsparse._ops.rearranging import apply
 from jitsparse._ops.rows.operators import take_rows
+from jitsparse._ops.sampling import sample_entries
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import is_scalar, position, positions
 from jitsparse._runtime.backends import CPU
-from jitsparse._runtime.interop import from_numpy
+from jitsparse._runtime.interop import as_operand, from_numpy
+from jitsparse._runtime.operators import is_certain
 
 ALL = slice(None)
 
@@ -25,27 +27,74 @@ def split_key(key: Any) -> tuple[Any, Any]:
     if not 1 <= len(parts) <= 2:
         raise IndexError(f"a matrix takes one or two indices; got {len(parts)}. Use A[[0, 1, 2]]")
     rows, columns = (*parts, ALL)[:2]
-    if not any(isinstance(part, slice) or is_scalar(part) for part in (rows, columns)):
-        raise IndexError(
-            "two index lists would pick single entries; for a submatrix, use A[rows][:, columns]"
-        )
     return rows, columns
+
+
+def picks_elements(rows: Any, columns: Any) -> bool:
+    """Tell whether two indices are both numbers or both lists."""
+    slices = isinstance(rows, slice) or isinstance(columns, slice)
+    return not slices and is_scalar(rows) == is_scalar(columns)
+
+
+def paired(shape: tuple[int, int], rows: Any, columns: Any) -> tuple[Tensor, Tensor]:
+    """Return two indices as vectors of numbers. One of length 1 is repeated to fit the other."""
+    pair = []
+    for index, size, axis in (rows, shape[0], "row"), (columns, shape[1], "column"):
+        if getattr(index, "ndim", 1) > 1:
+            raise IndexError(
+                "A[rows, columns] takes vectors; for a submatrix, write A[rows][:, columns]"
+            )
+        own = as_selection(index, size, axis)
+        if own.dtype is torch.bool and is_certain(own.shape[0] != size):
+            raise IndexError(f"a mask of length {len(own)} does not match {size} {axis}s")
+        pair.append(own.nonzero()[:, 0] if own.dtype is torch.bool else own)
+    first, second = pair
+    first = first.expand_as(second) if is_certain(first.shape[0] == 1) else first
+    return first, second.expand_as(first) if is_certain(second.shape[0] == 1) else second
+
+
+def elements(matrix: Csr, rows: Any, columns: Any) -> Tensor:
+    found = look_up(*matrix, *paired(shape_of(matrix), rows, columns))[0]
+    return found[0] if is_scalar(rows) else found
+
+
+def filtered(matrix: Csr, mask: Any) -> Csr:
+    mask = as_vector(mask, "mask", torch.bool)
+    if mask.dtype is not torch.bool:
+        raise TypeError(f"mask must hold a bool for each entry; got {mask.dtype}")
+    return Csr(*apply(filter_entries, matrix, mask.to(matrix.values.device)), matrix.n_columns)
+
+
+def sampled(matrix: Csr, k: int, rows: Any, generator: torch.Generator | None) -> Csr:
+    index = as_selection(ALL if rows is None else rows, shape_of(matrix)[0], "row")
+    if generator is None:
+        seed = torch.randint(2**62, (), device=CPU)
+    else:
+        seed = torch.randint(2**62, (), generator=generator, device=generator.device)
+    return Csr(*apply(sample_entries, matrix, index, min(k, 2**62), seed), matrix.n_columns)
+
+
+def as_vector(array: Any, name: str, if_empty: torch.dtype) -> Tensor:
+    """Return an array as a tensor, or a list in the type that torch gives it."""
+    if not isinstance(array, (list, tuple, range)):
+        return as_operand(array, name)
+    return torch.tensor(array, dtype=None if len(array) else if_empty, device=CPU)
 
 
 def select(matrix: Csr, rows: Any, columns: Any) -> Csr:
     """Return a copy of some rows and columns."""
-    takes_columns = not _is_all(columns)
-    if not (_is_all(rows) and takes_columns):
-        index = _as_index(rows, shape_of(matrix)[0], "row")
-        matrix = Csr(*_apply(take_rows, matrix, index), matrix.n_columns)
+    takes_columns = not is_all(columns)
+    if not (is_all(rows) and takes_columns):
+        index = as_selection(rows, shape_of(matrix)[0], "row")
+        matrix = Csr(*apply(take_rows, matrix, index), matrix.n_columns)
     if not takes_columns:
         return matrix
     if isinstance(columns, slice):
         chosen = range(matrix.n_columns)[columns]
         span = [chosen.start, chosen.stop, chosen.step]
-        return Csr(*_apply(take_columns, matrix, None, span), len(chosen))
-    index = _as_index(columns, matrix.n_columns, "column")
-    arrays = _apply(take_columns, matrix, index, [])
+        return Csr(*apply(take_columns, matrix, None, span), len(chosen))
+    index = as_selection(columns, matrix.n_columns, "column")
+    arrays = apply(take_columns, matrix, index, [])
     if index.dtype is not torch.bool:
         return Csr(*arrays, index.shape[0])
     if not (index.is_cpu or torch.compiler.is_compiling()):  # counting there would wait again
@@ -54,26 +103,19 @@ def select(matrix: Csr, rows: Any, columns: Any) -> Csr:
 
 
 def transposed(matrix: Csr) -> Csr:
-    return Csr(*_apply(transpose, matrix), shape_of(matrix)[0])
+    return Csr(*apply(transpose, matrix), shape_of(matrix)[0])
 
 
-def _is_all(index: Any) -> bool:
+def is_all(index: Any) -> bool:
     return isinstance(index, slice) and index.start is index.stop is index.step is None
 
 
-def _apply(operator: Callable[..., Arrays], matrix: Csr, *arguments: Any) -> Arrays:
-    """Return the `indptr`, indices and values of an operator's result."""
-    try:
-        values, indices, indptr = operator(*matrix, *arguments)
-    except IndexOverflow:
-        values, indices, indptr = operator(matrix.indptr.long(), *matrix[1:], *arguments)
-    return indptr, indices, values
-
-
-def _as_index(index: Any, size: int, axis: str) -> Tensor:
+def as_selection(index: Any, size: int, axis: str) -> Tensor:
     """Return an index as a vector of numbers or a mask. The operators check its elements."""
     if not isinstance(index, Tensor):
         if isinstance(index, slice):
+            if is_all(index):
+                return torch.arange(size, device=CPU)
             chosen = range(size)[index]
             return torch.arange(len(chosen), device=CPU) * chosen.step + chosen.start
         if torch.compiler.is_compiling():

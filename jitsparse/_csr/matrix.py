@@ -1,50 +1,50 @@
 """`CSRMatrix`: a thin face over the operators."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import indexing
-from jitsparse._ops import structure, sums
+from jitsparse._csr import building, dispatch, indexing
+from jitsparse._csr.advice import INSTEAD, instead_of
+from jitsparse._csr.elementwise import Elementwise
+from jitsparse._csr.reductions import Reductions
+from jitsparse._ops import structure
 from jitsparse._ops.matmul import multiply
 from jitsparse._ops.padding import pad_rows
 from jitsparse._ops.rows.operators import to_dense
 from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.stacking import concatenate
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.tensors import csr_tensor
-from jitsparse._runtime import mapping
-from jitsparse._runtime.arguments import axis, integer, is_scalar
+from jitsparse._ops.unique import unique
+from jitsparse._runtime import arguments, mapping
+from jitsparse._runtime.arguments import ValueAndRuntimeError, integer
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.interop import (
     HALVES,
     as_operand,
-    as_signed,
     check_dtype,
-    common_dtype,
-    gathered,
-    is_read_only,
     lasting_view,
 )
-from jitsparse._runtime.operators import is_plain
+from jitsparse._runtime.operators import is_certain
 from jitsparse._runtime.torch_internals import pytree
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 
-class CSRMatrix:
+class CSRMatrix(Elementwise, Reductions):
     """A CSR matrix whose rows are sorted and free of duplicates.
 
-    Get one from `as_csr`, or from a loader with ``layout="matrix"``. It is validated once, so leave
-    `indptr`, `indices` and the structure of its source unchanged. All that it computes is
-    differentiable in `values`.
+    Get one from `as_csr`, `from_coo` or `from_csr`, or from a loader with ``layout="matrix"``. It
+    is validated once, so leave `indptr`, `indices` and the structure of its source unchanged. All
+    that it computes is differentiable in `values`.
 
-    ``A[rows]``, ``A[:, columns]`` and ``A[rows][:, columns]`` copy, and take numbers in any order,
-    a slice or a mask. ``A * s`` and ``A / s`` scale the stored entries by a scalar, by column with
-    shape ``(columns,)``, or by row with shape ``(rows, 1)``. ``A @ dense`` is `matmul`.
+    ``A[rows]`` and ``A[:, columns]`` copy, and take numbers in any order, a slice or a mask.
+    ``A[rows, columns]`` with two lists picks single elements. Arithmetic and comparisons work
+    wherever zeros stay zeros. ``A @ dense`` is `matmul`, and ``dense @ A`` works too.
 
     Attributes
     ----------
@@ -65,60 +65,78 @@ class CSRMatrix:
     [[0.75, 0.0], [0.0, 1.0]]
     """
 
-    _indptr: Tensor
-    _indices: Tensor
-    _values: Tensor
-    _n_columns: int
-    _read_only = False  # the arrays are not ours to write, so torch and SciPy must not either
-    _protected = (False, False, False)  # the arrays in which a write could kill the process
-    _file: str | None = None  # the file that they map; its indices are checked as they are read
     _stack: Stack | None = None
 
     __array_ufunc__ = __iter__ = None  # NumPy leaves `array * A` to us, and nothing iterates
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        raise TypeError("build a CSRMatrix with jitsparse.as_csr(source)")
+        raise TypeError("build a CSRMatrix with jitsparse.as_csr, from_coo or from_csr")
 
-    def _arrays(self) -> Csr:
-        return Csr(self._indptr, self._indices, self._values, self._n_columns)
+    @staticmethod
+    def from_coo(
+        rows: Any, columns: Any, values: Any = None, shape: Sequence[int] | None = None, *,
+        duplicates: str = "sum",
+    ) -> "CSRMatrix":  # fmt: skip
+        """Build a matrix from entries in any order. Gradients flow to `values`.
 
-    def _loaded(self) -> "CSRMatrix":
-        """Return a matrix with the same entries that has arrays of its own."""
-        return self
+        Parameters
+        ----------
+        rows, columns : vector of integers
+        values : vector, optional
+            By default float32 ones.
+        shape : tuple of int, optional
+            By default the least that holds the entries.
+        duplicates : {"sum", "max", "last"}
+            What a place holds that is given more than once.
 
-    def _shown(self, number: int) -> Tensor:
-        array: Any = self._arrays()[number]
-        if not self._read_only:
-            return array
-        return array.clone() if self._protected[number] else mapping.expose(array)
+        Examples
+        --------
+        >>> js.CSRMatrix.from_coo([1, 0, 1], [2, 0, 2]).to_dense().tolist()
+        [[1.0, 0.0, 0.0], [0.0, 0.0, 2.0]]
+        """
+        return trusted(building.from_coordinates(rows, columns, values, shape, duplicates))
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self._indptr.shape[0] - 1, self._n_columns
+    @staticmethod
+    def from_csr(indptr: Any, indices: Any, values: Any, shape: Sequence[int]) -> "CSRMatrix":
+        """Validate the arrays of a CSR matrix. Gradients flow to `values`.
 
-    @property
-    def nnz(self) -> int:
-        return self._values.shape[0]
+        Rows that are sorted and free of repeats are shared. Others are sorted, and repeats summed.
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._values.dtype
+        Examples
+        --------
+        >>> js.CSRMatrix.from_csr([0, 1, 2], [1, 0], [5, 6], (2, 2)).to_dense().tolist()
+        [[0, 5], [6, 0]]
+        """
+        return borrowed(*building.from_compressed(indptr, indices, values, shape))
 
-    @property
-    def device(self) -> torch.device:
-        return self._values.device
+    def _like(self, arrays: Csr) -> "CSRMatrix":
+        return trusted(arrays)
 
-    @property
-    def indptr(self) -> Tensor:
-        return self._shown(0)
+    if not TYPE_CHECKING:  # a type checker would take any name for a member
 
-    @property
-    def indices(self) -> Tensor:
-        return self._shown(1)
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                instead_of(name) if name in INSTEAD else f"CSRMatrix has no attribute {name!r}"
+            )
 
-    @property
-    def values(self) -> Tensor:
-        return self._shown(2)
+    def _refuse_data(self, values: object) -> NoReturn:
+        raise AttributeError(instead_of("data"))
+
+    data = property(fset=_refuse_data)
+
+    def __setitem__(self, key: object, values: object) -> NoReturn:
+        raise TypeError(instead_of("A[...] = values"))
+
+    def __len__(self) -> NoReturn:
+        raise TypeError(instead_of("len(A)"))
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(instead_of("np.asarray(A)"))
+
+    def __bool__(self) -> bool:
+        if self.dtype is torch.bool:  # as in `if A != B:`
+            raise TypeError(instead_of("bool(A)"))
+        return True
 
     @property
     def T(self) -> "CSRMatrix":
@@ -134,121 +152,72 @@ class CSRMatrix:
     def __reduce__(self) -> tuple:
         return _unpickle, packed_state(self)
 
-    def row_indices(self) -> Tensor:
-        """Return the row of each entry, as int64."""
-        return sums.row_indices(*self._arrays()[:2])
+    def __getitem__(self, key: Any) -> Any:
+        rows, columns = indexing.split_key(key)
+        if indexing.picks_elements(rows, columns):
+            return indexing.elements(self._arrays(), rows, columns)
+        return trusted(indexing.select(self._arrays(), rows, columns))
 
-    def with_values(self, values: Any) -> "CSRMatrix":
-        """Return a matrix that shares this one's structure, and holds `values` at its entries.
+    def filter(self, mask: Any) -> "CSRMatrix":
+        """Return the entries at which `mask`, a vector of `nnz` bools, is true.
 
         Examples
         --------
-        >>> A = js.as_csr([[0, 3], [4, 0]])
-        >>> A.with_values(A.values**2).to_dense().tolist()
-        [[0, 9], [16, 0]]
+        >>> A = js.as_csr([[1, 0, 5], [0, 7, 2]])
+        >>> A.filter(A.values > 2).to_dense().tolist()
+        [[0, 0, 5], [0, 7, 0]]
         """
-        if not isinstance(values, Tensor):
-            values = as_operand(values.copy() if is_read_only(values) else values, "values")
-        check_dtype(as_operand(values, "values").dtype, "the dtype of values")
-        indptr, indices, _, n_columns = self._arrays()
-        if values.ndim == 1 and torch.compiler.is_compiling():  # the sizes may depend on the data
-            torch._check(values.shape[0] == indices.shape[0])
-        elif values.shape != indices.shape:
-            raise ValueError(
-                f"values must be a vector with one element for each of the {self.nnz} entries, "
-                f"like A.values; got shape {tuple(values.shape)}"
-            )
-        if values.device != self.device:
-            raise ValueError(f"values are on {values.device}, but the matrix is on {self.device}")
-        values = values.resolve_neg().contiguous()
-        matrix = trusted(Csr(indptr, indices, values, n_columns))
-        if self._read_only:
-            matrix._read_only, matrix._file = True, self._file
-            matrix._protected = *self._protected[:2], False
-        return matrix
+        return trusted(indexing.filtered(self._arrays(), mask))
 
-    def __getitem__(self, key: Any) -> Any:
-        rows, columns = indexing.split_key(key)
-        part = trusted(indexing.select(self._arrays(), rows, columns))
-        return part.to_dense()[0, 0] if is_scalar(rows) and is_scalar(columns) else part
+    def sample(
+        self, k: int, rows: Any = None, *, generator: torch.Generator | None = None
+    ) -> "CSRMatrix":
+        """Return at most `k` entries of each row, drawn uniformly and without replacement.
+
+        With `rows`, it samples ``A[rows]``, but on the CPU reads only the entries that it draws.
+
+        Examples
+        --------
+        >>> js.as_csr([[1, 1, 1], [0, 1, 0]]).sample(2, [0, 0, 1]).sum(1)
+        tensor([2, 2, 1])
+        """
+        return trusted(indexing.sampled(self._arrays(), integer(k, "k", 0), rows, generator))
+
+    def compact_columns(self) -> tuple["CSRMatrix", Tensor]:
+        """Return ``A[:, columns]`` and `columns`, which are those that have entries.
+
+        Examples
+        --------
+        >>> B, columns = js.as_csr([[0, 4, 0, 5]]).compact_columns()
+        >>> B.to_dense().tolist(), columns.tolist()
+        ([[4, 5]], [1, 3])
+        """
+        self._verify()
+        indptr, indices, values, _ = self._arrays()
+        columns, places = unique(indices, return_inverse=True)
+        own = indptr.clone(), places.to(indices.dtype), values.clone()
+        return trusted(Csr(*own, columns.shape[0])), columns.long()
 
     def __matmul__(self, dense: Any) -> Tensor:
-        return multiply(self._arrays(), as_operand(dense, "dense"), False, True)
+        return self._product(as_dense_operand(dense), False)
 
-    def __mul__(self, scale: Any) -> "CSRMatrix":
-        return self._loaded()._scaled(torch.mul, scale)
+    def __rmatmul__(self, dense: Any) -> Tensor:
+        dense = as_dense_operand(dense)
+        if not dense.ndim or is_certain(dense.shape[-1] != self.shape[0]):
+            raise ValueAndRuntimeError(
+                f"cannot multiply dense of shape {tuple(dense.shape)} by sparse of shape "
+                f"{self.shape}: dense must have {self.shape[0]} columns"
+            )
+        return self._product(dense, True) if dense.ndim == 1 else self._product(dense.mT, True).mT
 
-    __rmul__ = __mul__
-
-    def __truediv__(self, scale: Any) -> "CSRMatrix":
-        return self._loaded()._scaled(torch.div, scale)
+    def _product(self, dense: Tensor, transposed: bool) -> Tensor:
+        return multiply(self._arrays(), dense, transposed, True)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        """Serve `*`, `/` and `@` under Dynamo, which hands any operator on a tensor to torch."""
-        if len(args) != 2 or kwargs:
-            return NotImplemented
-        name, (left, right) = getattr(func, "__name__", ""), args
-        if name in ("mul", "imul", "__rmul__"):
-            return left.__mul__(right) if isinstance(left, cls) else right.__mul__(left)
-        if isinstance(left, cls) and name in ("truediv", "itruediv", "matmul"):
-            return left.__matmul__(right) if name == "matmul" else left.__truediv__(right)
-        if name in ("__rdiv__", "__rtruediv__") and isinstance(right, cls):
-            return right.__truediv__(left)
-        if func is Tensor.matmul and torch.compiler.is_dynamo_compiling():
-            # Dynamo passes `A @ B` just as it would `B @ A`, which we do not offer.
-            if right.shape[0] == right.shape[1] == left.shape[-1]:
-                raise TypeError("write this square product as jitsparse.matmul(A, B) to compile it")
-            return right.__matmul__(left)
-        return NotImplemented
-
-    def _scaled(self, apply: Callable, scale: Any) -> "CSRMatrix":
-        values, (factors, is_ours) = self._values, self._by_entry(scale)
-        reuse = is_ours and values.is_floating_point() and factors.dtype is values.dtype
-        if reuse and not torch.compiler.is_compiling() and is_plain(values) and is_plain(factors):
-            return self.with_values(apply(values, factors, out=factors))  # it is still in the cache
-        return self.with_values(apply(values, factors))
-
-    def _by_entry(self, scale: Any) -> tuple[Any, bool]:
-        """Return a scale as one number, or as a new vector with one for each entry. Tell which."""
-        if isinstance(scale, (int, float, np.number)):  # Dynamo in torch 2.8 takes no union
-            return scale, False
-        scale, (n_rows, n_columns) = as_operand(scale, "the scale"), self.shape
-        if scale.shape in ((), (1,), (1, 1)):
-            return scale.flatten() if scale.ndim else scale, False
-        if scale.device != self.device:
-            raise ValueError(f"the scale is on {scale.device}, but the matrix is on {self.device}")
-        check_dtype(scale.dtype, "the scale's dtype")
-        if scale.shape == (n_rows, 1):
-            return sums.repeat_along_rows(self._indptr, self._indices, scale[:, 0]), True
-        if scale.shape in ((n_columns,), (1, n_columns)):
-            return gathered(scale.flatten(), self._indices), True
-        raise ValueError(
-            f"cannot scale a matrix of shape {self.shape} by shape {tuple(scale.shape)}: use a "
-            f"scalar, ({n_columns},) for the columns, or ({n_rows}, 1) for the rows: s[:, None]"
-        )
-
-    def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        """Sum along a dimension, or everything. Bools and integers give int64, uint64 aside.
-
-        Examples
-        --------
-        >>> A = js.as_csr(np.array([[200, 0], [100, 1]], np.uint8))
-        >>> A.sum(0), A.sum(1), A.sum()
-        (tensor([300,   1]), tensor([200, 101]), tensor(301))
-        """
-        indptr, indices, values, n_columns = self._arrays()
-        if dim is None:
-            total = sums.sum_rows(torch.stack([indptr[0], indptr[-1]]), indices, values)
-            total = total.view((1, 1) if keepdim else ())
-        else:
-            dim = axis(dim, 2)
-            if dim == 0:
-                total = sums.sum_columns(indptr, indices, values, n_columns)
-            else:
-                total = sums.sum_rows(indptr, indices, values)
-            total = total.unsqueeze(dim) if keepdim else total
-        return total.to(self.dtype) if values.is_floating_point() else total
+        if func in (torch.cat, torch.concat, torch.concatenate):
+            return _concatenated(*args, **(kwargs or {}))
+        return dispatch.call(func, args, kwargs or {})
 
     def to_dense(self) -> Tensor:
         """Return the matrix as a dense tensor."""
@@ -357,11 +326,6 @@ class CSRMatrix:
         indptr, indices = indptr.to(index, copy=copy), indices.to(index, copy=copy)
         return csr_tensor(Csr(indptr, indices, values.to(self.dtype, copy=copy), n_columns))
 
-    def _verify(self) -> None:
-        """Check a mapped matrix in full, before its arrays go to code that trusts them."""
-        if self._file is not None:
-            self._arrays().verify()
-
 
 def trusted(arrays: Csr) -> CSRMatrix:
     """Return the matrix of arrays that are known to be canonical, without looking at them."""
@@ -439,7 +403,19 @@ torch.serialization.add_safe_globals([_unpickle])
 register_container(CSRMatrix, "jitsparse.CSRMatrix")
 
 
-def join_values(arrays: Sequence[Tensor]) -> Tensor:
-    """Concatenate arrays in their common type."""
-    dtype = common_dtype([array.dtype for array in arrays])
-    return torch.cat([as_signed(array.to(dtype)) for array in arrays]).view(dtype)
+def as_dense_operand(dense: Any) -> Tensor:
+    if isinstance(dense, CSRMatrix):
+        raise TypeError(instead_of("A @ B"))
+    return as_operand(dense, "dense")
+
+
+def _concatenated(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> CSRMatrix:
+    if not all(isinstance(matrix, CSRMatrix) for matrix in tensors):
+        raise TypeError("torch.cat joins a CSRMatrix only to others; convert the rest with as_csr")
+    for matrix in tensors:
+        matrix._verify()
+    return trusted(
+        concatenate(
+            [m._arrays() for m in tensors], arguments.axis(dim if axis is None else axis, 2)
+        )
+    )

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jitsparse._csr.convert import as_csr, as_index, as_values, check_layout, compressed_arrays
+from jitsparse._csr.building import as_index, as_values
+from jitsparse._csr.convert import as_csr, check_layout, compressed_arrays
 from jitsparse._csr.matrix import arrays_of
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr

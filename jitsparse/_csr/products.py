@@ -5,14 +5,18 @@ from typing import Any
 
 from torch import Tensor
 
+from jitsparse._csr import building
 from jitsparse._csr.convert import as_csr, is_sparse
-from jitsparse._csr.matrix import CSRMatrix, arrays_of
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, as_dense_operand
 from jitsparse._csr.operands import split
-from jitsparse._ops.matmul import multiply, sample
+from jitsparse._ops.matmul import multiply, multiply_and_reduce, sample
+from jitsparse._ops.matmul.row_sparse import sample_rows
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.interop import as_operand, uncompiled
 
 
-def matmul(sparse: Any, dense: Any) -> Tensor:
+def matmul(sparse: Any, dense: Any, *, reduce: str = "sum") -> Tensor:
     """Multiply a sparse matrix by a dense vector, matrix or batch of matrices.
 
     Gradients flow to `dense` and to the stored values of a `CSRMatrix` or a sparse tensor. The same
@@ -25,6 +29,9 @@ def matmul(sparse: Any, dense: Any) -> Tensor:
     dense : Tensor or array
         Of shape ``(k,)`` or ``(..., k, m)``, with the floating type of `sparse`. 16-bit floats are
         summed in float32, and `torch.autocast` applies as it does to `torch.mm`.
+    reduce : {"sum", "mean", "amax", "amin"}
+        How the terms of a row's stored entries are combined, as in `torch.sparse.mm`. An empty row
+        gives zeros.
 
     Returns
     -------
@@ -37,10 +44,22 @@ def matmul(sparse: Any, dense: Any) -> Tensor:
     >>> js.matmul(A, torch.tensor([1.0, 2, 3]))
     tensor([7., 6.])
     """
-    return apply_product(multiply, sparse, as_operand(dense, "dense"))
+    if reduce not in ("sum", "mean", "amax", "amin"):
+        raise ValueAndRuntimeError(
+            f"reduce must be 'sum', 'mean', 'amax' or 'amin'; got {reduce!r}"
+        )
+    if reduce == "sum" and isinstance(sparse, CSRMatrix):
+        return sparse.__matmul__(dense)
+    if reduce == "sum":
+        return apply_product(multiply, sparse, as_dense_operand(dense))
+
+    def product(arrays: Csr, dense: Tensor, transposed: bool, trusted: bool) -> Tensor:
+        return multiply_and_reduce(canonical_operand(arrays, transposed, trusted), dense, reduce)
+
+    return apply_product(product, sparse, as_dense_operand(dense))
 
 
-def sampled_matmul(pattern: Any, left: Any, right: Any) -> CSRMatrix:
+def sampled_matmul(pattern: Any, left: Any, right: Any, *, sparse_grad: bool = False) -> CSRMatrix:
     """Compute ``left @ right.T`` only where a sparse matrix has entries.
 
     Gradients flow to `left` and `right`. Types are treated as in `matmul`.
@@ -51,6 +70,9 @@ def sampled_matmul(pattern: Any, left: Any, right: Any) -> CSRMatrix:
         Of shape ``(n, k)``. Only the places of its entries matter, stored zeros included.
     left, right : Tensor or array
         Of shapes ``(n, m)`` and ``(k, m)``.
+    sparse_grad : bool
+        Give `right` a gradient of only the rows that `pattern` touches, as `SparseEmbeddingBag`
+        does. `right` must then be a parameter itself, not something computed from one.
 
     Returns
     -------
@@ -66,7 +88,16 @@ def sampled_matmul(pattern: Any, left: Any, right: Any) -> CSRMatrix:
     if not isinstance(pattern, CSRMatrix):
         pattern = as_csr(pattern.detach() if isinstance(pattern, Tensor) else pattern)
     left, right = as_operand(left, "left"), as_operand(right, "right")
-    return pattern.with_values(sample(arrays_of(pattern), left, right))
+    compute = sample_rows if sparse_grad else sample
+    return pattern.with_values(compute(arrays_of(pattern), left, right))
+
+
+def canonical_operand(arrays: Csr, transposed: bool, trusted: bool) -> Csr:
+    """Return a product's operand by row, with repeats summed, so that entries can be counted."""
+    if trusted:
+        return arrays
+    shape = arrays.shape[::-1] if transposed else arrays.shape
+    return building.from_compressed(*arrays[:3], shape, transposed)[0]
 
 
 def apply_product(product: Callable[..., Tensor], sparse: Any, dense: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from jitsparse._ops.rows import Request
 from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import is_scalar, position, positions
 
-BLOCK_BYTES = 32 << 20  # of a field, in the rows that are streamed at a time
+BLOCK_BYTES, BLOCK_ROWS = 16 << 20, 1 << 18  # the most that is streamed at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,11 +115,28 @@ class Field:
         rows = np.arange(len(self)) if rows is None else rows
         return next(self.batches(rows, len(rows), Request("matrix"), False))
 
-    def blocks(self) -> Iterator[Any]:
-        """Yield all rows, a bounded number at a time. No rows make one empty block."""
-        step = max(min(BLOCK_BYTES // max(self.parts.row_bytes, 1), 1 << 20), 1)
-        for first in range(0, max(len(self), 1), step):
-            yield self.read(np.arange(first, min(first + step, len(self))))
+    def blocks(self, rows: np.ndarray | None = None) -> Iterator[Any]:
+        """Yield checked rows, by default all, in bounded blocks. No rows make one empty block."""
+        for run in self._runs(rows):
+            ends = self.parts.row_bytes(self._among_parts(run)).cumsum()
+            cuts = np.flatnonzero(np.diff((ends - 1) // BLOCK_BYTES)) + 1
+            yield from map(self.read, np.split(run, cuts))
+
+    def _runs(self, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        for first in range(0, max(count := len(self if rows is None else rows), 1), BLOCK_ROWS):
+            last = min(first + BLOCK_ROWS, count)
+            yield np.arange(first, last) if rows is None else rows[first:last]
+
+    @property
+    def nbytes(self) -> int:
+        """About how many bytes all rows take when they are read."""
+        return sum(int(self.parts.row_bytes(self._among_parts(run)).sum()) for run in self._runs())
+
+    def row_lengths(self) -> Iterator[np.ndarray]:
+        """Yield the number of entries in each row of a sparse field, some rows at a time."""
+        if self.parts.shows_all_entries:
+            return (self.parts.stored_lengths(self._among_parts(run)) for run in self._runs())
+        return (block.indptr.diff().cpu().numpy() for block in self.blocks())
 
     @property
     def own_data(self) -> Any:

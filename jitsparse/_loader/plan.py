@@ -27,7 +27,7 @@ def stretches(
 
     A batch is short only where it ends at a break.
     """
-    row_bytes = 0 if table is None else sum(f.parts.row_bytes for f in table.fields.values())
+    row_bytes = 0 if table is None else sum(f.parts.mean_bytes for f in table.fields.values())
     resident = table is not None and table.accelerator is not None
     most = RESIDENT_ROWS if resident else min(STRETCH_BYTES // max(row_bytes, 1), CHUNK)
     step = size * max(most // size, 1)

@@ -1,6 +1,7 @@
 """`SparseAdam`."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from jitsparse._ops.adam import Constants, update_rows
+from jitsparse._ops.adam import Constants, moment_dtype, update_rows
 from jitsparse._runtime import memory
 from jitsparse._runtime.interop import uncompiled
 
@@ -28,6 +29,10 @@ class SparseAdam(torch.optim.Optimizer):
     ----------
     params, lr, betas, eps
         As for `torch.optim.Adam`.
+    weight_decay : float
+        Decoupled, as in `torch.optim.AdamW`. A row-sparse gradient decays only its own rows.
+        If this is 0, a group's own ``weight_decay`` is added to dense gradients as in Adam, unless
+        the group also sets ``decoupled_weight_decay=True``.
 
     Examples
     --------
@@ -45,21 +50,50 @@ class SparseAdam(torch.optim.Optimizer):
         lr: float | Tensor = 0.001,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-08,
+        *,
+        weight_decay: float = 0,
     ) -> None:
-        if not (lr >= 0 and eps >= 0):
-            raise ValueError(f"lr and eps must not be negative; got {lr} and {eps}")
+        if not (lr >= 0 and eps >= 0 and weight_decay >= 0):
+            raise ValueError(
+                f"lr, eps and weight_decay must not be negative; got {lr}, {eps} and {weight_decay}"
+            )
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers from 0 to below 1; got {betas}")
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps} | _INHERITED)
+        decay = {"weight_decay": weight_decay, "decoupled_weight_decay": True}
+        super().__init__(params, _INHERITED | {"lr": lr, "betas": betas, "eps": eps} | decay)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of parameters, with any settings of its own."""
+        is_alone = param_group.get("weight_decay") and not self.defaults["weight_decay"]
+        if is_alone and "decoupled_weight_decay" not in param_group:  # as release 0.2 reads it
+            warnings.warn(
+                "this group's weight_decay is added to dense gradients, as in Adam. Set its "
+                "decoupled_weight_decay to True for AdamW's decay, or to False to keep this",
+                stacklevel=2,
+            )
+            param_group["decoupled_weight_decay"] = False
+        super().add_param_group(param_group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Bring a loaded state, which may be that of one of torch's optimizers, into our form."""
         super().__setstate__(state)
         for group in self.param_groups:
             group.update(_INHERITED | group)
+            group.setdefault("decoupled_weight_decay", not group["weight_decay"])
         for parameter, own in self.state.items():
             for name, value in own.items():
                 own[name] = _count(value) if name == "step" else _zeros(parameter).copy_(value)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the state of a `SparseAdam`, or of torch's `Adam`, `AdamW` or `SparseAdam`."""
+        super().load_state_dict(state_dict)  # which rounds the moments to their parameter's type
+        keys = (key for group in state_dict["param_groups"] for key in group["params"])
+        for key, parameter in zip(
+            keys, (p for g in self.param_groups for p in g["params"]), strict=False
+        ):
+            for name, value in state_dict["state"].get(key, {}).items():
+                if name != "step" and parameter.dtype is torch.float16:
+                    self.state[parameter][name].copy_(value)
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -90,14 +124,15 @@ class SparseAdam(torch.optim.Optimizer):
         state, (beta1, beta2) = self.state[parameter], map(float, group["betas"])
         step = state["step"].item() + 1
         size = float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        constants = Constants(
-            1 - beta1, 1 - beta2, group["eps"], size, -1 if group["maximize"] else 1
-        )
+        sign, decay = -1 if group["maximize"] else 1, float(group["lr"]) * group["weight_decay"]
+        constants = Constants(1 - beta1, 1 - beta2, group["eps"], size, sign, decay)
         update_rows(parameter, state["exp_avg"], state["exp_avg_sq"], parameter.grad, constants)
         state["step"] += 1
 
-    def _step_dense(self, group: dict[str, Any], parameters: list[Any]) -> None:
-        states, grads = [self.state[p] for p in parameters], [p.grad for p in parameters]
+    def _step_dense(self, group: dict[str, Any], given: list[Any]) -> None:
+        states = [self.state[p] for p in given]
+        parameters = [p.to(moment_dtype(p.dtype)) for p in given]
+        grads = [p.grad.to(moment_dtype(p.dtype)) for p in given]
         moments = [
             [state[name] for state in states if name in state]
             for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -109,11 +144,14 @@ class SparseAdam(torch.optim.Optimizer):
             parameters, grads, moments[0], moments[1], moments[2], [s["step"] for s in states],
             fused=(plain and not has_complex) or None,
             has_complex=has_complex,
-            decoupled_weight_decay=group.get("decoupled_weight_decay", False),
+            decoupled_weight_decay=group["decoupled_weight_decay"],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             **{name: group[name] for name in ("lr", "eps", *_INHERITED)},
         )  # fmt: skip
+        for own, updated in zip(given, parameters, strict=True):
+            if updated is not own:
+                own.copy_(updated)
 
 
 def _check(group: dict[str, Any], parameter: Any) -> None:
@@ -121,17 +159,17 @@ def _check(group: dict[str, Any], parameter: Any) -> None:
     if grad.layout is torch.strided:
         return
     described = f"a parameter of shape {tuple(parameter.shape)}"
-    if not (grad.is_sparse and grad.sparse_dim() == 1 and parameter.layout is torch.strided):
+    if not (grad.is_sparse and grad.sparse_dim() and parameter.layout is torch.strided):
         raise ValueError(
-            f"SparseAdam takes dense gradients, and COO ones that are sparse in their rows only. "
-            f"But {described} has a {grad.layout} one with {grad.sparse_dim()} sparse dimensions"
+            f"SparseAdam takes dense and COO gradients of dense parameters, but {described} has "
+            f"a {grad.layout} one"
         )
     if not parameter.is_floating_point():
         raise TypeError(f"sparse gradients must be real floats, but {described} is {grad.dtype}")
-    if group["weight_decay"] or group["amsgrad"]:
+    if group["amsgrad"]:
         raise ValueError(
-            f"weight_decay and amsgrad need dense gradients, but {described} has a sparse one; "
-            "put it in a group without them"
+            f"amsgrad needs dense gradients, but {described} has a sparse one; put it in a group "
+            "without that"
         )
 
 
@@ -141,7 +179,10 @@ def _count(step: Any) -> Tensor:
 
 def _zeros(parameter: Tensor) -> Tensor:
     """Return a moment. A large one lies in huge pages, where scattered rows are found sooner."""
-    large = parameter.is_cpu and parameter.nbytes >= memory.LARGE
+    dtype, large = (
+        moment_dtype(parameter.dtype),
+        parameter.is_cpu and parameter.nbytes >= memory.LARGE,
+    )
     if large and parameter.is_floating_point() and parameter.is_contiguous():
-        return memory.as_result(memory.zeros(tuple(parameter.shape), parameter.dtype))
-    return torch.zeros_like(parameter)
+        return memory.as_result(memory.zeros(tuple(parameter.shape), dtype))
+    return torch.zeros_like(parameter, dtype=dtype)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitsparse._csr import apply_product, is_sparse
+from jitsparse._csr import apply_product, canonical_operand, is_sparse
 from jitsparse._nn.inputs import as_batch
-from jitsparse._ops.matmul import multiply
+from jitsparse._ops.matmul import multiply, per_entry
 from jitsparse._ops.matmul.row_sparse import multiply_rows
 from jitsparse._ops.structure import Csr
 
@@ -15,7 +15,7 @@ from jitsparse._ops.structure import Csr
 class SparseEmbeddingBag(nn.EmbeddingBag):
     """``x @ weight`` for a sparse batch `x`, whose gradient holds only the rows that `x` touches.
 
-    It has the parameter, initialisation and `state_dict` of ``nn.EmbeddingBag(mode="sum")``. Like
+    It has the parameter, initialisation and `state_dict` of `torch.nn.EmbeddingBag`. Like
     that layer, it computes in the type of its weight under `torch.autocast`.
 
     Parameters
@@ -23,6 +23,8 @@ class SparseEmbeddingBag(nn.EmbeddingBag):
     num_embeddings : int
         The number of columns of a batch.
     embedding_dim : int
+    mode : {"sum", "mean"}
+        ``"mean"`` divides each result by its row's number of entries.
     sparse : bool
         Make the gradient a coalesced, row-sparse COO tensor, for `SparseAdam` or torch's SGD,
         Adagrad and SparseAdam. If False it is dense, for any optimizer.
@@ -42,23 +44,26 @@ class SparseEmbeddingBag(nn.EmbeddingBag):
         num_embeddings: int,
         embedding_dim: int,
         *,
+        mode: str = "sum",
         sparse: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        if mode not in ("sum", "mean"):
+            raise ValueError(f"mode must be 'sum' or 'mean'; got {mode!r}")
         # DistributedDataParallel expects sparse gradients only from torch's own embedding classes.
         super().__init__(
-            num_embeddings, embedding_dim, mode="sum", sparse=sparse, device=device, dtype=dtype
+            num_embeddings, embedding_dim, mode=mode, sparse=sparse, device=device, dtype=dtype
         )
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
-        cls, embeddings: Tensor, freeze: bool = True, *, sparse: bool = True
+        cls, embeddings: Tensor, freeze: bool = True, *, mode: str = "sum", sparse: bool = True
     ) -> "SparseEmbeddingBag":
         """Return a layer whose weight shares the memory of `embeddings`, frozen by default."""
         if embeddings.ndim != 2:
             raise ValueError(f"embeddings must have 2 dimensions; got {tuple(embeddings.shape)}")
-        layer = cls(*embeddings.shape, sparse=sparse, device="meta")
+        layer = cls(*embeddings.shape, mode=mode, sparse=sparse, device="meta")
         layer.weight = nn.Parameter(embeddings, requires_grad=not freeze)
         return layer
 
@@ -74,7 +79,14 @@ class SparseEmbeddingBag(nn.EmbeddingBag):
 
     def _multiply(self, arrays: Csr, weight: Tensor, transposed: bool, trusted: bool) -> Tensor:
         kind = weight.device.type
+        if self.mode == "mean":
+            arrays, transposed, trusted = (
+                canonical_operand(arrays, transposed, trusted),
+                False,
+                True,
+            )
         if torch.is_autocast_enabled(kind) and arrays.values.is_floating_point():
             arrays = arrays._replace(values=arrays.values.to(weight.dtype))
         with torch.autocast(kind, enabled=False):  # it would copy the whole weight
-            return (multiply_rows if self.sparse else multiply)(arrays, weight, transposed, trusted)
+            out = (multiply_rows if self.sparse else multiply)(arrays, weight, transposed, trusted)
+        return per_entry(out, arrays.indptr) if self.mode == "mean" else out

@@ -1,5 +1,6 @@
 """What the operators share that move a matrix's values to new places, and compute nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from jitsparse._ops.structure import Csr, recheck
 from jitsparse._runtime.interop import index_dtype, literal
-from jitsparse._runtime.operators import Call, first
+from jitsparse._runtime.operators import Call, dynamic_size, first
 
 #: The `values`, `indices` and `indptr` of a new matrix.
 Arrays = tuple[Tensor, Tensor, Tensor]
@@ -44,6 +45,21 @@ def fake_arrays(call: Call, n_rows: Any, nnz: Any) -> Arrays:
     index, values = result_index(call), call.values
     indptr, indices = (values.new_empty(size, dtype=index) for size in (n_rows + 1, nnz))
     return values.new_empty(nnz), indices, indptr
+
+
+def fake_rows(call: Call) -> Arrays:
+    """Return the result of a call whose `rows` are numbers or a mask."""
+    n_rows: Any = dynamic_size(1) - 1 if call.rows.dtype is torch.bool else call.rows.shape[0]
+    return fake_arrays(call, n_rows, dynamic_size())
+
+
+def apply(operator: Callable[..., Arrays], matrix: Csr, *arguments: Any) -> Arrays:
+    """Return the `indptr`, indices and values of an operator's result."""
+    try:
+        values, indices, indptr = operator(*matrix, *arguments)
+    except IndexOverflow:
+        values, indices, indptr = operator(matrix.indptr.long(), *matrix[1:], *arguments)
+    return indptr, indices, values
 
 
 def move_back(call: Call, grad: Tensor) -> Tensor:

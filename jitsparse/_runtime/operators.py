@@ -116,7 +116,7 @@ class _Operator:
         methods: dict[str, Callable] = {
             "forward": lambda *args: self.forward(args),
             "setup_context": self.save,
-            "backward": self.backward,
+            "backward": uncompiled(self.backward),  # as when a compiled function calls `backward()`
             "jvp": self.jvp,
             "vmap": self.vmap,
         }
@@ -224,3 +224,12 @@ def first(result: Any) -> Tensor:
 def dynamic_size(least: int = 0) -> Any:
     """Return, within `fake`, a size that depends on the data."""
     return torch.library.get_ctx().new_dynamic_size(min=least)
+
+
+def is_certain(condition: Any) -> bool:
+    """Tell whether a comparison of sizes holds, and not only for some data of a compiled graph."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)

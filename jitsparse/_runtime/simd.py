@@ -182,8 +182,8 @@ def pointer(_: Any, address: Any, like: Any) -> Lowering:
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Lowering:
-    """`array[index]`, with 16-bit floats as float32."""
-    dtype = widened(array.dtype)
+    """`array[index]`, with 16-bit floats as float32 and bools as uint8."""
+    dtype = types.uint8 if array.dtype == types.boolean else widened(array.dtype)
 
     def generate(*call: Any) -> ir.Value:
         array, index = operands(*call)
@@ -227,6 +227,35 @@ def fill(_: Any, target: Any, offset: Any, value: Any, lanes: Any) -> Lowering:
         target.write(offset, splat(target.builder, value, lanes.literal_value), types.int64)
 
     return types.void(target, offset, value, lanes), generate
+
+
+@intrinsic(prefer_literal=True)
+def compress(
+    _: Any, source: Any, flags: Any, start: Any, target: Any, offset: Any, lanes: Any
+) -> Lowering:
+    """Copy those of `lanes` elements from `start` on whose flag is set, and return their number.
+
+    `target` has the type of `source`, and room for all of them. `lanes` must be a constant.
+    """
+
+    def generate(context: Any, b: ir.IRBuilder, *call: Any) -> ir.Value:
+        source, flags, start, target, offset, _ = operands(context, b, *call)
+        count, bits = lanes.literal_value, 8 * source.itemsize
+        own, data = flags.read(start, flags.dtype, count), source.read(start, source.dtype, count)
+        mask = b.icmp_unsigned("!=", own, ir.Constant(own.type, None))
+        if (count, bits) == (16, 32) and "+avx512f" in context.codegen().magic_tuple()[2]:
+            # Within a register: some processors take a hundred cycles for a compressing store.
+            kind = ir.FunctionType(data.type, [data.type, data.type, mask.type])
+            name = f"llvm.x86.avx512.mask.compress.v{count}i{bits}"
+            function = cgutils.get_or_insert_function(b.module, kind, name)
+            target.write(offset, b.call(function, [data, data, mask]), target.dtype)
+        else:
+            for lane in map(I32, range(count)):
+                b.store(b.extract_element(data, lane), target.address(offset))
+                offset = b.add(offset, b.zext(b.extract_element(mask, lane), I64))
+        return b.zext(b.ctpop(b.bitcast(mask, ir.IntType(count))), I64)
+
+    return types.int64(source, flags, start, target, offset, lanes), generate
 
 
 @intrinsic
@@ -314,6 +343,23 @@ def matches(_: Any, array: Any, index: Any, value: Any, lanes: Any) -> Lowering:
         return b.zext(b.bitcast(equal, ir.IntType(count)), I64)
 
     return types.int64(array, index, value, lanes), generate
+
+
+@intrinsic(prefer_literal=True)
+def exceeds(_: Any, array: Any, index: Any, bound: Any, lanes: Any) -> Lowering:
+    """Return a bit for each of `lanes` floats from `index` on, set unless it is at most `bound`.
+
+    `lanes` must be a constant above 1.
+    """
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        floats, count = Buffer(context, b, array, args[0]), lanes.literal_value
+        dtype = widened(array.dtype)
+        bounds = splat(b, convert(b, args[2], bound, dtype), count)
+        above = b.fcmp_unordered(">", floats.read(args[1], dtype, count), bounds)
+        return b.zext(b.bitcast(above, ir.IntType(count)), I64)
+
+    return types.int64(array, types.int64, bound, lanes), generate
 
 
 @intrinsic

@@ -7,7 +7,6 @@ import torch
 from numpy.testing import assert_array_equal
 
 import jitsparse as js
-from jitsparse._csr.convert import sort_on_gpu
 from tests.support import DTYPES, A, dense, random_csr
 
 SOURCES = {
@@ -41,7 +40,7 @@ def test_duplicates_are_summed_and_zeros_kept(dtype, device):
     coordinates = torch.tensor([[1, 0, 1, 1], [2, 1, 0, 2]], device=device)
     values = torch.tensor([1, 0, 4, 2], device=device).to(dtype)
     source = torch.sparse_coo_tensor(coordinates, values, (3, 3), check_invariants=False)
-    for matrix in js.as_csr(source), sort_on_gpu(*coordinates, values, (3, 3)):
+    for matrix in js.as_csr(source), js.CSRMatrix.from_coo(*coordinates, values, (3, 3)):
         result = matrix.to_torch()
         assert result.dtype == dtype
         assert result.crow_indices().tolist() == [0, 1, 3, 3]

@@ -209,14 +209,13 @@ def test_sampled_and_batched_products_match_dense(device, threads):
         (lambda M: M.with_values(torch.ones(3, 1)), ValueError, r"shape \(3, 1\)"),
         (lambda M: M.with_values(torch.ones(3) * 1j), TypeError, "complex"),
         (lambda M: M[:2] * torch.ones(2), ValueError, r"\(2, 1\) for the rows: s\[:, None\]"),
-        (lambda M: M / torch.ones(3, 3), ValueError, r"shape \(3, 3\)"),
-        (lambda M: M * M, TypeError, "scale"),
+        (lambda M: M / torch.ones(2, 3), ValueError, r"shape \(2, 3\)"),
         (lambda M: M[:, [3]], IndexError, "column 3 is out of range for 3 columns"),
         (lambda M: M[:, torch.tensor([-4])], IndexError, "column -4"),
         (lambda M: M[:, torch.tensor([True])], IndexError, "mask of length 1 .* 3 columns"),
         (lambda M: M[:, [0.5]], TypeError, "column"),
         (lambda M: M[torch.tensor([3])], IndexError, "row 3"),
-        (lambda M: M[[0, 1], [1, 2]], IndexError, r"A\[rows\]\[:, columns\]"),
+        (lambda M: M[[0, 1], [1, 2, 0]], IndexError, r"A\[rows\]\[:, columns\]"),
         (lambda M: M[0, 1, 2], IndexError, "one or two"),
         (lambda M: M.sum(2), IndexError, "Dimension"),
         (lambda M: M.to_padded(-1), ValueError, "length"),
@@ -285,7 +284,7 @@ def test_frameworks_pass_matrices_on():
 
 def test_gradients_are_never_dropped_in_silence():
     trained = torch.tensor(A.toarray()).to_sparse().requires_grad_()
-    with pytest.warns(UserWarning, match="with_values"):
+    with pytest.warns(UserWarning, match="from_coo"):
         matrix = js.as_csr(trained)
     matrix = matrix.with_values(values := torch.ones(3, requires_grad=True))
     with pytest.warns(UserWarning, match="gradients do not flow"):

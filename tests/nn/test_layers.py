@@ -166,7 +166,10 @@ def test_an_embeddings_repeated_rows_in_any_type_and_layout(dtype, device, threa
 def test_groups_schedulers_and_a_saved_state():
     def make(model):
         groups = [{"params": model[0].parameters(), "lr": 0.3, "betas": (0.5, 0.9)}]
-        optimizer = js.SparseAdam([*groups, {"params": model[2].parameters(), "weight_decay": 0.1}])
+        with pytest.warns(UserWarning, match="as in Adam"):
+            optimizer = js.SparseAdam(
+                [*groups, {"params": model[2].parameters(), "weight_decay": 0.1}]
+            )
         return optimizer, optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
     (ours, theirs), file = models(), io.BytesIO()
@@ -208,14 +211,14 @@ def test_bad_input_names_both_sides_and_changes_nothing():
         js.SparseEmbeddingBag(5, 2)(torch.tensor([[1, 2]]))
     good, bad = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.zeros(3, 3))
     good.grad, bad.grad = torch.ones(3), torch.eye(3).to_sparse()
-    with pytest.raises(ValueError, match=r"rows only.*\(3, 3\).*2 sparse dimensions"):
-        js.SparseAdam([good, bad]).step()
+    with pytest.raises(ValueError, match=r"amsgrad.*\(3, 3\)"):
+        js.SparseAdam([{"params": [good, bad], "amsgrad": True}]).step()
     assert good.tolist() == [0, 0, 0]
     bad.grad = torch.sparse_coo_tensor([[3]], torch.ones(1, 3), (3, 3), check_invariants=False)
     with pytest.raises(ValueError, match="row index 3"):
         js.SparseAdam([bad]).step()
     with pytest.raises(ValueError, match="weight_decay"):
-        js.SparseAdam([{"params": [bad], "weight_decay": 0.1}]).step()
+        js.SparseAdam([bad], weight_decay=-1)
     with pytest.raises(ValueError, match="betas"):
         js.SparseAdam([good], betas=(0.9, 1))
 

@@ -14,6 +14,7 @@ import torch
 
 import jitsparse._ops
 from benchmarks.gpu_check import SMALL_SET
+from jitsparse._ops.adam import moment_dtype
 from jitsparse._runtime import cuda
 from tests import emulator
 from tests.emulator.launches import sanitizing_environment
@@ -39,6 +40,7 @@ def instantiations(name, template):
         chosen = values[i % len(values)] + turns[i % len(turns)]
         bound = dict(zip(others + indices, chosen, strict=True))
         bound["Sum"] = torch.promote_types(bound.get("Real", torch.float32), torch.float32)
+        bound["Moment"] = moment_dtype(bound.get("Real", torch.float32))
         yield f"{name}<{', '.join(cuda.c_type(bound[p]) for p in template)}>" if template else name
 
 

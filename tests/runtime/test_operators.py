@@ -1,6 +1,7 @@
 """The operations as torch sees them: autograd, torch.func, compile, export and wrapper tensors."""
 
 import io
+import operator
 
 import numpy as np
 import pytest
@@ -52,6 +53,62 @@ MEMBERS = {
     "sampled": (
         lambda A: js.sampled_matmul(A, A @ beside(A), A.T @ beside(A)[:6]).values,
         lambda D: (D @ B @ (D.T @ B[:6]).T)[ROWS, COLUMNS],
+    ),
+    "filter": (lambda A: A.filter(A.values > 1.5).to_dense(), lambda D: D * (D > 1.5)),
+    "elements": (
+        lambda A: A[[0, 5, -1, 2], [3, 1, 1, 6]],
+        lambda D: D[[0, 5, -1, 2], [3, 1, 1, 6]],
+    ),
+    "two matrices": (
+        lambda A: (A * A[::-1] - A[:, ::-1] + A).to_dense(),
+        lambda D: D * D.flip(0) - D.flip(1) + D,
+    ),
+    "functions": (
+        lambda A: torch.log1p(-(A**1.5).clamp(max=2).neg() * (A > 1.2)).to_dense(),
+        lambda D: (densely(D[ROWS, COLUMNS] ** 1.5).clamp(max=2) * (D > 1.2)).log1p(),
+    ),
+    "on the right": (
+        lambda A: beside(A)[:6].T @ (A * (beside(A)[:6] @ beside(A).T)),
+        lambda D: B[:6].T @ (D * (B[:6] @ B.T)),
+    ),
+    "statistics": (
+        lambda A: torch.cat([A.var(0), A.mean(1), A.amax(0), A.amin(1), A.var()[None]]),
+        lambda D: torch.cat([D.var(0), D.mean(1), D.amax(0), D.amin(1), D.var()[None]]),
+    ),
+    "masked scale": (
+        lambda A: (A[MASK[:6]] * 2 / (1 + A[MASK[:6]].sum(1, keepdim=True))).sum(0),
+        lambda D: (D[MASK[:6]] * 2 / (1 + D[MASK[:6]].sum(1, keepdim=True))).sum(0),
+    ),
+    "softmax": (
+        lambda A: A.softmax(1).values,
+        lambda D: D.masked_fill(D == 0, -99).softmax(1)[ROWS, COLUMNS],
+    ),
+    "cat": (
+        lambda A: torch.cat([torch.cat([A, A * 2], 1), torch.cat([-A, A], dim=1)]).to_dense(),
+        lambda D: torch.cat([torch.cat([D, D * 2], 1), torch.cat([-D, D], dim=1)]),
+    ),
+    "from_coo": (
+        lambda A: js.CSRMatrix.from_coo(
+            A.indices // 2, A.row_indices(), A.values, (4, 6)
+        ).to_dense(),
+        lambda D: torch.nn.functional.pad(D, (0, 1)).view(6, 4, 2).sum(2).T,
+    ),
+    "from_csr": (
+        lambda A: js.CSRMatrix.from_csr(A.indptr, 6 - A.indices, A.values, (6, 7)).to_dense(),
+        lambda D: D.flip(1),
+    ),
+    "compact": (
+        lambda A: A[:2].compact_columns()[0].sum(0),
+        lambda D: D[:2, COLUMNS[ROWS < 2].unique()].sum(0),
+    ),
+    "extreme product": (
+        lambda A: js.matmul(A, A.T @ beside(A)[:6] + beside(A), reduce="amax"),
+        lambda D: (
+            (D[..., None] * (D.T @ B[:6] + B))
+            .where(D[..., None] != 0, -torch.inf)
+            .amax(1)
+            .nan_to_num(neginf=0)
+        ),
     ),
     "combinations": (
         lambda A: js.combinations(A.sum(0), 3, True),
@@ -150,7 +207,27 @@ def arguments():
         "take_columns": (*matrix, torch.tensor([3, 3, 0]), []),
         "transpose": matrix,
         "read_lazy": (LAZY._handle, 6, M.dtype, M.device),
+        "lazy_product": (LAZY._handle, B_, 6, 7, False),
         "to_dense": matrix,
+        "filter_entries": (*matrix, values.detach() > 50),
+        "merge_entries": (
+            indptr,
+            indices,
+            values.detach().repeat(2).requires_grad_(),
+            width,
+            indptr,
+            indices,
+        ),
+        "look_up": (*matrix, torch.tensor([3, 0]), torch.tensor([1, 6])),
+        "sample_entries": (*matrix, torch.tensor([3, 0]), 2, torch.tensor(5)),
+        "sort_entries": (COLUMNS, ROWS // 2, 7, 3, torch.int32),
+        "narrow_sums": (ROWS, torch.uint8),
+        "reduce_entries": (*arrays_of(M), True, "amax", None),
+        "row_losses": (*arrays_of(M)[:3], "NegativeBinomial", M.to_dense(), B.T[:1], None),
+        "loss_gradients": (*arrays_of(M)[:3], "Bernoulli", M.to_dense(), None, None, B[:6, 0], [0]),
+        "top_columns": (M.to_dense(), 3, indptr, indices),
+        "find_winners": (*arrays_of(M), B, True, True),
+        "pay_winners": (*arrays_of(M)[:3], B, indptr[:6, None].repeat(1, 3), B[:6], False),
         "pad_rows": (*matrix, 4, values.detach()),
         "sum_rows": matrix[:3],
         "sum_columns": matrix,
@@ -225,15 +302,34 @@ def test_a_model_exports(strict):
         assert_close(loaded(x), model(x))
 
 
-def test_a_product_on_the_wrong_side_is_refused_compiled_or_not():
-    def product(v):
-        return v @ square
+@pytest.mark.parametrize("shape", [(7, 6), (7, 3), (3, 6), (7,), (6,)])
+def test_a_compiled_product_keeps_its_order(shape):
+    x, D = torch.rand(shape, dtype=torch.float64), M.to_dense()
+    orders = [lambda A, x: A @ x] * (shape[0] == 7) + [lambda A, x: x @ A] * (shape[-1] == 6)
+    named = [lambda A, x: torch.matmul(A, x), lambda A, x: torch.matmul(x, A)]
+    for product in orders + named * (len(orders) == 2):
+        torch.compiler.reset()
+        whole = len(orders) == 1 or product in named
+        assert_close(torch.compile(product, backend="eager", fullgraph=whole)(M, x), product(D, x))
 
-    square = M[:, :6]
-    for function in product, torch.compile(product, backend="eager"):
-        with pytest.raises(TypeError, match="unsupported operand"):
-            function(B[:6, 0])
-    assert_close(torch.compile(lambda v: square @ v, backend="eager")(B[:6, 0]), square @ B[:6, 0])
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "gt", "lt", "ge", "ne"])
+def test_compiled_operators_do_what_eager_ones_do(name):
+    def outcome(function, *operands):
+        try:
+            return function(*operands).to_dense().tolist()
+        except (TypeError, RuntimeError):
+            return "refused"
+
+    apply, operand = getattr(operator, name), torch.full((7,), 50.0)
+    for pair in (M, operand), (operand, M):
+        torch.compiler.reset()
+        compiled = torch.compile(lambda a, b: apply(a, b), backend="eager", fullgraph=True)
+        assert outcome(compiled, *pair) == outcome(apply, *pair)
+
+
+def test_vmap_over_no_items():
+    assert torch.func.vmap(lambda v: M.with_values(v).sum(1))(some_values(0)).shape == (0, 6)
 
 
 def test_a_compiled_tangent_is_not_zero():

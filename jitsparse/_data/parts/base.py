@@ -60,9 +60,13 @@ class Parts(ABC):
         return np.array([self._is_mapped(data) for data, _ in self.parts])
 
     @property
-    def row_bytes(self) -> int:
+    @abstractmethod
+    def mean_bytes(self) -> int:
         """About how many bytes a row takes in a batch."""
-        return 0
+
+    def row_bytes(self, rows: np.ndarray) -> np.ndarray:
+        """Return the same for each of checked `rows`."""
+        return np.full(len(rows), self.mean_bytes)
 
     @property
     def is_plain(self) -> bool:

@@ -31,7 +31,7 @@ class DenseParts(Parts):
         self._readers: list[DenseStack | _TorchReader] = []
 
     @property
-    def row_bytes(self) -> int:
+    def mean_bytes(self) -> int:
         return math.prod(self.row_shape) * self.dtypes[0].itemsize
 
     @functools.cached_property

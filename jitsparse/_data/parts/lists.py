@@ -37,10 +37,7 @@ class EncodedStrings:
 
 class ListParts(Parts):
     schema = "list"
-
-    @property
-    def row_bytes(self) -> int:
-        return 64
+    mean_bytes = 64
 
     def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
         return map(self._gather, split(rows, size))

@@ -11,7 +11,7 @@ from jitsparse._csr import arrays_of, trusted
 from jitsparse._data.parts.base import Part, Parts
 from jitsparse._ops.columns.remap import ColumnMap, gather_remapped
 from jitsparse._ops.rows import Request, gather_rows
-from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.rows.stack import OFFSET, Stack
 from jitsparse._runtime.mapping import file_of
 
 
@@ -26,9 +26,22 @@ class SparseParts(Parts):
         self.schema = f"sparse with {self.row_shape[0]} columns on {self.device}"
 
     @property
-    def row_bytes(self) -> int:
-        entry_bytes = sum(dtype.itemsize for dtype in self.dtypes)
-        return 4 + self._stack.nnz * entry_bytes // max(len(self), 1)
+    def mean_bytes(self) -> int:
+        return self._bytes_of(self._stack.nnz // max(len(self), 1))
+
+    def row_bytes(self, rows: np.ndarray) -> np.ndarray:
+        return self._bytes_of(self.stored_lengths(rows))
+
+    def _bytes_of(self, entries: Any) -> Any:
+        return 4 + entries * sum(dtype.itemsize for dtype in self.dtypes)
+
+    def stored_lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Return the number of entries in each of checked `rows`, before columns are chosen."""
+        return np.diff(self._stack.measure(rows)[:, OFFSET])
+
+    @property
+    def shows_all_entries(self) -> bool:
+        return self._columns is None
 
     def with_columns(self, sources: np.ndarray) -> "SparseParts":
         """Return the view whose columns show these of ours, or nothing for -1."""

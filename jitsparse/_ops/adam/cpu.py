@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._runtime.cpu import In, parallel, parts_for, share
-from jitsparse._runtime.interop import to_numpy
+from jitsparse._runtime.interop import DTYPES, to_numpy
 from jitsparse._runtime.memory import LINE
 from jitsparse._runtime.simd import load, pointer, prefetch, store
 
@@ -19,9 +19,8 @@ def update(arrays: list[Tensor], rows: Tensor, grad: Tensor, constants: Sequence
     """Update distinct, checked `rows` of a contiguous weight and its two moments."""
     typed = np.array(constants, np.float64 if grad.dtype is torch.float64 else np.float32)
     weight, first, second = map(Tensor.data_ptr, arrays)
-    _update(
-        parts_for(4 * grad.numel()), weight, first, second, to_numpy(rows), to_numpy(grad), typed
-    )
+    given = to_numpy(rows), to_numpy(grad), np.empty(0, DTYPES[arrays[1].dtype]), typed
+    _update(parts_for(4 * grad.numel()), weight, first, second, *given)
 
 
 @parallel
@@ -33,16 +32,14 @@ def _update(
     second_at: int,
     rows: In,
     grad: In,
+    moment_type: In,
     constants: In,
 ) -> None:
     count, width = grad.shape
     line, fetched = LINE // grad.itemsize, min(width, LONGEST_PREFETCH // grad.itemsize)
-    first_rate, second_rate, eps, step_size, sign = constants
-    weight, first, second = (
-        pointer(weight_at, grad),
-        pointer(first_at, grad),
-        pointer(second_at, grad),
-    )
+    first_rate, second_rate, eps, step_size, sign, decay = constants
+    weight = pointer(weight_at, grad)
+    first, second = pointer(first_at, moment_type), pointer(second_at, moment_type)
     start, stop = share(count, part, parts)
     for i in range(start, stop):
         later, at = load(rows, min(i + AHEAD, stop - 1)) * width, load(rows, i) * width
@@ -59,4 +56,5 @@ def _update(
             m, v = m + (g - m) * first_rate, v + (g * g - v) * second_rate
             store(first, at + k, m)
             store(second, at + k, v)
-            store(weight, at + k, load(weight, at + k) - step_size * (m / (np.sqrt(v) + eps)))
+            old = load(weight, at + k)
+            store(weight, at + k, old - (decay * old + step_size * (m / (np.sqrt(v) + eps))))

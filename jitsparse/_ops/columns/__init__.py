@@ -6,7 +6,7 @@ from torch import Tensor
 
 from jitsparse._ops import rearranging
 from jitsparse._ops.columns import cpu, portable
-from jitsparse._ops.columns.choice import LARGEST_TABLE, choice_of
+from jitsparse._ops.columns.choice import LARGEST_TABLE, choice_of, pays_for_tables
 from jitsparse._ops.counting_sort import POSITION
 from jitsparse._ops.rearranging import Arrays
 from jitsparse._ops.structure import Csr, recheck
@@ -25,11 +25,17 @@ def take_columns(
 ) -> Arrays:  # fmt: skip
     """Return the matrix of the columns that numbers or a mask name, or else of `range(*span)`."""
     matrix = rearranging.plain(indptr, indices, values, n_columns)
-    choice = choice_of(range(*span) if columns is None else columns, n_columns)
-    backend = choose(values.device, cpu, portable)
-    if backend is cpu and max(n_columns, choice.width) > LARGEST_TABLE:
-        backend = portable
+    backend, is_narrow = (
+        choose(values.device, cpu, portable),
+        pays_for_tables(n_columns, len(indices)),
+    )
+    if backend is cpu and not is_narrow:
         matrix.verify()
+    if columns is None and not (backend is cpu and is_narrow):
+        return rearranging.as_arrays(portable.take_range(matrix, range(*span)), matrix)
+    choice = choice_of(range(*span) if columns is None else columns, n_columns)
+    if not is_narrow or choice.width > LARGEST_TABLE:
+        backend = portable
     return rearranging.as_arrays(backend.take_columns(matrix, choice), matrix)
 
 

@@ -18,6 +18,11 @@ LARGEST_TABLE = 1 << 24  # columns; a wider matrix is searched instead
 KEPT = 8  # choices
 
 
+def pays_for_tables(n_columns: int, nnz: int) -> bool:
+    """Tell whether tables as long as a matrix is wide are in proportion to its entries."""
+    return n_columns <= min(LARGEST_TABLE, 64 * nnz + (1 << 16))
+
+
 class Tables(NamedTuple):
     """Where each column goes. It may be chosen more than once, so its places form a chain."""
 

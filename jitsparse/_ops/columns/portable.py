@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.columns.choice import Choice
+from jitsparse._ops.entries.portable import filter_entries
 from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import MEMBER, Stack
 from jitsparse._ops.structure import Csr, accumulate, compress, expand
@@ -29,6 +30,19 @@ def take_columns(matrix: Csr, choice: Choice) -> Csr:
         order = (expand(indptr, size) * choice.width + indices).argsort()
         indices, entries = indices[order], entries[order]
     return Csr(indptr, indices, gathered(matrix.values, entries), choice.width)
+
+
+def take_range(matrix: Csr, chosen: range) -> Csr:
+    """Compute each entry's place, at a cost that does not depend on the width."""
+    distances, step = matrix.indices.long() - chosen.start, chosen.step if len(chosen) > 1 else 1
+    places = distances // step
+    mask = (places * step == distances) & (places >= 0) & (places < len(chosen))
+    indptr, places, values, _ = filter_entries(matrix._replace(indices=places), mask)
+    if step < 0:  # turn each row round
+        rows = expand(indptr, len(places))
+        order = (indptr[:-1] + indptr[1:] - 1)[rows] - torch.arange(len(rows), device=rows.device)
+        places, values = places[order], gathered(values, order)
+    return Csr(indptr, places, values, len(chosen))
 
 
 def transpose(matrix: Csr) -> Csr:

@@ -39,6 +39,10 @@ class ColumnMap:
             np.concatenate(columns), total, np.concatenate(places), len(sources[0])
         )
         self.choice.is_ascending = is_ascending
+        # A table takes a few bytes for each column of a member, far less than that column's name.
+        self.by_table = (
+            max(*widths, len(sources[0])) <= LARGEST_TABLE and not self.choice.has_repeats
+        )
 
 
 def gather_remapped(
@@ -46,8 +50,7 @@ def gather_remapped(
 ) -> Iterator[Any]:
     """Yield `rows` in batches of `size`, with columns mapped. No rows make one empty batch."""
     choice, dtype = columns.choice, stack.dtype(request.dtype)
-    by_table = max(choice.n_columns, choice.width) <= LARGEST_TABLE and not choice.has_repeats
-    gather = (choose(stack.device, cpu, portable) if by_table else portable).gather_columns
+    gather = (choose(stack.device, cpu, portable) if columns.by_table else portable).gather_columns
     for first in range(0, max(len(rows), 1), max(size, 1)):
         batch = gather(stack, choice, columns.shifts, rows[first : first + size], request, dtype)
         yield _in_layout(batch, request.layout, stack) if isinstance(batch, Csr) else batch

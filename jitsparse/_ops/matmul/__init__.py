@@ -3,30 +3,58 @@
 import torch
 from torch import Tensor
 
+from jitsparse._ops.extreme_product import extreme_product
 from jitsparse._ops.matmul.operators import product, sampled_product, side_by_side
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
 from jitsparse._runtime.backends import check_device
+from jitsparse._runtime.operators import is_certain
 
 _AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def multiply(sparse: Csr, dense: Tensor, transposed: bool, trusted: bool) -> Tensor:
     """Return the product of a matrix, or its transpose, and a vector, matrix or batch of them."""
-    shape = shape_of(sparse)[::-1] if transposed else shape_of(sparse)
-    if not dense.ndim or dense.shape[max(dense.ndim - 2, 0)] != shape[1]:
+    wide = as_wide(shape_of(sparse)[::-1] if transposed else shape_of(sparse), dense)
+    values, wide = alike(sparse.values, wide, ("sparse", "dense"))
+    by_column = not wide.is_contiguous() and wide.stride(0) == 1
+    indptr, indices, _, n_columns = sparse
+    out = product(indptr, indices, values, n_columns, wide, transposed, trusted, by_column, False)
+    return shaped_like(dense, out)
+
+
+def multiply_and_reduce(sparse: Csr, dense: Tensor, reduce: str) -> Tensor:
+    """Return the "mean", "amax" or "amin" of each element's terms. Empty rows give zeros."""
+    values, wide = alike(sparse.values, as_wide(shape_of(sparse), dense), ("sparse", "dense"))
+    indptr, indices, _, n_columns = sparse
+    if reduce != "mean":
+        out = extreme_product(Csr(indptr, indices, values, n_columns), wide, reduce == "amax")
+        return shaped_like(dense, out)
+    sums = multiply(Csr(indptr, indices, values, n_columns), wide, False, True)
+    return shaped_like(dense, per_entry(sums, indptr))
+
+
+def per_entry(sums: Tensor, indptr: Tensor) -> Tensor:
+    """Divide each row of a product by its number of terms."""
+    lengths = indptr.diff().clamp(min=1)[:, None].to(torch.promote_types(sums.dtype, torch.float32))
+    return (sums / lengths).to(sums.dtype)
+
+
+def as_wide(shape: tuple[int, int], dense: Tensor) -> Tensor:
+    """Return what a sparse matrix of `shape` multiplies as one matrix. Raise unless it fits."""
+    if not dense.ndim or is_certain(dense.shape[max(dense.ndim - 2, 0)] != shape[1]):
         raise ValueAndRuntimeError(
             f"cannot multiply sparse of shape {shape} by dense of shape {tuple(dense.shape)}: "
             f"dense must be a vector, matrix or batch of matrices with {shape[1]} rows"
         )
-    values, dense = alike(sparse.values, dense, ("sparse", "dense"))
-    wide = dense if dense.ndim == 2 else dense[:, None] if dense.ndim == 1 else side_by_side(dense)
-    by_column = not wide.is_contiguous() and wide.stride(0) == 1
-    indptr, indices, _, n_columns = sparse
-    out = product(indptr, indices, values, n_columns, wide, transposed, trusted, by_column, False)
+    return dense if dense.ndim == 2 else dense[:, None] if dense.ndim == 1 else side_by_side(dense)
+
+
+def shaped_like(dense: Tensor, out: Tensor) -> Tensor:
+    """Undo `as_wide` on a product."""
     if dense.ndim <= 2:
         return out if dense.ndim == 2 else out[:, 0]
-    return out.view(shape[0], *dense.shape[:-2], dense.shape[-1]).movedim(0, -2).contiguous()
+    return out.view(out.shape[0], *dense.shape[:-2], dense.shape[-1]).movedim(0, -2).contiguous()
 
 
 def sample(pattern: Csr, left: Tensor, right: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""`A @ weight` with a gradient that holds only the rows of `weight` that A's columns name."""
+"""Products whose gradient holds only the rows of a weight that the columns of a matrix name."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from torch import Tensor
 
 from jitsparse._ops import structure
 from jitsparse._ops.columns import group_by_column
-from jitsparse._ops.matmul import multiply
+from jitsparse._ops.matmul import multiply, sample
 from jitsparse._ops.matmul.operators import sampled_product
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.tensors import coo_tensor
 from jitsparse._runtime.cuda import check_sortable
 from jitsparse._runtime.interop import uncompiled
 from jitsparse._runtime.operators import is_transformed
@@ -17,9 +18,18 @@ from jitsparse._runtime.operators import is_transformed
 
 def multiply_rows(sparse: Csr, weight: Tensor, transposed: bool, trusted: bool) -> Tensor:
     """Return the product. Under `torch.func`, which has no sparse gradients, its own is dense."""
-    if not (weight.requires_grad and torch.is_grad_enabled()) or is_transformed():
-        return multiply(sparse, weight, transposed, trusted)
-    return _multiply_rows(sparse, weight, transposed, trusted)
+    return (_multiply_rows if _is_trained(weight) else multiply)(
+        sparse, weight, transposed, trusted
+    )
+
+
+def sample_rows(pattern: Csr, left: Tensor, weight: Tensor) -> Tensor:
+    """Return the elements of `left @ weight.T` at the entries of a `CSRMatrix`."""
+    return (_sample_rows if _is_trained(weight) else sample)(pattern, left, weight)
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled() and not is_transformed()
 
 
 @uncompiled
@@ -45,27 +55,53 @@ class _RowSparse(torch.autograd.Function):
         return multiply(Csr(indptr, indices, values, n_columns), weight, False, trusted)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), (indptr, indices, values, weight), n_columns = (
-            grads,
-            ctx.saved_tensors,
-            ctx.shape[0],
-        )
-        for_values = None
+        (grad,), (indptr, indices, values, weight) = grads, ctx.saved_tensors
+        matrix, for_values = Csr(indptr, indices, values, ctx.shape[0]), None
         if ctx.needs_input_grad[2]:
-            for_values = sampled_product(indptr, indices, n_columns, grad, weight, ctx.trusted)
-        columns, transpose = group_by_column(Csr(indptr, indices, values, n_columns))
-        with torch.autocast(grad.device.type, enabled=False):
-            rows = multiply(transpose, grad, False, True)
-        for_weight = torch.sparse_coo_tensor(
-            columns[None],
-            rows,
-            ctx.shape,
-            device=grad.device,
-            is_coalesced=True,
-            check_invariants=False,
+            for_values = sampled_product(indptr, indices, ctx.shape[0], grad, weight, ctx.trusted)
+        return None, None, for_values, None, _row_sparse_gradient(ctx, matrix, grad), None
+
+
+@uncompiled
+def _sample_rows(pattern: Csr, left: Tensor, weight: Tensor) -> Tensor:
+    if not weight.is_leaf:
+        raise ValueError(
+            "sparse_grad needs right to be a parameter itself, since most of torch's operations "
+            "cannot pass a sparse gradient back; got a tensor that was computed from one"
         )
-        # Autograd would take over a gradient that nobody else holds, forget that it is coalesced,
-        # and fail to resize NumPy's memory when it adds the next one. This way it makes a copy.
-        ctx.held = for_weight
-        return None, None, for_values, None, for_weight, None
+    kind = weight.device.type
+    if torch.is_autocast_enabled(kind) and left.is_floating_point():
+        left = left.to(weight.dtype)
+    with torch.autocast(kind, enabled=False):  # it would copy the whole weight
+        return _SampledRowSparse.apply(pattern, left, weight)
+
+
+class _SampledRowSparse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pattern: Csr, left: Tensor, weight: Tensor) -> Tensor:
+        ctx.shape = weight.shape
+        ctx.save_for_backward(pattern.indptr, pattern.indices, left, weight)
+        return sample(pattern, left, weight)
+
+    @staticmethod
+    @uncompiled
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), (indptr, indices, left, weight) = grads, ctx.saved_tensors
+        matrix, for_left = Csr(indptr, indices, grad, len(weight)), None
+        if ctx.needs_input_grad[1]:
+            with torch.autocast(grad.device.type, enabled=False):
+                for_left = multiply(matrix, weight, False, True)
+        return None, for_left, _row_sparse_gradient(ctx, matrix, left)
+
+
+def _row_sparse_gradient(ctx: Any, matrix: Csr, dense: Tensor) -> Tensor:
+    """Return `matrix.T @ dense` as a coalesced COO tensor of the rows that have any terms."""
+    columns, transpose = group_by_column(matrix)
+    with torch.autocast(dense.device.type, enabled=False):
+        rows = multiply(transpose, dense, False, True)
+    # Autograd would take over a gradient that nobody else holds, forget that it is coalesced, and
+    # fail to resize NumPy's memory when it adds the next one. This way it makes a copy.
+    ctx.held = coo_tensor(columns[None], rows, ctx.shape)
+    return ctx.held

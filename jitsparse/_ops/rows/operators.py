@@ -15,15 +15,10 @@ from jitsparse._ops.sums import row_indices
 from jitsparse._ops.tensors import coo_tensor, csr_tensor
 from jitsparse._runtime.arguments import positions
 from jitsparse._runtime.backends import choose
-from jitsparse._runtime.operators import Call, dynamic_size, is_plain, operator
+from jitsparse._runtime.operators import is_plain, operator
 
 
-def _fake_rows(call: Call) -> Arrays:
-    n_rows: Any = dynamic_size(1) - 1 if call.rows.dtype is torch.bool else call.rows.shape[0]
-    return rearranging.fake_arrays(call, n_rows, dynamic_size())
-
-
-@operator(_fake_rows, {"values": rearranging.move_back}, capturable=False)
+@operator(rearranging.fake_rows, {"values": rearranging.move_back}, capturable=False)
 def take_rows(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, rows: Tensor
 ) -> Arrays:

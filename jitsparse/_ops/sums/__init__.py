@@ -12,7 +12,7 @@ from jitsparse._ops.rearranging import plain
 from jitsparse._ops.structure import Csr, recheck
 from jitsparse._ops.sums import cpu, cuda, portable
 from jitsparse._runtime.backends import choose, widest_float
-from jitsparse._runtime.interop import literal
+from jitsparse._runtime.interop import as_signed, literal
 from jitsparse._runtime.operators import Call, operator
 
 ANY_WIDTH = 2**63 - 1  # for operations that read no columns
@@ -74,7 +74,21 @@ def _exactly(add_up: Callable[[Csr, torch.dtype], Tensor], matrix: Csr) -> Tenso
         return add_up(matrix, dtype)
     sums = add_up(matrix, torch.int64).view(dtype)
     may_wrap = matrix.nnz << 8 * matrix.values.itemsize >= 2**63
-    wide = widest_float(sums.device)
-    if may_wrap and ((add_up(matrix, wide) - sums.to(wide)).abs() > 2.0**63).any():
-        raise OverflowError(f"a sum does not fit in {dtype}; sum A.to(torch.float64) instead")
+    return _checked(sums, add_up(matrix, widest_float(sums.device))) if may_wrap else sums
+
+
+def add_exactly(first: Tensor, second: Tensor) -> Tensor:
+    """Return the sum of two sums, or raise if it wraps around."""
+    if first.is_floating_point():
+        return first + second
+    total, wide = (
+        (as_signed(first) + as_signed(second)).view(first.dtype),
+        widest_float(first.device),
+    )
+    return _checked(total, first.to(wide) + second.to(wide))
+
+
+def _checked(sums: Tensor, rounded: Tensor) -> Tensor:
+    if ((rounded - sums.to(rounded.dtype)).abs() > 2.0**63).any():
+        raise OverflowError(f"a sum does not fit in {sums.dtype}; sum A.to(torch.float64) instead")
     return sums

@@ -20,8 +20,13 @@ def sum_rows(matrix: Csr, dtype: torch.dtype) -> Tensor:
     return to_torch(out)
 
 
+def parts_by_column(matrix: Csr) -> int:
+    """Return the number of threads that pay, if each needs a result for every column."""
+    return min(parts_for(matrix.nnz), max(matrix.nnz // max(4 * matrix.n_columns, 1), 1))
+
+
 def sum_columns(matrix: Csr, dtype: torch.dtype) -> Tensor:
-    parts = min(parts_for(matrix.nnz), max(matrix.nnz // max(4 * matrix.n_columns, 1), 1))
+    parts = parts_by_column(matrix)
     sums, fault = np.zeros((parts, matrix.n_columns), DTYPES[dtype]), np.zeros(1, bool)
     _sum_columns(parts, to_numpy(matrix.indices), _addends(matrix.values, dtype), sums, fault)
     if fault[0]:

@@ -1,0 +1,72 @@
+"""Train GraphSAGE on a graph, with sampled neighbours.
+
+    python examples/graph.py FOLDER
+
+The folder holds the edges in `adjacency.mtx`, a row for each node in `features.npz`, and the
+columns `label` and `split` in `labels.csv`, as for the Cora citation graph.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import jitsparse as js
+
+WIDTH, NEIGHBOURS = 64, 10
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, n_in, n_out):
+        super().__init__()
+        self.own, self.others = js.SparseLinear(n_in, n_out), js.SparseLinear(n_in, n_out, False)
+
+    def forward(self, graph, nodes, features_of):
+        """Combine each node with the mean of its neighbours: in training, of a few."""
+        edges = graph.sample(NEIGHBOURS, nodes) if self.training else graph[nodes]
+        edges, neighbours = edges.compact_columns()
+        around = js.matmul(edges, self.others(features_of(neighbours)), reduce="mean")
+        return self.own(features_of(nodes)) + around
+
+
+class GraphSAGE(torch.nn.Module):
+    def __init__(self, graph, features, n_classes):
+        super().__init__()
+        self.graph, self.features = graph, features
+        self.first, self.second = Layer(features.shape[1], WIDTH), Layer(WIDTH, n_classes)
+
+    def hidden(self, nodes):
+        out = self.first(self.graph, nodes, lambda own: self.features[own])
+        return functional.dropout(out.relu(), 0.5, self.training)
+
+    def forward(self, nodes):
+        return self.second(self.graph, nodes, self.hidden)
+
+
+def main(folder):
+    features = js.load(Path(folder, "features.npz")).fields[0].float()
+    features = features / features.sum(1, keepdim=True)
+    # An edge list: the numbers of two nodes, counted from 1, on each line below the header.
+    edges = np.loadtxt(Path(folder, "adjacency.mtx"), np.int64, "%", usecols=(0, 1))[1:] - 1
+    graph = js.CSRMatrix.from_coo(*edges.T, shape=[features.shape[0]] * 2)
+    graph = (graph + graph.T).sign()
+    table = np.genfromtxt(Path(folder, "labels.csv"), None, delimiter=",", names=True)
+    labels = torch.tensor(table["label"].tolist())
+    train, test = (torch.tensor(np.flatnonzero(table["split"] == s)) for s in ("train", "test"))
+
+    torch.manual_seed(0)
+    model = GraphSAGE(graph, features, int(labels.max()) + 1)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, weight_decay=5e-4, fused=True)
+    for _ in range(100):
+        for (nodes,) in js.SparseLoader(js.SparseDataset(train), 70, shuffle=True):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(nodes), labels[nodes]).backward()
+            optimizer.step()
+    with torch.no_grad():
+        print(f"accuracy: {(model.eval()(test).argmax(1) == labels[test]).float().mean():.3f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

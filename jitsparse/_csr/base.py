@@ -1,0 +1,116 @@
+"""The arrays and the description of a `CSRMatrix`, on which its other members build."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from jitsparse._ops import sums
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime import mapping
+from jitsparse._runtime.interop import as_operand, check_dtype, is_read_only
+
+if TYPE_CHECKING:
+    from jitsparse._csr.matrix import CSRMatrix
+
+
+class MatrixBase:
+    _indptr: Tensor
+    _indices: Tensor
+    _values: Tensor
+    _n_columns: int
+    _read_only = False  # the arrays are not ours to write, so torch and SciPy must not either
+    _protected = (False, False, False)  # the arrays in which a write could kill the process
+    _file: str | None = None  # the file that they map; its indices are checked as they are read
+
+    def _arrays(self) -> Csr:
+        return Csr(self._indptr, self._indices, self._values, self._n_columns)
+
+    def _loaded(self) -> "CSRMatrix":
+        """Return a matrix with the same entries that has arrays of its own."""
+        return self  # type: ignore[return-value]
+
+    def _blocks(self) -> Iterable[Csr]:
+        """Return the rows, in pieces that fit in memory. They can be walked more than once."""
+        return [self._arrays()]
+
+    def _verify(self) -> None:
+        """Check a mapped matrix in full, before its arrays go to code that trusts them."""
+        if self._file is not None and not torch.compiler.is_compiling():
+            self._arrays().verify()
+
+    def _like(self, arrays: Csr) -> "CSRMatrix":
+        """Return the matrix of other arrays, which are known to be canonical."""
+        raise NotImplementedError
+
+    def _shown(self, number: int) -> Tensor:
+        array: Any = self._arrays()[number]
+        if not self._read_only:
+            return array
+        return array.clone() if self._protected[number] else mapping.expose(array)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._indptr.shape[0] - 1, self._n_columns
+
+    @property
+    def ndim(self) -> int:
+        return 2
+
+    @property
+    def nnz(self) -> int:
+        return self._values.shape[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def indptr(self) -> Tensor:
+        return self._shown(0)
+
+    @property
+    def indices(self) -> Tensor:
+        return self._shown(1)
+
+    @property
+    def values(self) -> Tensor:
+        return self._shown(2)
+
+    def row_indices(self) -> Tensor:
+        """Return the row of each entry, as int64."""
+        return sums.row_indices(*self._arrays()[:2])
+
+    def with_values(self, values: Any) -> "CSRMatrix":
+        """Return a matrix that shares this one's structure, and holds `values` at its entries.
+
+        Examples
+        --------
+        >>> A = js.as_csr([[0, 3], [4, 0]])
+        >>> A.with_values(A.values**2).to_dense().tolist()
+        [[0, 9], [16, 0]]
+        """
+        if not isinstance(values, Tensor):
+            values = as_operand(values.copy() if is_read_only(values) else values, "values")
+        check_dtype(as_operand(values, "values").dtype, "the dtype of values")
+        indptr, indices, _, n_columns = self._arrays()
+        if values.ndim == 1 and torch.compiler.is_compiling():  # the sizes may depend on the data
+            torch._check(values.shape[0] == indices.shape[0])
+        elif values.shape != indices.shape:
+            raise ValueError(
+                f"values must be a vector with one element for each of the {self.nnz} entries, "
+                f"like A.values; got shape {tuple(values.shape)}"
+            )
+        if values.device != self.device:
+            raise ValueError(f"values are on {values.device}, but the matrix is on {self.device}")
+        values = values.resolve_neg().contiguous()
+        matrix = self._like(Csr(indptr, indices, values, n_columns))
+        if self._read_only:
+            matrix._read_only, matrix._file = True, self._file
+            matrix._protected = *self._protected[:2], False
+        return matrix

@@ -1,0 +1,65 @@
+"""Serving `torch.log1p(A)` and its kin, and the operators that Dynamo hands to torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitsparse._csr.advice import INSTEAD, instead_of
+from jitsparse._csr.base import MatrixBase
+from jitsparse._runtime.operators import is_certain
+
+#: torch's functions that are members of the same name.
+_MEMBERS = (
+    "log1p", "expm1", "sqrt", "square", "abs", "sign", "tanh", "relu", "neg", "clamp", "clone",
+    "detach", "sum", "mean", "var", "amax", "amin", "count_nonzero", "softmax",
+)  # fmt: skip
+#: By torch's name for an operator, the member that serves a matrix on its left and on its right.
+_OPERATORS = {
+    "add": ("__add__", "__radd__"),
+    "sub": ("__sub__", "__rsub__"),
+    "mul": ("__mul__", "__rmul__"),
+    "div": ("__truediv__", "__rtruediv__"),
+    "pow": ("__pow__", None),
+    "matmul": ("__matmul__", "__rmatmul__"),
+    "eq": ("__eq__", "__eq__"),
+    "ne": ("__ne__", "__ne__"),
+    "gt": ("__gt__", "__lt__"),
+    "lt": ("__lt__", "__gt__"),
+    "ge": ("__ge__", "__le__"),
+    "le": ("__le__", "__ge__"),
+}
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "mm": "matmul", "clip": "clamp"}
+#: What `torch.nn.functional` passes on when its caller gave nothing.
+_DEFAULTS = {"inplace": False, "dtype": None, "_stacklevel": 3}
+
+
+def call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Do what `function` means for a matrix among its arguments, or return NotImplemented."""
+    name = getattr(function, "__name__", "").removeprefix("__").removesuffix("__")
+    if name[:1] in ("r", "i") and _SYNONYMS.get(name[1:], name[1:]) in _OPERATORS:
+        name, args = name[1:], args[::-1] if name[0] == "r" else args
+    name = _SYNONYMS.get(name, name)
+    if name in _MEMBERS and args and isinstance(args[0], MatrixBase):
+        given = {k: v for k, v in kwargs.items() if k not in _DEFAULTS or v != _DEFAULTS[k]}
+        return getattr(args[0], name)(*args[1:], **given)
+    if name in _OPERATORS and len(args) == 2 and not kwargs:
+        left, right = args
+        if function is Tensor.matmul and torch.compiler.is_dynamo_compiling():
+            left, right = _in_written_order(left, right)
+        own, reflected = _OPERATORS[name]
+        if isinstance(left, MatrixBase):
+            return getattr(left, own)(right)
+        return NotImplemented if reflected is None else getattr(right, reflected)(left)
+    if name in INSTEAD:
+        raise TypeError(instead_of(name))
+    return NotImplemented
+
+
+def _in_written_order(dense: Tensor, matrix: MatrixBase) -> tuple[Any, Any]:
+    """Tell `A @ B` from `B @ A` by the shapes, since Dynamo passes both as the second."""
+    if not dense.ndim or is_certain(dense.shape[-1] != matrix.shape[0]):
+        return matrix, dense
+    if is_certain(dense.shape[max(dense.ndim - 2, 0)] != matrix.shape[1]):
+        return dense, matrix
+    raise TypeError("both orders fit this product; write it with torch.matmul to compile it")

@@ -1,0 +1,112 @@
+"""Sums and statistics along a dimension."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from jitsparse._csr.base import MatrixBase
+from jitsparse._ops import statistics
+from jitsparse._ops.stacking import join_values
+from jitsparse._runtime import arguments
+from jitsparse._runtime.operators import is_certain
+
+if TYPE_CHECKING:
+    from jitsparse._csr.matrix import CSRMatrix
+
+
+class Reductions(MatrixBase):
+    def sum(
+        self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None
+    ) -> Tensor:
+        """Sum along a dimension, or everything. Bools and integers give int64, uint64 aside.
+
+        Examples
+        --------
+        >>> A = js.as_csr(np.array([[200, 0], [100, 1]], np.uint8))
+        >>> A.sum(0), A.sum(1), A.sum()
+        (tensor([300,   1]), tensor([200, 101]), tensor(301))
+        """
+        return self._reduce(statistics.total, _dimension(dim, axis), keepdim)
+
+    def mean(
+        self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None
+    ) -> Tensor:
+        """Return the mean, zeros included. Bools and integers give float64."""
+        return self._reduce(statistics.mean, _dimension(dim, axis), keepdim)
+
+    def var(
+        self, dim: int | None = None, *, correction: float = 1, keepdim: bool = False,
+        axis: int | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Return the variance, zeros included. Bools and integers give float64.
+
+        Examples
+        --------
+        >>> js.as_csr([[1, 0], [3, 0], [5, 3]]).var(0).tolist()
+        [4.0, 3.0]
+        """
+        return self._reduce(statistics.variance, _dimension(dim, axis), keepdim, correction)
+
+    def amax(
+        self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None
+    ) -> Tensor:
+        """Return the largest element, zeros included."""
+        return self._extreme("amax", _dimension(dim, axis), keepdim)
+
+    def amin(
+        self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None
+    ) -> Tensor:
+        """Return the least element, zeros included."""
+        return self._extreme("amin", _dimension(dim, axis), keepdim)
+
+    def count_nonzero(
+        self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None
+    ) -> Tensor:
+        """Count the elements that are not zero. Stored zeros do not count."""
+        return self._reduce(statistics.count_nonzero, _dimension(dim, axis), keepdim)
+
+    def softmax(self, dim: int = 1) -> "CSRMatrix":
+        """Return the softmax over each row's stored entries. The others stay zero.
+
+        Examples
+        --------
+        >>> js.as_csr([[3.0, 0, 3], [0, 9, 0]]).softmax(1).to_dense().tolist()
+        [[0.5, 0.0, 0.5], [0.0, 1.0, 0.0]]
+        """
+        if arguments.axis(dim, 2) != 1:
+            raise ValueError("softmax works along rows, with dim=1; write A.T.softmax(1).T")
+        if not self.dtype.is_floating_point:
+            raise TypeError(f"softmax needs floats, but got {self.dtype}; write A.float()")
+        matrix = self._loaded()
+        return matrix.with_values(statistics.softmax(matrix._arrays()))
+
+    def _count(self, dim: int | None) -> int:
+        return self.shape[0] * self.shape[1] if dim is None else self.shape[dim]
+
+    def _extreme(self, kind: str, dim: int | None, keepdim: bool) -> Tensor:
+        if is_certain(self._count(dim) == 0):
+            raise IndexError(f"{kind} needs at least one element, but the shape is {self.shape}")
+        return self._reduce(statistics.extreme, dim, keepdim, kind)
+
+    def _reduce(
+        self, statistic: Callable[..., Tensor], dim: int | None, keepdim: bool, *options: Any
+    ) -> Tensor:
+        blocks, count = self._blocks(), self._count(dim)
+        if dim == 1:
+            parts = [statistic([block], dim, count, *options) for block in blocks]
+            result = parts[0] if len(parts) == 1 else join_values(parts)
+        else:
+            result = statistic(blocks, dim, count, *options)
+        if result.is_floating_point() and self.dtype.is_floating_point:
+            result = result.to(self.dtype)
+        if dim is None:
+            return result.view((1, 1) if keepdim else ())
+        return result.unsqueeze(dim) if keepdim else result
+
+
+def _dimension(dim: int | None, axis: int | None) -> int | None:
+    if dim is not None and axis is not None:
+        raise TypeError("give dim or axis, not both")
+    dim = axis if dim is None else dim
+    return None if dim is None else arguments.axis(dim, 2)

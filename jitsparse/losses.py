@@ -1,0 +1,142 @@
+"""Losses against a sparse target, which is never made dense.
+
+Each takes a dense prediction of shape ``(rows, columns)``, and as its target a `CSRMatrix`, a
+sparse tensor or a SciPy matrix of that shape. `reduction` is ``"mean"``, ``"sum"`` or ``"rows"``:
+a sum for each row. Under `torch.autocast` the result is float32, as for torch's losses.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitsparse._csr import CSRMatrix, arrays_of, as_csr, is_sparse
+from jitsparse._ops.losses import losses_by_row
+from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
+from jitsparse._runtime.interop import as_operand, check_dtype
+from jitsparse._runtime.operators import is_certain
+
+__all__ = [
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "mse_loss",
+    "negative_binomial_nll_loss",
+    "poisson_nll_loss",
+]
+
+
+def cross_entropy(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """`torch.nn.functional.cross_entropy` with a weight for each class. The mean is over rows.
+
+    Examples
+    --------
+    >>> js.losses.cross_entropy(torch.zeros(1, 4), js.as_csr([[0, 1, 0, 1]]))
+    tensor(2.7726)
+    """
+    return _loss("Categorical", target, reduction, input=input)
+
+
+def binary_cross_entropy_with_logits(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """`torch.nn.functional.binary_cross_entropy_with_logits`.
+
+    Examples
+    --------
+    >>> js.losses.binary_cross_entropy_with_logits(torch.zeros(1, 3), js.as_csr([[0, 1, 0]]))
+    tensor(0.6931)
+    """
+    return _loss("Bernoulli", target, reduction, input=input)
+
+
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """`torch.nn.functional.mse_loss`.
+
+    Examples
+    --------
+    >>> js.losses.mse_loss(torch.ones(2, 2), js.as_csr([[0, 1], [4, 0]]), reduction="rows")
+    tensor([ 1., 10.])
+    """
+    return _loss("SquaredError", target, reduction, input=input)
+
+
+def poisson_nll_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """`torch.nn.functional.poisson_nll_loss`: `input` is the log of the rate.
+
+    Like torch's, it leaves out ``log(target!)``, which has no gradient.
+
+    Examples
+    --------
+    >>> js.losses.poisson_nll_loss(torch.zeros(1, 2), js.as_csr([[0, 3]]))
+    tensor(1.)
+    """
+    return _loss("Poisson", target, reduction, input=input)
+
+
+def negative_binomial_nll_loss(
+    log_mean: Any, target: Any, log_theta: Any, *, zero_logits: Any = None, reduction: str = "mean"
+) -> Tensor:
+    """The full negative log-likelihood of counts with a variance of ``mean + mean**2 / theta``.
+
+    Parameters
+    ----------
+    log_mean : Tensor
+    target : CSRMatrix or sparse matrix
+        The counts. They need not be whole.
+    log_theta : Tensor
+        The log of the inverse dispersion, of shape ``(columns,)`` or like `log_mean`.
+    zero_logits : Tensor, optional
+        The logits of an extra chance of zero, in either of those shapes.
+    reduction : {"mean", "sum", "rows"}
+
+    Examples
+    --------
+    >>> counts, zeros = js.as_csr([[0, 2]]), torch.zeros(1, 2)
+    >>> js.losses.negative_binomial_nll_loss(zeros, counts, zeros[0], reduction="sum")
+    tensor(2.7726)
+    """
+    operands = {"log_mean": log_mean, "log_theta": log_theta}
+    if zero_logits is None:
+        return _loss("NegativeBinomial", target, reduction, **operands)
+    return _loss("ZeroInflated", target, reduction, **operands, zero_logits=zero_logits)
+
+
+def _loss(name: str, target: Any, reduction: str, **given: Any) -> Tensor:
+    if reduction not in ("mean", "sum", "rows"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'rows'; got {reduction!r}")
+    if not isinstance(target, CSRMatrix):
+        if not is_sparse(target):
+            raise TypeError(
+                f"target must be sparse; got a dense {type(target).__name__}. Use torch's own "
+                "loss, or as_csr(target)"
+            )
+        target = as_csr(target)
+    operands = [_checked(own, key, target, i > 0) for i, (key, own) in enumerate(given.items())]
+    dtype = operands[0].dtype
+    for own in operands:
+        dtype = torch.promote_types(dtype, own.dtype)
+    wide, arrays = torch.promote_types(dtype, torch.float32), arrays_of(target)
+    result = losses_by_row(name, arrays._replace(values=arrays.values.to(wide)), *operands)
+    if reduction != "rows":
+        count = target.shape[0] * (1 if name == "Categorical" else target.shape[1])
+        result = result.sum() / count if reduction == "mean" else result.sum()
+    return result if torch.is_autocast_enabled(target.device.type) else result.to(dtype)
+
+
+def _checked(operand: Any, name: str, target: CSRMatrix, may_be_row: bool) -> Tensor:
+    """Return an operand as a matrix that has the target's shape, or one row of that."""
+    tensor, (n_rows, width) = as_operand(operand, name), target.shape
+    check_dtype(tensor.dtype, f"the dtype of {name}")
+    if not tensor.is_floating_point():
+        raise TypeAndRuntimeError(f"{name} must hold floats; got {tensor.dtype}")
+    if tensor.device != target.device:
+        raise ValueAndRuntimeError(
+            f"{name} is on {tensor.device} but target is on {target.device}; move one"
+        )
+    matrix = tensor[None] if may_be_row and tensor.ndim == 1 else tensor
+    if matrix.ndim == 2 and not is_certain(matrix.shape[1] != width):
+        is_row = may_be_row and is_certain(matrix.shape[0] == 1)
+        if is_row or not is_certain(matrix.shape[0] != n_rows):
+            return matrix
+    shapes = f"{target.shape}, or ({width},)" if may_be_row else target.shape
+    raise ValueAndRuntimeError(
+        f"{name} must have the target's shape, {shapes}; got {tuple(tensor.shape)}"
+    )

@@ -1,0 +1,207 @@
+"""The losses and `topk`, against dense torch in float64."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from torch.distributions import NegativeBinomial
+from torch.nn import functional
+from torch.testing import assert_close
+
+import jitsparse as js
+from jitsparse._ops.losses import portable
+from tests.support import A, random_csr
+
+
+def negative_binomial(log_mean, target, log_theta, zero_logits=None):
+    counts = NegativeBinomial(log_theta.exp(), logits=log_mean - log_theta, validate_args=False)
+    likelihood = counts.log_prob(target)
+    if zero_logits is None:
+        return -likelihood
+    drawn = likelihood + functional.logsigmoid(-zero_logits)
+    return -drawn.logaddexp(functional.logsigmoid(zero_logits)).where(target == 0, drawn)
+
+
+def of_torch(name):
+    return (
+        getattr(js.losses, name),
+        lambda x, y: getattr(functional, name)(x, y, reduction="none"),
+        (),
+    )
+
+
+def inflated(x, y, theta, zero, **options):
+    return js.losses.negative_binomial_nll_loss(x, y, theta, zero_logits=zero, **options)
+
+
+#: Ours, the dense one without a reduction, and how many dimensions each further operand has.
+LOSSES = {name: of_torch(name) for name in js.losses.__all__ if hasattr(functional, name)} | {
+    "by column": (js.losses.negative_binomial_nll_loss, negative_binomial, (1,)),
+    "by element": (js.losses.negative_binomial_nll_loss, negative_binomial, (2,)),
+    "inflated": (inflated, negative_binomial, (1, 2)),
+}
+each_loss = pytest.mark.parametrize("name", LOSSES)
+
+
+def inputs(name, n_rows=9, width=50, spread=30.0):
+    """Return a target with stored zeros, fractions and huge counts, and operands of every size."""
+    torch.manual_seed(0)
+    target = js.as_csr(random_csr(1, n_rows, width, np.float64))
+    scales = torch.tensor([0, 1 / 64, 1, 1, 2**14 if spread > 9 else 1])
+    values = target.values * scales[torch.randint(5, [target.nnz])]
+    target = target.with_values(values.clamp(max=1) if "binary" in name else values)
+    ranges = [(-spread, spread), (-9.3 * spread / 30, 13.9 * spread / 30), (-spread, spread)]
+    shapes = [target.shape[-ndim:] for ndim in (2, *LOSSES[name][2])]
+    operands = [
+        torch.empty(shape).uniform_(*own) for shape, own in zip(shapes, ranges, strict=False)
+    ]
+    return target, [own.double().requires_grad_() for own in operands]
+
+
+def by_row(name, target, x, *others):
+    losses = LOSSES[name][1](x, target.to_dense(), *others)
+    return losses if losses.ndim == 1 else losses.sum(1)
+
+
+@each_loss
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_values_and_gradients_match_dense(name, dtype, device, set_threads, monkeypatch):
+    monkeypatch.setattr(portable, "CHUNK", 200)
+    tolerance = 2e-5 if dtype is torch.float32 else 1e-7
+    for parts, shape, spread in (
+        (1, (9, 50), 30),
+        (3, (9, 50), 2),
+        (3, (4, 4200), 30),
+        (1, (1, 3), 2),
+    ):
+        set_threads(parts)
+        target, operands = inputs(name, *shape, spread)
+        given, grad = [own.to(device, dtype) for own in operands], torch.rand(shape[0]).double()
+        found = LOSSES[name][0](given[0], target.to(device), *given[1:], reduction="rows")
+        expected = by_row(name, target, *operands)
+        assert found.dtype == dtype
+        assert_close(found.cpu().double(), expected, rtol=tolerance, atol=tolerance)
+        grads = torch.autograd.grad(found, given, grad.to(device, dtype))
+        for ours, theirs in zip(grads, torch.autograd.grad(expected, operands, grad), strict=True):
+            scale = 1 + theirs.abs().amax(-1, keepdim=True) / 100
+            assert_close(ours.cpu() / scale, theirs / scale, rtol=tolerance, atol=tolerance)
+
+
+@each_loss
+def test_reductions_other_targets_and_autocast(name):
+    target, operands = inputs(name, spread=2)
+    (ours, theirs, _), (x, *others) = LOSSES[name], [own.float() for own in operands]
+    expected = theirs(operands[0], target.to_dense(), *operands[1:]).float()
+    assert_close(ours(x, target.to_scipy(), *others), expected.mean())
+    assert_close(ours(x, target.to_torch(), *others, reduction="sum"), expected.sum())
+    empty = [own[:0] if own.ndim == 2 else own for own in (x, *others)]
+    assert ours(empty[0], target[:0], *empty[1:], reduction="sum") == 0
+    if name in ("cross_entropy", "by column"):
+        with torch.autocast("cpu"):
+            loss = ours(x.bfloat16(), target, *others)
+        assert_close(loss, ours(x.bfloat16().float(), target, *others))
+        assert torch.autograd.grad(loss, x)[0].isfinite().all()
+
+
+@each_loss
+def test_nan_comes_through_in_its_row_only(name, device):
+    _, operands = inputs(name, 3, 3, 2)
+    for place in (0, 0), (0, 1), (1, 1):  # at an entry, beside one, and in an empty row
+        x, *others = [own.detach().float().to(device).requires_grad_() for own in operands]
+        x.data[place] = torch.nan
+        found = LOSSES[name][0](x, js.as_csr(A, device=device), *others, reduction="rows")
+        assert found.isnan().nonzero().tolist() == [[place[0]]]
+        assert torch.autograd.grad(found.sum(), x)[0][place].isnan()
+    unknown = js.as_csr(A * np.nan, device=device)
+    assert LOSSES[name][0](torch.ones_like(x), unknown, *others).isnan()
+
+
+@each_loss
+def test_second_derivatives_and_torch_func(name):
+    target, operands = inputs(name, 3, 4, 2)
+
+    def loss(x, *others):
+        return LOSSES[name][0](x, target, *others, reduction="rows")
+
+    assert torch.autograd.gradgradcheck(loss, operands)
+    dense = torch.func.jacrev(lambda *given: by_row(name, target, *given))
+    assert_close(torch.func.jacfwd(loss)(*operands), dense(*operands))
+
+
+def test_a_target_can_be_learned():
+    values = torch.ones(3, requires_grad=True)
+    js.losses.mse_loss(
+        torch.zeros(3, 3), js.as_csr(A).with_values(values), reduction="sum"
+    ).backward()
+    assert values.grad.tolist() == [2, 2, 2]
+
+
+@each_loss
+@pytest.mark.slow
+def test_each_loss_compiles_whole(name):
+    torch.compiler.reset()
+    target, (x, *others) = inputs(name, spread=2)
+    compiled = torch.compile(LOSSES[name][0], fullgraph=True, backend="aot_eager")
+    results = [loss(x, target, *others) for loss in (compiled, LOSSES[name][0])]
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(own, [x, *others]) for own in results))
+
+
+def test_only_the_gradient_is_as_large_as_the_input():
+    target, operands = inputs("by column", 200, 20_000)
+    x, theta = (own.detach().float().requires_grad_() for own in operands)
+    target = target.float()
+    for _ in range(2):
+        tracemalloc.start()
+        js.losses.negative_binomial_nll_loss(x, target, theta).backward()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 1.3 * x.nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_topk_matches_a_stable_sort(dtype, device, threads):
+    rng, excluded = np.random.default_rng(0), random_csr(0, 12, 300)
+    pool = [*rng.standard_normal(60), np.nan, -np.inf, np.inf, 0, -0.0]
+    scores = torch.tensor(rng.choice(pool, excluded.shape)).to(device, dtype)
+    for k in 0, 1, 20, 301:
+        values, columns = js.topk(scores, k, exclude=js.as_csr(excluded, device=device))
+        for row, own in enumerate(scores.tolist()):
+            free = np.flatnonzero(excluded[[row]].toarray() == 0).tolist()
+            best = sorted(free, key=lambda j, s=own: (0, 0) if s[j] != s[j] else (1, -s[j]))[:k]
+            assert columns[row].tolist() == best + [-1] * (k - len(best))
+            expected = [own[j] for j in best] + [-np.inf] * (k - len(best))
+            np.testing.assert_array_equal(values[row].tolist(), expected)
+
+
+def test_topk_without_exclusions_is_torchs_and_compiles():
+    scores = torch.randn(5, 999, requires_grad=True)
+    for function in js.topk, torch.compile(js.topk, fullgraph=True, backend="eager"):
+        results = function(scores, 7), tuple(scores.topk(7))
+        assert_close(*results)
+        assert_close(*(torch.autograd.grad(own[0].sum(), scores) for own in results))
+    assert js.topk(torch.ones(1, 0), 1)[1].tolist() == [[-1]]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x, M: js.losses.poisson_nll_loss(x, -M), ValueError, "counts, but has -1"),
+        (lambda x, M: inflated(x, -M, x, x), ValueError, "counts"),
+        (lambda x, M: inflated(x, M, x[:2], x), ValueError, r"log_theta .* or \(3,\); got \(2, 3"),
+        (lambda x, M: js.losses.mse_loss(x[0], M), ValueError, r"shape, \(3, 3\); got \(3,\)"),
+        (lambda x, M: js.losses.mse_loss(x.to("meta"), M), ValueError, "is on meta"),
+        (lambda x, M: js.losses.mse_loss(x.long(), M), TypeError, "floats"),
+        (lambda x, M: js.losses.mse_loss(x, x), TypeError, "must be sparse"),
+        (lambda x, M: js.losses.mse_loss(x, M, reduction="none"), ValueError, "'rows'"),
+        (lambda x, M: js.topk(x, -1), ValueError, "k must"),
+        (lambda x, M: js.topk(x[0], 1), ValueError, "matrix"),
+        (lambda x, M: js.topk(x.long(), 1), TypeError, "floats"),
+        (lambda x, M: js.topk(x, 1, exclude=x), TypeError, "sparse"),
+        (lambda x, M: js.topk(x, 1, exclude=M[:2]), ValueError, "shape of scores"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.ones(3, 3), js.as_csr(A))
