@@ -17,6 +17,7 @@ SUITES = [
     "combinations",
     "matmul",
     "training",
+    "losses",
     "files",
     "atlas",
     "cold",

@@ -1,0 +1,165 @@
+"""Losses against a sparse target, `topk` and whole steps, beside eager and compiled dense torch."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import jitsparse as js
+from benchmarks import workloads
+from benchmarks.harness import OURS, Figure, race, same
+
+EAGER, COMPILED, DENSE_GRADIENT = "torch", "torch.compile", "dense gradient"
+BATCH = 256
+
+
+def run(options):
+    genes = 500 if options.quick else 25_000
+    X = workloads.counts(4 * BATCH, genes)
+    yield from likelihoods(options, js.as_csr(X[:BATCH]))
+    yield vae(options, X, 3.5)
+    yield vae(options, X[:, np.sort(np.argsort(-X.sum(0))[: genes * 2 // 25])], 2)
+    yield ranking(options)
+    yield from sampled_steps(options, int(300_000 * options.scale))
+
+
+def negative_binomial(log_mean, target, log_theta, zero_logits=None):
+    """The dense formula, in its cheapest stable form."""
+    theta, odds = log_theta.exp(), log_mean - log_theta
+    ways = (target + theta).lgamma() - theta.lgamma() - (target + 1).lgamma()
+    likelihood = ways + target * odds - (target + theta) * functional.softplus(odds)
+    if zero_logits is not None:
+        either = likelihood.logaddexp(zero_logits).where(target == 0, likelihood)
+        likelihood = either - functional.softplus(zero_logits)
+    return -likelihood.mean()
+
+
+def _dense_ways(options, function):
+    """Return torch's ways to run a function. The quick run spares the compiler."""
+    if options.quick:
+        return {EAGER: function}
+    torch.compiler.reset()
+    return {EAGER: function, COMPILED: torch.compile(function, dynamic=False)}
+
+
+def _race_loss(options, case, ours, theirs, target, speedup, *shapes):
+    """Time forward and backward. The peers get their target dense already."""
+    torch.manual_seed(0)
+    x, *others = given = [torch.randn(own, requires_grad=True) for own in (target.shape, *shapes)]
+
+    def both(loss, target):
+        return torch.autograd.grad(loss(x, target, *others) * x.numel(), given)
+
+    calls = {OURS: functools.partial(both, ours, target)}
+    for name, loss in _dense_ways(options, theirs).items():
+        calls[name] = functools.partial(both, loss, target.to_dense())
+    expected = calls[OURS]()
+
+    def check(_, found):
+        for pair in zip(expected, found, strict=True):
+            same(*(own / pair[0].abs().max() for own in pair))
+
+    return race(options, "losses", case, calls, {EAGER: speedup, COMPILED: speedup}, check=check)
+
+
+def likelihoods(options, counts):
+    def inflated(log_mean, target, log_theta, logits):
+        return js.losses.negative_binomial_nll_loss(log_mean, target, log_theta, zero_logits=logits)
+
+    pair, row = (js.losses.negative_binomial_nll_loss, negative_binomial), counts.shape[1:]
+    yield _race_loss(options, "negative binomial on counts", *pair, counts, 8, row)
+    pair = inflated, negative_binomial
+    yield _race_loss(options, "zero-inflated on counts", *pair, counts, 4, row, counts.shape)
+    labels = js.as_csr(workloads.even_rows(BATCH, int(100_000 * options.scale), 5)).sign()
+    for name, workload, target, speedup in (
+        ("binary_cross_entropy_with_logits", "labels", labels, 2),
+        ("cross_entropy", "labels", labels, 1),
+        ("poisson_nll_loss", "counts", counts, 1),
+        ("mse_loss", "counts", counts, 1),
+    ):
+        pair = getattr(js.losses, name), getattr(functional, name)
+        yield _race_loss(options, f"`{name}` on {workload}", *pair, target, speedup)
+
+
+class VAE(nn.Module):
+    def __init__(self, n_genes, loss):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.latent = js.SparseLinear(n_genes, 128), nn.Linear(128, 20)
+        self.decoder = nn.Sequential(nn.Linear(10, 128), nn.ReLU(), nn.Linear(128, n_genes))
+        self.loss, self.log_theta = loss, nn.Parameter(torch.zeros(n_genes))
+
+    def forward(self, x, noise):
+        mean, log_variance = self.latent(self.first(x.log1p()).relu()).chunk(2, 1)
+        shares = self.decoder(mean + noise * (log_variance / 2).exp()).log_softmax(1)
+        divergence = (mean**2 + log_variance.exp() - log_variance - 1).sum(1).mean() / 2
+        log_mean = shares + x.sum(1, keepdim=True).log()
+        return self.loss(log_mean, x, self.log_theta) * x.shape[1] + divergence
+
+
+def vae(options, X, speedup, device="cpu"):
+    """Time whole steps. The peers get their dense batches from our loader, which is the fastest."""
+    dataset, noise = js.SparseDataset(X), torch.randn(BATCH, 10, device=device)
+
+    def training(model, layout):
+        optimizer = torch.optim.Adam(model.to(device).parameters(), 1e-4, fused=True)
+        loader = js.SparseLoader(dataset, BATCH, True, layout=layout, seed=0, device=device)
+
+        def epoch():
+            for (x,) in loader:
+                optimizer.zero_grad()
+                (loss := model(x, noise)).backward()
+                optimizer.step()
+            return loss.detach()
+
+        return epoch
+
+    calls = {OURS: training(VAE(X.shape[1], js.losses.negative_binomial_nll_loss), "matrix")}
+    for name in _dense_ways(options, negative_binomial):
+        model = VAE(X.shape[1], negative_binomial)
+        calls[name] = training(_dense_ways(options, model)[name], "dense")
+    case, steps = f"VAE on {X.shape[1]:,} genes", dict.fromkeys(calls, X.shape[0] // BATCH)
+    return race(options, "steps", case, calls, {EAGER: speedup, COMPILED: speedup}, steps, rounds=5)
+
+
+def ranking(options):
+    seen = js.as_csr(workloads.even_rows(int(4096 * options.scale), 27_000, 140))
+    scores, places = torch.randn(seen.shape), (seen.row_indices(), seen.indices.long())
+    masked, lowest = scores.clone(), torch.tensor(-torch.inf)
+    calls = {
+        OURS: lambda: js.topk(scores, 20, exclude=seen)[0],
+        EAGER: lambda: masked.index_put_(places, lowest).topk(20)[0],
+    }
+    return race(options, "losses", "`topk` of 20 unseen, 4,096 × 27,000", calls, {EAGER: 4})
+
+
+def _sampled_step(n_labels, sparse_grad):
+    """Return a step on hashed text that tells 5 true labels of each row from 50 others."""
+    torch.manual_seed(0)
+    x = js.as_csr(workloads.hashed_text(BATCH, 2**16))
+    bag, labels = js.SparseEmbeddingBag(2**16, 64), nn.Parameter(torch.randn(n_labels, 64) / 99)
+    optimizer = js.SparseAdam([bag.weight, labels])
+    rows, draws = torch.arange(BATCH).repeat_interleave(55), torch.Generator()
+    signs = (torch.arange(len(rows)) % 55 < 5) * 2.0 - 1
+
+    def step():
+        columns = torch.randint(n_labels, rows.shape, generator=draws)
+        wanted = js.CSRMatrix.from_coo(rows, columns, signs, (BATCH, n_labels))
+        optimizer.zero_grad()
+        scores = js.sampled_matmul(wanted, bag(x), labels, sparse_grad=sparse_grad)
+        (loss := functional.softplus(-scores.values * wanted.values).mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def sampled_steps(options, n_labels):
+    calls = {OURS: _sampled_step(n_labels, True), DENSE_GRADIENT: _sampled_step(n_labels, False)}
+    yield race(options, "steps", "a sampled loss over 300,000 labels", calls, {DENSE_GRADIENT: 2})
+    calls = {OURS: calls[OURS], f"{OURS}, wide": _sampled_step(10 * n_labels, True)}
+    narrow, wide = race(options, "", "", calls, check=lambda *_: None).ms.values()
+    case = "time of a sampled step with 3 million labels over that with 300,000"
+    yield Figure("wider", case, wide / narrow, "×", at_most=1.3)
