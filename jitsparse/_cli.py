@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("output", type=Path, metavar="OUTPUT.npz")
     command.add_argument("--join", choices=JOINS, default="exact", help="which columns to keep")
     command.add_argument("--compact", action="store_true", help="store in the narrowest types")
+    command.add_argument("--packed", action="store_true", help="store bit-packed rows: smallest")
     command.add_argument(
         "--labels", action="append", metavar="COLUMN", help="AnnData: a column of obs; may repeat"
     )
@@ -70,6 +71,7 @@ def _convert(options: argparse.Namespace) -> None:
         options.output,
         join=options.join,
         compact=options.compact,
+        packed=options.packed,
         force=options.force,
         source=options.source,
         fields=options.fields and [p.strip() for own in options.fields for p in own.split(",")],

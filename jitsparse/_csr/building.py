@@ -13,7 +13,7 @@ from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import integer
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.interop import check_dtype, is_read_only, literal
-from jitsparse._runtime.operators import is_certain
+from jitsparse._runtime.operators import is_certain, is_transformed
 
 
 def from_coordinates(
@@ -35,7 +35,7 @@ def from_compressed(
     indptr: Any, indices: Any, values: Any, shape: Sequence[int], by_column: bool = False
 ) -> tuple[Csr, bool]:
     """Return the matrix, and whether it shares memory that is read-only."""
-    is_eager, shape = not torch.compiler.is_compiling(), _checked(shape)
+    is_eager, shape = not (torch.compiler.is_compiling() or is_transformed()), _checked(shape)
     read_only = is_eager and any(map(is_read_only, (indptr, indices, values)))
     indptr, indices = as_index(indptr, "indptr"), as_index(indices, "indices")
     values = as_values(values, indices)

@@ -36,7 +36,8 @@ _DEFAULTS = {"inplace": False, "dtype": None, "_stacklevel": 3}
 
 def call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Do what `function` means for a matrix among its arguments, or return NotImplemented."""
-    name = getattr(function, "__name__", "").removeprefix("__").removesuffix("__")
+    # The f-string makes it a constant to Dynamo.
+    name = f"{getattr(function, '__name__', '')}".removeprefix("__").removesuffix("__")
     if name[:1] in ("r", "i") and _SYNONYMS.get(name[1:], name[1:]) in _OPERATORS:
         name, args = name[1:], args[::-1] if name[0] == "r" else args
     name = _SYNONYMS.get(name, name)

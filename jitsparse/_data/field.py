@@ -21,6 +21,7 @@ from jitsparse._data.parts import (
     parts_of,
 )
 from jitsparse._data.parts.base import Promotion
+from jitsparse._ops.packing import Packed
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import is_scalar, position, positions
@@ -143,7 +144,7 @@ class Field:
         """The matrix, array or list that the field was made of, or None if it shows another."""
         data = self.parts.parts[0].data
         is_own = not self.is_view and self.rows is None and self.parts.is_plain
-        return data if is_own and not isinstance(data, EncodedStrings) else None
+        return data if is_own and not isinstance(data, EncodedStrings | Packed) else None
 
     def shown(self) -> Any:
         """Return the field as the user sees it: its own data, a lazy matrix, or else a copy."""

@@ -12,6 +12,7 @@ from jitsparse._data.field import Field
 from jitsparse._data.naming import Names
 from jitsparse._data.parts import DenseParts, EncodedStrings, ListParts, Part, SparseParts
 from jitsparse._data.table import Table
+from jitsparse._ops.packing import Packed
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
 
@@ -73,6 +74,8 @@ def _pack(data: Any) -> tuple:
     """Return a part's data in plain values, with what lies in a mapped file as its place there."""
     if isinstance(data, CSRMatrix):
         return "matrix", *packed_state(data)
+    if isinstance(data, Packed):
+        return "packed", *map(mapping.pack, data)
     if isinstance(data, EncodedStrings):
         return "strings", mapping.pack(data.offsets), mapping.pack(data.text)
     return "plain", mapping.pack(data)
@@ -82,8 +85,10 @@ def _unpack(packed: tuple) -> Any:
     kind, first, *rest = packed
     if kind == "matrix":
         return borrowed(Csr(*map(mapping.unpack, first)), *rest)
-    if kind == "strings":
-        return EncodedStrings(*map(mapping.unpack, (first, *rest)))
+    if kind != "plain":
+        return {"strings": EncodedStrings, "packed": Packed}[kind](
+            *map(mapping.unpack, (first, *rest))
+        )
     return mapping.unpack(first)
 
 

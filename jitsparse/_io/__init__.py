@@ -9,7 +9,8 @@ from jitsparse._data.dataset import SparseDataset, dataset_of, table_of
 from jitsparse._data.sources import is_anndata
 from jitsparse._io import annotated, conversion, npz
 from jitsparse._io.contents import Contents
-from jitsparse._io.formats import opened
+from jitsparse._io.formats import check_output, opened
+from jitsparse._io.npz_writing import Storage
 from jitsparse._io.options import Options
 
 PathLike = str | os.PathLike[str]
@@ -98,10 +99,13 @@ def from_anndata(
     return dataset_of(annotated.from_object(adata, Options(labels, layer, fields=fields)).table())
 
 
-def save(dataset: SparseDataset, path: PathLike, *, compact: bool = False) -> None:
-    """Write a dataset as an ``.npz`` file that `load` maps and `scipy.sparse.load_npz` opens.
+def save(
+    dataset: SparseDataset, path: PathLike, *, compact: bool = False, packed: bool = False
+) -> None:
+    """Write a dataset as an ``.npz`` file that `load` maps.
 
-    A view is streamed. An existing file is replaced, but only once the new one is whole.
+    A view is streamed. An existing file is replaced, but only once the new one is whole, and
+    never if it is of another format that `load` reads.
 
     Parameters
     ----------
@@ -111,6 +115,9 @@ def save(dataset: SparseDataset, path: PathLike, *, compact: bool = False) -> No
     compact : bool
         Store indices and whole-number values in the narrowest types that lose nothing. Batches keep
         their types.
+    packed : bool
+        Store bit-packed rows, about 10 bits an entry for counts, which loses nothing either. It
+        overrides `compact`. `scipy.sparse.load_npz` opens all files but these.
 
     Examples
     --------
@@ -118,7 +125,9 @@ def save(dataset: SparseDataset, path: PathLike, *, compact: bool = False) -> No
     >>> js.load("tiny.npz")[2][1]
     tensor(6)
     """
-    npz.write(table_of(dataset), Path(path), bool(compact))
+    table = table_of(dataset)
+    check_output(Path(path))
+    npz.write(table, Path(path), _storage(compact, packed))
 
 
 def convert(
@@ -127,6 +136,7 @@ def convert(
     *,
     join: str = "exact",
     compact: bool = False,
+    packed: bool = False,
     force: bool = False,
     source: str | None = None,
     **load_options: Any,
@@ -140,7 +150,7 @@ def convert(
     output : path
     join
         As for `concat`.
-    compact
+    compact, packed
         As for `save`.
     force : bool
         Replace `output` if it exists.
@@ -152,12 +162,16 @@ def convert(
     Examples
     --------
     >>> js.save(js.SparseDataset(scipy.sparse.eye_array(3)), "part.npz")
-    >>> js.convert(["part.npz", "part.npz"], "both.npz", compact=True)
+    >>> js.convert(["part.npz", "part.npz"], "both.npz", packed=True)
     >>> js.load("both.npz").fields[0].shape
     (6, 3)
     """
     given = inputs.values() if isinstance(inputs, Mapping) else inputs
     paths = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
     members = list(inputs) if isinstance(inputs, Mapping) else conversion.members_of(paths)
-    options = Options(**load_options)
-    conversion.convert(paths, members, Path(output), join, source, bool(compact), force, options)
+    options, storage = Options(**load_options), _storage(compact, packed)
+    conversion.convert(paths, members, Path(output), join, source, storage, force, options)
+
+
+def _storage(compact: bool, packed: bool) -> Storage:
+    return "packed" if packed else "compact" if compact else "plain"

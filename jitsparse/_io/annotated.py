@@ -1,7 +1,10 @@
-"""AnnData: objects, `.h5ad` files and zarr stores, all decoded by the anndata package."""
+"""AnnData: objects, `.h5ad` files and zarr stores, and the modalities of a MuData."""
 
 import functools
+import itertools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +12,13 @@ import numpy as np
 from jitsparse._csr import CSRMatrix, as_csr, is_sparse
 from jitsparse._data import column_data
 from jitsparse._data.naming import Names
-from jitsparse._io import contents, hdf5
-from jitsparse._io.contents import Blocks, Contents, Found
-from jitsparse._io.options import Options
+from jitsparse._io import contents, stored
+from jitsparse._io.contents import Blocks, Contents, Found, check_count
+from jitsparse._io.lists import are_row_numbers
+from jitsparse._io.options import MODALITIES, Options
 from jitsparse._runtime.interop import optional
+
+_AXES = "rows", "columns"
 
 #: By place, a function that opens each matrix.
 Matrices = Mapping[str, Callable[[], Any]]
@@ -32,52 +38,48 @@ def from_object(adata: Any, options: Options) -> Contents:
 def read(store: Any, options: Options, read_whole: Callable[[Any], Any]) -> Contents:
     """Read an HDF5 or zarr group, touching only the parts that `options` ask for."""
     options.allow("AnnData files", "labels", "layer", "fields")
-    anndata = optional("anndata", "anndata")
-    if "obs" in store and not _is_group(store["obs"]):  # only a whole read decodes version 0.6
-        return from_object(read_whole(anndata), options)
+    if "mod" in store and "X" not in store:
+        return _read_modality(store, options)
+    if any(name in store and not stored.is_group(store[name]) for name in ("obs", "var")):
+        return from_object(read_whole(optional("anndata", "anndata")), options)  # version 0.6
     nested = (f"{part}/{k}" for part in ("layers", "obsm") if part in store for k in store[part])
     places = [place for place in ("X", *nested, "raw/X") if place in store]
-    matrices = {place: functools.partial(_opened, store, place) for place in places}
-    obs = _Frame(store, "obs")
-    return _contents(matrices, obs, lambda raw: _Frame(store, "raw/var" if raw else "var"), options)
+    obs = stored.Frame(store, "obs")
+    var_of = functools.cache(lambda raw: stored.Frame(store, "raw/var" if raw else "var"))
+
+    def opened(place: str) -> Any:
+        """Open a matrix, and compare its shape with the frames before any of them is read."""
+        matrix = _matrix(store[place])
+        width = None if place.startswith("obsm/") else var_of(place == "raw/X").length
+        for named, count, what in zip((obs.length, width), matrix.shape, _AXES, strict=False):
+            check_count(count if named is None else named, count, what)
+        return matrix
+
+    return _contents({p: functools.partial(opened, p) for p in places}, obs, var_of, options)
 
 
-def _opened(store: Any, place: str) -> Any:
-    node, io = store[place], optional("anndata", "anndata").io
-    if not _is_group(node):
-        return hdf5.checked(node)
+def _read_modality(store: Any, options: Options) -> Contents:
+    """Read the AnnData within a MuData that `layer` begins with."""
+    offered, layer = [MODALITIES + name for name in store["mod"]], options.layer or ""
+    chosen = next((own for own in offered if f"{layer}/".startswith(f"{own}/")), None)
+    if chosen is None:
+        raise ValueError(f"choose one of its modalities with layer=: {offered}")
+    within = replace(options, layer=layer[len(chosen) + 1 :] or None)
+    return read(store[chosen], within, lambda anndata: anndata.io.read_elem(store[chosen]))
+
+
+def _matrix(node: Any) -> Any:
+    """Return a sparse matrix as blocks, a dense one as it is stored, or a data frame."""
+    if not stored.is_group(node):
+        stored.encoding_of(node, "array", "string-array", "rec-array")
+        return stored.checked(node)
     if "indptr" not in node:
-        return io.read_elem(node)
-    for name in "indptr", "indices", "data":
-        hdf5.checked(node[name])
-    return io.sparse_dataset(node)
-
-
-def _is_group(node: Any) -> bool:
-    return hasattr(node, "keys")
-
-
-class _Frame(Mapping):
-    """A stored data frame, read column by column where its encoding allows that."""
-
-    def __init__(self, store: Any, name: str) -> None:
-        self._read, self._source = optional("anndata", "anndata").io.read_elem, {}
-        self._names, self.index = [], None
-        if name in store and store[name].attrs.get("encoding-version") == "0.2.0":
-            self._source = group = store[name]
-            self._names, self.index = list(group.attrs["column-order"]), self[group.attrs["_index"]]
-        elif name in store:
-            self._source, self._read = self._read(store[name]), lambda column: column
-            self._names, self.index = list(self._source), self._source.index
-
-    def __getitem__(self, name: str) -> Any:
-        return self._read(self._source[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+        stored.encoding_of(node, "dataframe")
+        return stored.element(node)
+    encoding = stored.encoding_of(node, "csr_matrix", "csc_matrix")
+    format = encoding or stored.attribute(node, "h5sparse_format")[0]
+    n_rows, n_columns = map(int, node.attrs["shape" if encoding else "h5sparse_shape"])
+    return stored.compressed(node, (n_rows, n_columns), format[:3])
 
 
 def _contents(
@@ -85,6 +87,8 @@ def _contents(
 ) -> Contents:
     """`var_of` returns the frame of the columns, or that of the raw ones."""
     chosen: dict[Any, str]
+    if options.fields is not None and options.layer is not None:
+        raise ValueError("fields excludes layer, except to choose the modality of a MuData")
     if options.fields is not None:
         chosen = options.choose({place: place for place in (*matrices, *map("obs/{}".format, obs))})
     elif unknown := [name for name in options.label_columns if name not in list(obs)]:
@@ -92,35 +96,44 @@ def _contents(
     else:
         labels = {name: f"obs/{name}" for name in options.label_columns}
         chosen = {None: _place_of(options.layer, matrices)} | labels
-    names_of = functools.cache(lambda raw: _column_names(var_of(raw)))
+    names_of = functools.cache(lambda raw: _column_names(var_of(raw), options))
+    found = {place: matrices[place]() for place in chosen.values() if place in matrices}
+    if obs.index is None:
+        options.warn_unnamed("rows", "it has no obs with an index")
 
     def find(label: str | None, place: str) -> Found:
         if place.startswith("obs/"):
             values, categories = _coded(obs[place.removeprefix("obs/")])
             return values, Names(label, categories)
-        if (matrix := matrices[place]()) is None:
+        if (matrix := found[place]) is None:
             raise ValueError(f"it has no X; choose a layer from {[*matrices][1:]}")
         if not place.startswith("obsm/"):
             return _blocks(matrix, place), names_of(place == "raw/X")._replace(label=label)
         names = Names(label, columns=_strings(getattr(matrix, "columns", None)))
-        is_matrix = label is None or is_sparse(matrix) or hasattr(matrix, "format")
+        is_matrix = label is None or _is_sparse(matrix)
         return _blocks(matrix, place) if is_matrix else _numbers(matrix, place), names
 
-    found = (find(label, place) for label, place in chosen.items())
-    return Contents(found, _strings(obs.index), is_keyed=options.fields is not None)
+    fields = itertools.starmap(find, chosen.items())
+    return Contents(fields, _strings(obs.index), is_keyed=options.fields is not None)
 
 
 def _strings(names: Any) -> list[str] | None:
     return None if names is None else list(map(str, names))
 
 
-def _column_names(var: Any) -> Names:
+def _column_names(var: Any, options: Options) -> Names:
     import pandas as pd
 
     if (columns := _strings(var.index)) is None:
+        options.warn_unnamed("columns", "it has no var with an index")
         return Names()
-    data = {str(name): pd.Series(var[name]) for name in var}
-    return Names(columns=columns, column_data=column_data.checked(data, len(columns)) or None)
+    data = column_data.checked({str(name): pd.Series(var[name]) for name in var}, len(columns))
+    if are_row_numbers(columns):
+        rivals = [k for k, v in data.items() if v.dtype.kind in "OU" and len(set(v)) == len(v)]
+        if rivals:
+            cause = f"var's index holds row numbers, while its column {rivals[0]!r} may hold names"
+            warnings.warn(f"{options.file} would join by position: {cause}", stacklevel=2)
+    return Names(columns=columns, column_data=data or None)
 
 
 def _place_of(layer: str | None, places: Matrices) -> str:
@@ -142,24 +155,33 @@ def _place_of(layer: str | None, places: Matrices) -> str:
     return found[0]
 
 
+def _is_sparse(matrix: Any) -> bool:
+    if hasattr(matrix, "compute"):  # dask
+        matrix = matrix[:0].compute()
+    return isinstance(matrix, Blocks) or is_sparse(matrix) or hasattr(matrix, "format")
+
+
 def _blocks(matrix: Any, place: str) -> Blocks:
+    if isinstance(matrix, Blocks):
+        return matrix
     if len(matrix.shape) != 2:
         raise ValueError(f"{place} is not a matrix; it has shape {matrix.shape}")
-    if hasattr(matrix, "to_memory") and matrix.format == "csc":  # its rows cannot be streamed
-        matrix = matrix.to_memory()
     if is_sparse(matrix) or hasattr(matrix, "iloc"):
         return Blocks.of(as_csr(matrix))
-    entries = matrix.group["data"].shape[0] if hasattr(matrix, "group") else 0
-    return Blocks(_rows(matrix, entries), (int(matrix.shape[0]), int(matrix.shape[1])), entries)
+    shape = int(matrix.shape[0]), int(matrix.shape[1])
+    if hasattr(matrix, "group"):  # backed
+        return stored.compressed(matrix.group, shape, matrix.format)
+    return Blocks(_rows(matrix), shape)
 
 
-def _rows(matrix: Any, entries: int) -> Iterator[CSRMatrix]:
-    """Read some rows at a time, so that neither a dense matrix's zeros nor a file fill memory."""
+def _rows(matrix: Any) -> Iterator[CSRMatrix]:
+    """Read some rows at a time, so that a dense matrix's zeros never fill memory."""
     n_rows, n_columns = matrix.shape
-    size = entries if hasattr(matrix, "group") else n_rows * n_columns
-    step = max(contents.BLOCK_ENTRIES * n_rows // max(size, 1), 1)
-    for first in range(0, max(n_rows, 1), step):
-        yield as_csr(matrix[first : min(first + step, n_rows)])
+    if hasattr(matrix, "compute"):  # dask
+        bounds = itertools.pairwise(itertools.accumulate(matrix.chunks[0], initial=0))
+        return (as_csr(matrix[first:last].compute()) for first, last in bounds)
+    step = max(contents.BLOCK_ENTRIES // max(n_columns, 1), 1)
+    return (as_csr(matrix[at : min(at + step, n_rows)]) for at in range(0, max(n_rows, 1), step))
 
 
 def _numbers(source: Any, place: str) -> np.ndarray:

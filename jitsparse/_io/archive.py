@@ -1,6 +1,7 @@
 """`.npz` archives whose arrays are aligned, so that they can be mapped."""
 
 import contextlib
+import errno
 import functools
 import math
 import os
@@ -17,8 +18,12 @@ from numpy.lib import format as npy
 
 from jitsparse._runtime.mapping import MappedFile
 
+MAGIC = b"PK\x03\x04"  # begins each member
 ALIGNMENT = 64  # NumPy pads its own header to a multiple of this
 VERIFIED = 1 << 20  # a mapped member up to this size is still read once, for its checksum
+
+#: Errors that can only come from writing.
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 _ZIP64_FIELD = 20  # bytes that zipfile adds to the extra field
@@ -50,9 +55,20 @@ class NoFolderError(ValueError, FileNotFoundError):
     """`save` has always raised the latter for this, and the command the former."""
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the output in an error that says there is no room for it, or for its temporary files."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            error.filename = str(path)
+        raise
+
+
 def write(path: Path, members: Mapping[str, Member], overwrite: bool = True) -> None:
     """Write an uncompressed archive. `path` changes only once all of it is on the disk."""
-    with _replacing(path, overwrite) as file, zipfile.ZipFile(file, "w") as archive:
+    with writing(path), _replacing(path, overwrite) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in members.items():
             info = zipfile.ZipInfo(f"{name}.npy")
             header = _LOCAL_HEADER.size + len(info.filename) + _PADDING_FIELD.size + _ZIP64_FIELD
@@ -104,6 +120,20 @@ class Reader:
             info.filename.removesuffix(".npy"): self._header(info)
             for info in self.archive.infolist()
         }
+        self._check_directory()
+
+    def _check_directory(self) -> None:
+        """Raise if a member follows a listed one, unlisted. The directory has no checksum."""
+        listed = {info.header_offset for info in self.archive.infolist()}
+        for info in self.archive.infolist():
+            self.file.seek(end := self._start_of(info) + info.compress_size)
+            if end not in listed and self.file.read(len(MAGIC)) == MAGIC:
+                raise ValueError(f"its directory is damaged: it omits what follows {info.filename}")
+
+    def _start_of(self, info: zipfile.ZipInfo) -> int:
+        self.file.seek(info.header_offset)
+        lengths = _LOCAL_HEADER.unpack(self.file.read(_LOCAL_HEADER.size))
+        return self.file.tell() + sum(lengths)
 
     def _header(self, info: zipfile.ZipInfo) -> tuple[tuple[int, ...], bool, np.dtype, int]:
         with self.archive.open(info) as member:
@@ -128,13 +158,9 @@ class Reader:
 
     def map(self, name: str) -> np.ndarray:
         """Map a member. One that a zip tool has repacked is read."""
-        info, (shape, fortran, dtype, start) = (
-            self.archive.getinfo(f"{name}.npy"),
-            self.headers[name],
-        )
-        self.file.seek(info.header_offset)
-        lengths = _LOCAL_HEADER.unpack(self.file.read(_LOCAL_HEADER.size))
-        offset = self.file.tell() + sum(lengths) + start
+        info = self.archive.getinfo(f"{name}.npy")
+        shape, fortran, dtype, start = self.headers[name]
+        offset = self._start_of(info) + start
         if info.compress_type != zipfile.ZIP_STORED or offset % ALIGNMENT or fortran or 0 in shape:
             return self.read(name)
         if info.file_size <= VERIFIED:

@@ -1,13 +1,9 @@
 """What every reader returns."""
 
 import contextlib
-import lzma
-import zipfile
-import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,18 +13,13 @@ from jitsparse._data.field import Field
 from jitsparse._data.naming import Names
 from jitsparse._data.sources import as_stored
 from jitsparse._data.table import Table
+from jitsparse._io.archive import NO_ROOM
 from jitsparse._io.options import Options
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.interop import as_tensor, index_type
 
 #: About how many entries a reader that can stream puts in one block.
 BLOCK_ENTRIES = 1 << 22
-
-# How parsers and decompressors report damage.
-_DAMAGE = (
-    ArithmeticError, EOFError, LookupError, MemoryError, OSError, RuntimeError, SyntaxError,
-    TokenError, TypeError, ValueError, lzma.LZMAError, zipfile.BadZipFile, zlib.error,
-)  # fmt: skip
 
 
 @dataclass
@@ -91,19 +82,20 @@ class Contents(NamedTuple):
         """Read all fields. `keep` returns what to store for each, and for the names of the rows."""
         fields: dict[Hashable, Field] = {}
         for values, names in self.fields:
+            if self.rows is not None:
+                check_count(len(self.rows), values.shape[0], "rows")
+            if names.columns is not None:
+                check_count(len(names.columns), values.shape[1], "columns")
             key = names.label if self.is_keyed else len(fields)
             field = Field.of(keep(values), names._replace(label=None) if self.is_keyed else names)
-            _check_count(self.rows, len(field), "rows")
-            if names.columns is not None:
-                _check_count(names.columns, field.width, "columns")
             fields[key] = field
         row_names = None if self.rows is None else Field.of(keep(self.rows))
         return Table(fields, self.is_keyed, row_names)
 
 
-def _check_count(names: list[str] | None, count: int, what: str) -> None:
-    if names is not None and len(names) != count:
-        raise ValueError(f"it names {len(names)} {what}, but the matrix has {count}")
+def check_count(named: int, count: int, what: str) -> None:
+    if named != count:
+        raise ValueError(f"it names {named} {what}, but the matrix has {count}")
 
 
 class Growing:
@@ -130,15 +122,21 @@ class Growing:
         return self._array
 
 
+class UnreadableError(ValueError):
+    """An error of reading that names its file already."""
+
+
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
     """Put the file's name on every error of reading it."""
     try:
         yield
-    except (FileNotFoundError, PermissionError):
+    except (FileNotFoundError, PermissionError, Warning, UnreadableError):
         raise
     except ImportError as error:
         raise ImportError(f"cannot read {path}: {error}") from error
-    except _DAMAGE as error:
+    except Exception as error:  # parsers and decompressors report damage in every way there is
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            raise
         cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise ValueError(f"cannot read {path}: {cause}") from error
+        raise UnreadableError(f"cannot read {path}: {cause}") from error

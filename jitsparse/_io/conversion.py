@@ -12,22 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import LazyMatrix, arrays_of, trusted
+from jitsparse._csr import LazyMatrix, arrays_of
 from jitsparse._data import joining
 from jitsparse._data.field import Field
 from jitsparse._data.parts import EncodedStrings, Part, SparseParts
 from jitsparse._data.table import Table
 from jitsparse._io import archive, formats, npz
 from jitsparse._io.contents import Blocks, Contents
+from jitsparse._io.npz_writing import Storage
 from jitsparse._io.options import ALL_OBS, Options, key_of
-from jitsparse._ops.structure import Csr
+from jitsparse._ops import packing
+from jitsparse._ops.packing import Packed
 from jitsparse._runtime.interop import as_tensor, index_dtype, lossless_dtype, to_numpy
 from jitsparse._runtime.mapping import MappedFile
 
 
 def convert(
     inputs: Sequence[Path], members: Sequence[Hashable], output: Path, join: str,
-    source: str | None, compact: bool, force: bool, options: Options,
+    source: str | None, storage: Storage, force: bool, options: Options,
 ) -> None:  # fmt: skip
     """Spill each input into a temporary file, join the mapped spills, and stream that view out."""
     from tqdm import tqdm
@@ -35,21 +37,22 @@ def convert(
     joining.check_options(join, source)
     if not inputs:
         raise ValueError("convert needs at least one input")
-    archive.check_target(output)
+    formats.check_output(output)
     if output.exists() and not force:
         raise FileExistsError(f"{output} exists; pass --force, or force=True, to replace it")
     for path in inputs:
         formats.check_readable(path)  # a mistyped name should fail before hours of work
 
     folder, shown = output.resolve().parent, "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(desc="reading", total=2000 * len(inputs), bar_format=shown) as bar:
+    progress = tqdm(desc="reading", total=2000 * len(inputs), bar_format=shown)
+    with progress as bar, archive.writing(output):
         tables = []
         for number, path in enumerate(inputs):
 
             def report(share: float, done: int = number) -> None:
                 bar.update(int(1000 * (done + share)) - bar.n)
 
-            may_lack = str(path) if join == "outer" and len(inputs) > 1 else None
+            may_lack = join == "outer" and len(inputs) > 1
             with formats.opened(path, replace(options, may_lack=may_lack)) as found:
                 if isinstance(found, Contents):
                     found = found.table(_Spills(folder, report).keep)
@@ -61,7 +64,7 @@ def convert(
                 raise ValueError(f"none of the inputs has {place!r}")
         bar.set_description("writing")
         npz.write(
-            table, output, compact, force, lambda share: report(len(inputs) * share, len(inputs))
+            table, output, storage, force, lambda share: report(len(inputs) * share, len(inputs))
         )
         bar.update(bar.total - bar.n)
 
@@ -87,7 +90,10 @@ def _with_codes(table: Table) -> Table:
 
 
 class _Spills:
-    """Keeps the fields of one input in mapped files, which the system deletes once unmapped."""
+    """Keeps the fields of one input in mapped files, which the system deletes once unmapped.
+
+    Matrices are packed, whatever the output will be.
+    """
 
     def __init__(self, folder: Path, report: Callable[[float], None]) -> None:
         self.folder, self.report = folder, report
@@ -101,20 +107,24 @@ class _Spills:
         return self._mapped([values])[0]
 
     def _matrix(self, matrix: Blocks) -> LazyMatrix:
+        dtypes = []
+
         def arrays() -> Iterator[np.ndarray]:
             done = 0
-            for block in matrix.blocks:
-                indptr, indices, values, width = arrays_of(block)
-                narrow = index_dtype(block.nnz, width)
-                yield from map(to_numpy, (indptr.to(narrow), indices.to(narrow), values))
+            for block in map(arrays_of, matrix.blocks):
+                offsets = packing.row_offsets(block)
+                yield to_numpy(block.indptr.to(index_dtype(block.nnz)))
+                yield from (offsets, np.append(packing.pack(block, offsets), packing.TAIL))
+                dtypes.append(block.values.dtype)
                 done += block.shape[0]
                 self.report(done / matrix.shape[0] if matrix.shape[0] > done else 0)
 
-        mapped = iter(self._mapped(arrays()))
-        parts = [Csr(*own, matrix.shape[1]) for own in zip(mapped, mapped, mapped, strict=True)]
-        dtype = lossless_dtype([part.values.dtype for part in parts])
-        index = lossless_dtype([part.indices.dtype for part in parts])
-        stacked = SparseParts([Part(trusted(part)) for part in parts], dtype, index)
+        mapped, width = iter(self._mapped(arrays())), matrix.shape[1]
+        parts = [
+            Part(Packed(indptr, offsets, data, width, dtype))
+            for dtype, indptr, offsets, data in zip(dtypes, mapped, mapped, mapped, strict=True)
+        ]
+        stacked = SparseParts(parts, lossless_dtype(dtypes), index_dtype(width))
         return LazyMatrix(Field(stacked, is_view=True))
 
     def _mapped(self, arrays: Iterable[np.ndarray]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Count folders: a Matrix Market file with lists of its cells and features beside it."""
 
-import csv
 import re
 import warnings
 from collections.abc import Sequence
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple
 from jitsparse._csr import as_csr
 from jitsparse._data import column_data
 from jitsparse._data.naming import Names
-from jitsparse._io.contents import Blocks, Contents, Found
+from jitsparse._io import lists
+from jitsparse._io.contents import Blocks, Contents, Found, naming
 from jitsparse._io.matrix_market import read_matrix
 from jitsparse._io.options import Options, key_of
 from jitsparse._io.tenx import SYMBOLS, TYPES, keep_type
-from jitsparse._io.text import open_text
 
 
 class Layout(NamedTuple):
@@ -22,16 +21,19 @@ class Layout(NamedTuple):
     cells: Sequence[str]  # how the names of its lists may end
     features: Sequence[str]
     cells_are_rows: bool
-    separator: str = "\t"
+    facts: Sequence[str] = (SYMBOLS,)  # in the columns after the features' names
     has_header: bool = False
+    prefixes: Sequence[str] = ()  # a list of what precedes each cell's name
 
 
+_FEATURES = "features.tsv", "genes.tsv", "peaks.bed"
 LAYOUTS = [
-    Layout("Cell Ranger", ["barcodes.tsv"], ["features.tsv", "genes.tsv", "peaks.bed"], False),
-    Layout("Parse", ["cell_metadata.csv"], ["all_genes.csv", "genes.csv"], True, ",", True),
-    Layout("kallisto|bustools", ["barcodes.txt"], ["genes.txt"], True),
+    Layout("Cell Ranger", ["barcodes.tsv"], _FEATURES, False, [SYMBOLS, TYPES]),
+    Layout("Parse", ["cell_metadata.csv"], ["all_genes.csv", "genes.csv"], True, has_header=True),
+    Layout("kallisto", ["barcodes.txt"], ["genes.txt"], True, prefixes=["barcodes.prefix.txt"]),
+    Layout("alevin-fry", ["_rows.txt"], ["_cols.txt"], True),
 ]
-_USUAL = re.compile(r"(matrix|dge|cells_x_genes)\.mtx$")
+_USUAL = re.compile(r"(matrix|dge|cells_x_genes|quants_mat)\.mtx$")
 
 
 def files_under(path: Path) -> dict[str, Path]:
@@ -39,10 +41,14 @@ def files_under(path: Path) -> dict[str, Path]:
     folder, prefix = (path, "") if path.is_dir() else (path.parent, path.name)
     found = sorted(folder.iterdir(), reverse=True) if folder.is_dir() else []
     return {
-        re.sub(r"\.(gz|bz2|xz)$", "", file.name.lower()): file
+        _plain(file): file
         for file in found
         if file.name.startswith(prefix) and not file.name.startswith(".") and file.is_file()
     }
+
+
+def _plain(file: Path) -> str:
+    return re.sub(r"\.(gz|bz2|xz)$", "", file.name.lower())
 
 
 def has_matrix(path: Path) -> bool:
@@ -60,7 +66,7 @@ def read(path: Path, options: Options) -> Contents:
         chosen: dict[Any, str] = {None: _matrix_name(files, layer, path)}
     else:
         chosen = options.choose(_catalogue(files, options.places, path))
-    first, *others = (_read_one(files, name, key, options) for key, name in chosen.items())
+    first, *others = (_read_one(files[name], files, key, options) for key, name in chosen.items())
     if any(rows != first[1] for _, rows in others):
         raise ValueError(f"the matrices {list(chosen.values())} have different lists of cells")
     return Contents([found for found, _ in (first, *others)], first[1], options.fields is not None)
@@ -79,42 +85,78 @@ def _catalogue(files: dict[str, Path], wanted: list[str], path: Path) -> dict[st
 
 
 def _read_one(
-    files: dict[str, Path], name: str, label: str | None, options: Options
+    file: Path, sample: dict[str, Path], label: str | None, options: Options
 ) -> tuple[Found, list[str] | None]:
-    """Return one matrix with the names of its columns, and those of its rows."""
-    lists = {
-        layout.name: (_list_for(name, layout.cells, files), _list_for(name, layout.features, files))
+    """Return one of a sample's matrices with the names of its columns, and those of its rows."""
+    layout, (cells, features, prefixes) = _layout_of(file, sample, options)
+    with naming(file):
+        matrix = read_matrix(file)
+    matrix = as_csr(matrix if layout.cells_are_rows else matrix.T)
+    rows, columns = _lists_of(matrix.shape, layout, cells, features)
+    names = Names(label)
+    if features is not None and columns is not None:
+        peaks = {TYPES: ["Peaks"] * matrix.shape[1]} if _plain(features).endswith(".bed") else {}
+        data = column_data.checked(columns.facts | peaks, matrix.shape[1])
+        names = Names(label, None, columns.names, data or None)
+    found = keep_type(Blocks.of(matrix), names, options.feature_type)
+    return found, None if rows is None else _prefixed(rows.names, prefixes)
+
+
+def _lists_of(
+    shape: tuple[int, int], layout: Layout, *files: Path | None
+) -> list[lists.Listed | None]:
+    """Read the lists of cells and of features, and compare them with the matrix's shape."""
+    found = [
+        None if file is None else lists.read(file, count, facts, layout.has_header)
+        for file, count, facts in zip(files, shape, (None, layout.facts), strict=True)
+    ]
+    is_turned = [own and len(own.names) for own in found] == [*shape[::-1]]
+    for file, listed, count in zip(files, found, shape, strict=True):
+        if file is not None and listed is not None and len(listed.names) != count:
+            advice = (
+                f"The matrix seems transposed for {layout.name}'s layout"
+                if is_turned
+                else f"It begins with {listed.names[:1]}: remove any title or unknown header"
+            )
+            raise ValueError(
+                f"{file.name} has {len(listed.names)} lines, but the matrix needs {count}. "
+                f"{advice}. Use the lists that were written with it, or load the .mtx file itself"
+            )
+    return found
+
+
+def _layout_of(
+    file: Path, sample: dict[str, Path], options: Options
+) -> tuple[Layout, list[Path | None]]:
+    """Return the layout with the most lists beside a matrix, and its three lists."""
+    folder, name = files_under(file.parent), _plain(file)
+    found = {
+        layout.name: [
+            _list_for(name, endings, sample, folder, may_be_shared=endings is layout.features)
+            for endings in (layout.cells, layout.features, layout.prefixes)
+        ]
         for layout in LAYOUTS
     }
-    layout = max(LAYOUTS, key=lambda layout: sum(map(bool, lists[layout.name])))
-    if not any(lists[layout.name]):
-        unknown = f"no list of cells or features lies beside {files[name].name} to tell its rows by"
+    layout = max(LAYOUTS, key=lambda layout: sum(map(bool, found[layout.name])))
+    cells, features, _ = found[layout.name]
+    if not (cells or features):
+        unknown = f"no list of cells or features lies beside {file.name} to tell its rows by"
         if not name.endswith("matrix.mtx"):
             raise ValueError(f"{unknown}; load that file itself, and transpose it if need be")
         warnings.warn(f"{unknown}; reading it as Cell Ranger's features × cells", stacklevel=2)
-    matrix = read_matrix(files[name])
-    matrix = as_csr(matrix if layout.cells_are_rows else matrix.T)
-    cells, features = (None if file is None else _rows(file, layout) for file in lists[layout.name])
-    for file, rows, axis in zip(lists[layout.name], (cells, features), (0, 1), strict=True):
-        if file is not None and rows is not None and len(rows) != matrix.shape[axis]:
-            turned = len(rows) == matrix.shape[1 - axis]
-            raise ValueError(
-                f"{file.name} has {len(rows)} lines, but the matrix needs {matrix.shape[axis]}. "
-                + (f"It seems transposed for {layout.name}'s layout; " if turned else "")
-                + "Use the lists that were written with it, or load the .mtx file itself"
-            )
-    columns, data = None, {}
-    if features is not None and str(lists[layout.name][1]).lower().count("peaks.bed"):
-        columns = [f"{row[0]}:{'-'.join(row[1:3])}" for row in features]
-        data = {TYPES: ["Peaks"] * len(features)}
-    elif features is not None:
-        columns, *facts = map(list, zip(*features, strict=False)) if features else [[]]
-        data = dict(
-            zip([SYMBOLS] if layout.cells_are_rows else [SYMBOLS, TYPES], facts, strict=False)
-        )
-    names = Names(label, None, columns, column_data.checked(data, matrix.shape[1]) or None)
-    found = keep_type(Blocks.of(matrix), names, options.feature_type)
-    return found, None if cells is None else [row[0] for row in cells]
+    elif not (cells and features):
+        axis, endings = ("columns", layout.features) if cells else ("rows", layout.cells)
+        options.warn_unnamed(axis, f"no {' or '.join(endings)} clearly belongs to {file.name}")
+    return layout, found[layout.name]
+
+
+def _prefixed(names: list[str], file: Path | None) -> list[str]:
+    if file is None:
+        return names
+    prefixes = "".join(lists.lines_of(file)).split()
+    if len(prefixes) != len(names):
+        raise ValueError(f"{file.name} has {len(prefixes)} lines, but there are {len(names)} cells")
+    return [prefix + name for prefix, name in zip(prefixes, names, strict=True)]
 
 
 def _subfolder(folder: Path, layer: str | None) -> Path:
@@ -146,18 +188,23 @@ def _matrix_name(files: dict[str, Path], layer: str | None, path: Path) -> str:
     return chosen[0]
 
 
-def _list_for(matrix: str, endings: Sequence[str], files: dict[str, Path]) -> Path | None:
-    """Return the list whose name shares the longest prefix with the matrix's."""
+def _list_for(
+    matrix: str, endings: Sequence[str], sample: dict[str, Path], folder: dict[str, Path],
+    may_be_shared: bool,
+) -> Path | None:  # fmt: skip
+    """Return the list whose name shares the longest prefix with the matrix's.
+
+    Failing that, it is the only one that belongs to no other matrix, if there is only one matrix
+    or such a list `may_be_shared`.
+    """
+    matrices = [name for name in folder if name.endswith(".mtx")]
+    files = folder if may_be_shared else sample
+    is_alone = may_be_shared or sum(name in sample for name in matrices) == 1
+    strays = []
     for ending in endings:
         prefixes = [name.removesuffix(ending) for name in files if name.endswith(ending)]
-        fitting = [prefix for prefix in prefixes if matrix.startswith(prefix)]
-        alone = len(prefixes) == sum(name.endswith(".mtx") for name in files) == 1
-        if fitting or alone:
-            return files[max(fitting or prefixes, key=len) + ending]
-    return None
-
-
-def _rows(path: Path, layout: Layout) -> list[list[str]]:
-    with open_text(path) as file:
-        lines = (line.strip() for line in file if line.strip() and not line.startswith("#"))
-        return list(csv.reader(lines, delimiter=layout.separator))[layout.has_header :]
+        if fitting := [prefix for prefix in prefixes if matrix.startswith(prefix)]:
+            return files[max(fitting, key=len) + ending]
+        strays += [p + ending for p in prefixes if not any(m.startswith(p) for m in matrices)]
+    strays = [name for name in strays if name in sample] or strays
+    return files[strays[0]] if is_alone and len(set(strays)) == 1 else None

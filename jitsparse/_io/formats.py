@@ -1,20 +1,34 @@
 """Telling formats apart by their content, since names such as `a9a` or `.txt` say nothing."""
 
 import contextlib
+import warnings
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jitsparse._data.table import Table
-from jitsparse._io import annotated, folders, hdf5, matrix_market, npz, svmlight, tenx
+from jitsparse._io import annotated, archive, folders, hdf5, matrix_market, npz, svmlight, tenx
 from jitsparse._io.contents import Contents, naming
 from jitsparse._io.options import Options
+from jitsparse._io.stored import checked
 from jitsparse._io.text import open_text
 from jitsparse._runtime.interop import optional
 
 HEAD = 1 << 20  # characters of text that are enough to tell
 _ZARR_MARKS = (".zgroup", "zarr.json")
+_OTHER_SUFFIXES = {
+    ".h5ad",
+    ".h5",
+    ".h5mu",
+    ".hdf5",
+    ".zarr",
+    ".mtx",
+    ".svm",
+    ".svmlight",
+    ".libsvm",
+}
 
 
 def check_readable(path: Path) -> None:
@@ -29,49 +43,76 @@ def check_readable(path: Path) -> None:
         path.stat()
 
 
+def check_output(path: Path) -> None:
+    """Raise unless an `.npz` file may be written there, and warn if its name says otherwise."""
+    archive.check_target(path)
+    found = None
+    with contextlib.suppress(OSError, ValueError), naming(path):  # what is unreadable is no loss
+        found = _format_of(path)
+    if found not in (None, ".npz"):
+        raise ValueError(
+            f"cannot write {path}: it holds {found} data, which an .npz file would destroy; "
+            "choose a name that ends in .npz"
+        )
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if found is None and suffixes & _OTHER_SUFFIXES and ".npz" not in suffixes:
+        warnings.warn(f"{path} will be an .npz file, whatever its name says", stacklevel=3)
+
+
 @contextlib.contextmanager
 def opened(path: Path, options: Options) -> Iterator[Contents | Table]:
     """Open any supported file. Within the context its blocks can be read and errors name it."""
     check_readable(path)
     with naming(path), contextlib.ExitStack() as stack:
-        yield _open(path, options, stack)
+        yield _open(path, replace(options, file=str(path)), stack)
+
+
+def _format_of(file: Path) -> str | None:
+    with open(file, "rb") as stream:
+        if stream.read(len(archive.MAGIC)) == archive.MAGIC:
+            return ".npz" if _zarr_root(file) is None else "zarr"
+        if hdf5.has_signature(stream):
+            return "HDF5"
+    with open_text(file) as text:
+        head = text.read(HEAD)
+    if matrix_market.BANNER.match(head):
+        return "Matrix Market"
+    return "svmlight" if "\0" not in head and svmlight.LINE.search(head) else None
+
+
+def _zarr_root(file: Path) -> str | None:
+    with zipfile.ZipFile(file) as zipped:
+        marks = [name for name in zipped.namelist() if name.endswith(_ZARR_MARKS)]
+    return min(marks, key=lambda name: name.count("/")).rpartition("/")[0] if marks else None
 
 
 def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents | Table:
     if not path.is_file():
         is_zarr = any((path / mark).exists() for mark in _ZARR_MARKS)
-        return _read_zarr(path, "", options) if is_zarr else folders.read(path, options)
-    with open(path, "rb") as file:
-        magic = file.read(4)
-    if magic == b"PK\x03\x04":
-        with zipfile.ZipFile(path) as archive:
-            marks = [name for name in archive.namelist() if name.endswith(_ZARR_MARKS)]
-        if not marks:
+        return _read_zarr(path, None, options) if is_zarr else folders.read(path, options)
+    match _format_of(path):
+        case ".npz":
             return npz.read(path, options)
-        store = stack.enter_context(optional("zarr.storage", "zarr").ZipStore(path, mode="r"))
-        root = min(marks, key=lambda name: name.count("/")).rpartition("/")[0]
-        return _read_zarr(store, root, options)
-    if magic == b"\x89HDF":
-        group = stack.enter_context(hdf5.open_file(path))
-        if "obs" in group or "X" in group:
-            return annotated.read(group, options, lambda anndata: anndata.read_h5ad(path))
-        return tenx.read(group, options)
+        case "zarr":
+            store = stack.enter_context(optional("zarr.storage", "zarr").ZipStore(path, mode="r"))
+            return _read_zarr(store, _zarr_root(path), options)
+        case "HDF5":
+            group = stack.enter_context(hdf5.open_file(path))
+            if "obs" in group or "X" in group:
+                return annotated.read(group, options, lambda anndata: anndata.read_h5ad(path))
+            return tenx.read(group, options)
+        case "Matrix Market":
+            return matrix_market.read(path, options)
+        case "svmlight":
+            return svmlight.read(path, options)
     with open_text(path) as text:
-        head = text.read(HEAD)
-    if matrix_market.BANNER.match(head):
-        return matrix_market.read(path, options)
-    if "\0" not in head and svmlight.LINE.search(head):
-        return svmlight.read(path, options)
+        remark = "" if text.read(HEAD).strip() else " (the file is empty)"
     raise ValueError(
-        f"unknown format{'' if head.strip() else ' (the file is empty)'}: expected SciPy .npz, "
-        "Matrix Market, svmlight, .h5ad, zarr, 10x .h5 or a count folder"
+        f"unknown format{remark}: expected SciPy .npz, Matrix Market, svmlight, .h5ad, zarr, "
+        "10x .h5 or a count folder"
     )
 
 
-def _read_zarr(store: Any, root: str, options: Options) -> Contents:
+def _read_zarr(store: Any, root: str | None, options: Options) -> Contents:
     group = optional("zarr", "zarr").open_group(store, mode="r", path=root)
-    for name, node in group.members(max_depth=None):
-        codecs = (*getattr(node, "filters", ()), *getattr(node, "compressors", ()))
-        if any(getattr(codec, "codec_id", None) == "pickle" for codec in codecs):
-            raise ValueError(f"{name} holds pickled objects, which are never loaded")
-    return annotated.read(group, options, lambda anndata: anndata.read_zarr(group))
+    return annotated.read(group, options, lambda anndata: anndata.read_zarr(checked(group)))

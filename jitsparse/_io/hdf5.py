@@ -1,12 +1,30 @@
-"""What `.h5ad` and 10x `.h5` files share."""
+"""HDF5: recognising it, and inflating its arrays on all threads, where h5py uses one."""
 
 import contextlib
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
+import torch
 
 from jitsparse._runtime.interop import optional
 
 MOST_COMPRESSION = 10_000
+SIGNATURE = b"\x89HDF"
+
+_DEFLATE, _SHUFFLE = 1, 2  # HDF5's numbers for these filters
+
+
+def has_signature(file: IO[bytes]) -> bool:
+    """Look at the start, and after a user block, whose size is a power of two."""
+    offset = 0
+    while file.seek(offset) == offset and (found := file.read(len(SIGNATURE))):
+        if found == SIGNATURE:
+            return True
+        offset = max(2 * offset, 512)
+    return False
 
 
 def open_file(path: Path) -> Any:
@@ -15,16 +33,47 @@ def open_file(path: Path) -> Any:
     return optional("h5py", "h5py").File(path, "r")
 
 
-def checked(dataset: Any) -> Any:
-    """Return an array, unless it is in HDF5 and undecodable or far larger than its file allows."""
-    if not hasattr(dataset, "file"):
-        return dataset
+def check(dataset: Any) -> None:
+    """Raise if an array is undecodable, or far larger than its file allows."""
     if dataset.nbytes > MOST_COMPRESSION * dataset.file.id.get_filesize():
         raise ValueError(
             f"{dataset.name} promises {dataset.nbytes:,} bytes, more than the file holds"
         )
-    pipeline = dataset.id.get_create_plist()
-    for code, *_ in map(pipeline.get_filter, range(pipeline.get_nfilters())):
+    for code in _filters(dataset):
         if not optional("h5py", "h5py").h5z.filter_avail(code):
             raise ImportError(f"it is compressed with filter {code}: run `pip install hdf5plugin`")
-    return dataset
+
+
+def _filters(dataset: Any) -> list[int]:
+    pipeline = dataset.id.get_create_plist()
+    return [pipeline.get_filter(i)[0] for i in range(pipeline.get_nfilters())]
+
+
+def read_range(vector: Any, start: int, stop: int) -> np.ndarray:
+    """Return `vector[start:stop]`."""
+    filters = _filters(vector)
+    is_plain = vector.id.get_type() == optional("h5py", "h5py").h5t.py_create(vector.dtype)
+    if filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]) or not is_plain:
+        return vector[start:stop]
+    (size,), itemsize = vector.chunks, vector.dtype.itemsize
+    out = np.empty(stop - start, vector.dtype)
+
+    def inflate(first: int) -> None:
+        low, high = max(first, start), min(first + size, stop)
+        try:
+            skipped, data = vector.id.read_direct_chunk((first,))
+        except (OSError, RuntimeError):  # a chunk that was never written holds the fill value
+            skipped = True
+        if skipped:
+            out[low - start : high - start] = vector[low:high]
+            return
+        raw = np.frombuffer(zlib.decompress(data, bufsize=size * itemsize), np.uint8)
+        items = (
+            raw.reshape(itemsize, size).T if _SHUFFLE in filters else raw.reshape(size, itemsize)
+        )
+        target = out[low - start : high - start].view(np.uint8).reshape(-1, itemsize)
+        target[:] = items[low - first : high - first]
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        list(threads.map(inflate, range(start - start % size, stop, size)))
+    return out

@@ -68,11 +68,32 @@ def read_matrix(path: Path) -> Any:
         empty = header._replace(entries=0).parse(b"")
         arrays = [Growing(array.dtype) for array in (empty.data, *empty.coords)]
         for own, text in pieces:
-            piece = own.parse(text)
+            piece = own._replace(symmetry="general").parse(text)
             for growing, array in zip(arrays, (piece.data, *piece.coords), strict=True):
                 growing.append(array)
     values, rows, columns = (growing.array() for growing in arrays)
+    if header.symmetry != "general":
+        values, rows, columns = _mirrored(values, rows, columns, header.symmetry)
     return coo_array((values, (rows, columns)), shape=header.shape)
+
+
+def _mirrored(
+    values: np.ndarray, rows: np.ndarray, columns: np.ndarray, symmetry: str
+) -> list[np.ndarray]:
+    """Add the other triangle, of which the file must not list any place as well."""
+    below, above = rows > columns, rows < columns
+    if below.any() and above.any():
+        places = np.maximum(rows, columns) + 1j * np.minimum(rows, columns)  # as one number each
+        for place in np.intersect1d(places[below], places[above])[:1] + 1 + 1j:
+            i, j = int(place.real), int(place.imag)
+            raise ValueError(
+                f"it is {symmetry}, but lists both ({i}, {j}) and ({j}, {i}); if it holds both "
+                "triangles, its first line must say 'general'"
+            )
+    off = below | above
+    mirrored = -values[off] if symmetry == "skew-symmetric" else values[off]
+    pairs = (values, mirrored), (rows, columns[off]), (columns, rows[off])
+    return list(map(np.concatenate, pairs))
 
 
 def _checked(file: IO[str], header: _Header) -> Iterator[tuple[_Header, bytes]]:

@@ -1,4 +1,4 @@
-"""SciPy's `.npz` files, and the members that `save` adds. docs/files.md gives the format."""
+"""SciPy's `.npz` files, and the members that `save` adds. docs/format.md gives the format."""
 
 import json
 from collections.abc import Callable
@@ -19,13 +19,20 @@ from jitsparse._data.sources import as_stored
 from jitsparse._data.table import Table
 from jitsparse._io import archive
 from jitsparse._io.contents import Blocks, Contents
-from jitsparse._io.npz_writing import encode_column_data, encode_field, encode_names, to_json
+from jitsparse._io.npz_writing import (
+    Storage,
+    encode_column_data,
+    encode_field,
+    encode_names,
+    to_json,
+)
 from jitsparse._io.options import Options
 from jitsparse._ops import structure
+from jitsparse._ops.packing import Packed
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.interop import DTYPES, as_tensor
 
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
 MANIFEST = "jitsparse"
 
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
@@ -35,19 +42,18 @@ _INDEX_TYPES = (torch.uint8, torch.uint16, torch.int32, torch.int64)
 def write(
     table: Table,
     path: Path,
-    compact: bool = False,
+    storage: Storage = "plain",
     overwrite: bool = True,
     report: Callable[[float], object] = lambda _: None,
 ) -> None:
-    """Write version 2, or version 1 if that holds everything, so that older releases open it."""
-    archive.check_target(path)
+    """Write the oldest version that holds everything, so that older releases open it."""
     if table.main_key is ...:
         raise ValueError("only a dataset with a sparse field can be saved")
     members, described = dict[str, archive.Member](), []
     for number, (key, field) in enumerate(table.fields.items()):
         is_main = key == table.main_key
         prefix, progress = ("", report) if is_main else (f"field{number}_", lambda _: None)
-        facts, own = encode_field(field, f"field {key!r}", compact, progress)
+        facts, own = encode_field(field, f"field {key!r}", storage, progress)
         if field.names.columns is not None:
             own |= encode_names("column", Field.of(field.names.columns))
         if data := field.names.column_data:
@@ -67,9 +73,9 @@ def write(
     ] == [1]
     names = [field.names for field in table.fields.values()]
     has_names = any(n.label or n.column_data or n.is_source or n.columns is not None for n in names)
-    plain = implied and table.row_names is None and not (compact or has_names)
+    plain = implied and table.row_names is None and storage == "plain" and not has_names
     manifest = {
-        "version": 1 if plain else 2,
+        "version": 1 if plain else 3 if storage == "packed" else 2,
         "named": table.is_keyed,
         "fields": described,
         "classes": classes.get(1, table.classes) if plain else table.classes,
@@ -178,17 +184,21 @@ def _data(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
             else as_stored(dense, "a dense field")
         )
     n_rows, n_columns = map(int, reader.read(f"{prefix}shape"))
-    indptr, stored = (
-        as_index(reader.map(f"{prefix}indptr"), "indptr"),
-        reader.map(f"{prefix}indices"),
-    )
-    indices = as_tensor(stored, "indices")
+    indptr = as_index(reader.map(f"{prefix}indptr"), "indptr")
+    if field.get("packed"):
+        offsets, data = (as_tensor(reader.map(prefix + own), own) for own in ("offsets", "packed"))
+        matrix: Any = Packed(indptr, offsets, data, n_columns, _DTYPES[field["dtype"]])
+        return _lazy(matrix.checked(n_rows), field)
+    indices = as_tensor(stored := reader.map(f"{prefix}indices"), "indices")
     if "index" not in field or indices.dtype not in _INDEX_TYPES or indices.ndim != 1:
         indices = as_index(stored, "indices")
     arrays = Csr(indptr, indices, as_values(reader.map(f"{prefix}data"), indices), n_columns)
     structure.check_ends(indptr, n_rows, len(indices))
     matrix = borrowed(arrays, True, str(path))
-    if "index" not in field:
-        return matrix.to(dtype=half)
-    wide = SparseParts([Part(matrix)], _DTYPES[field["dtype"]], _DTYPES[field["index"]])
-    return LazyMatrix(Field(wide, is_view=True))  # compact: batches are widened as they are read
+    return _lazy(matrix, field) if "index" in field else matrix.to(dtype=half)
+
+
+def _lazy(matrix: Any, field: dict[str, Any]) -> LazyMatrix:
+    """Return a compact or packed matrix, whose batches get their types as they are read."""
+    parts = SparseParts([Part(matrix)], _DTYPES[field["dtype"]], _DTYPES[field["index"]])
+    return LazyMatrix(Field(parts, is_view=True))

@@ -1,8 +1,9 @@
 """Turning a table into the members of an `.npz` file, none of which need fit in memory."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,13 +12,18 @@ from jitsparse._data.column_data import ColumnData
 from jitsparse._data.field import Field
 from jitsparse._data.parts import EncodedStrings
 from jitsparse._io.archive import Member, whole
+from jitsparse._ops import packing
+from jitsparse._ops.structure import Csr
 from jitsparse._runtime.interop import DTYPES, HALVES, as_array, index_type
+
+#: How sparse fields are stored.
+Storage = Literal["plain", "compact", "packed"]
 
 _WHOLE_TYPES = [np.dtype(f"{kind}{size}") for size in (1, 2, 4) for kind in "ui"]
 
 
 def encode_field(
-    field: Field, name: str, compact: bool, report: Callable[[float], object]
+    field: Field, name: str, storage: Storage, report: Callable[[float], object]
 ) -> tuple[dict[str, Any], dict[str, Member]]:
     """Return what the manifest says about a field, and its members. `report` gets progress."""
     if field.is_list:
@@ -25,31 +31,65 @@ def encode_field(
         return {"kind": "list", "half": None}, {"json": whole(to_json(items, name))}
     described: dict[str, Any] = {"half": str(field.dtype) if field.dtype in HALVES else None}
     if field.is_sparse:
-        narrowed, members = _encode_sparse(field, compact, report)
-        return described | {"kind": "sparse"} | narrowed, members
+        blocks = _reporting(field, 2 if storage == "packed" else 3, report)
+        if storage == "packed":
+            types, members = _encode_packed(field, blocks)
+        else:
+            types, members = _encode_sparse(field, storage == "compact", blocks)
+        shape = {"shape": whole(np.array([len(field), field.width]))}
+        return described | {"kind": "sparse"} | types, shape | members
     empty = as_array(field.read(np.arange(0)))
     array = Member((len(field), *empty.shape[1:]), empty.dtype, map(as_array, field.blocks()))
     return described | {"kind": "dense"}, {"array": array}
 
 
-def _encode_sparse(
-    field: Field, compact: bool, report: Callable[[float], object]
-) -> tuple[dict[str, str], dict[str, Member]]:
-    """Read the field once to size it, and again for each of its two long arrays."""
+def _reporting(
+    field: Field, passes: int, report: Callable[[float], object]
+) -> Callable[[], Iterator[Csr]]:
+    """Return what reads a field's blocks, and reports the share of all passes that is done."""
     rows_read = 0
 
-    def each(array: int) -> Iterator[Any]:
+    def blocks() -> Iterator[Csr]:
         nonlocal rows_read
         for block in field.blocks():
-            yield arrays_of(block) if array < 0 else as_array(arrays_of(block)[:3][array])
+            yield arrays_of(block)
             rows_read += block.shape[0]
-            report(rows_read / max(3 * len(field), 1))
+            report(rows_read / max(passes * len(field), 1))
 
+    return blocks
+
+
+def _encode_packed(
+    field: Field, blocks: Callable[[], Iterator[Csr]]
+) -> tuple[dict[str, Any], dict[str, Member]]:
+    """Read the field once to size its rows, and again to pack them."""
+    lengths, sizes = [np.zeros(1, np.int64)], [np.zeros(1, np.int64)]
+    for block in blocks():
+        lengths.append(np.diff(as_array(block.indptr)))
+        sizes.append(np.diff(packing.row_offsets(block)))
+    indptr, offsets = (np.concatenate(own).cumsum() for own in (lengths, sizes))
+    rows = (
+        packing.pack(block, np.append(0, own.cumsum()))
+        for block, own in zip(blocks(), sizes[1:], strict=True)
+    )
+    size = int(offsets[-1]) + len(packing.TAIL)
+    index = np.promote_types(DTYPES[block.indices.dtype], index_type(field.width))
+    return {"packed": True, "dtype": str(field.dtype), "index": f"torch.{index}", "half": None}, {
+        "indptr": whole(indptr.astype(index_type(indptr[-1]), copy=False)),
+        "offsets": whole(offsets),
+        "packed": Member((size,), packing.TAIL.dtype, itertools.chain(rows, [packing.TAIL])),
+    }
+
+
+def _encode_sparse(
+    field: Field, compact: bool, blocks: Callable[[], Iterator[Csr]]
+) -> tuple[dict[str, Any], dict[str, Member]]:
+    """Read the field once to size it, and again for each of its two long arrays."""
     value_type = np.dtype(np.float32) if field.dtype in HALVES else DTYPES[field.dtype]
     index = np.dtype(np.int32)
     fitting = [t for t in _WHOLE_TYPES if compact and t.itemsize < value_type.itemsize]
     lengths = [np.zeros(1, np.int64)]
-    for block in each(-1):
+    for block in blocks():
         lengths.append(np.diff(as_array(block.indptr)))
         index = np.promote_types(index, DTYPES[block.indices.dtype])
         while fitting and not _holds(fitting[0], as_array(block.values)):
@@ -64,11 +104,10 @@ def _encode_sparse(
         index = next((t for t in _WHOLE_TYPES[:3:2] if _spans(t, last)), index_type(field.width))
     return narrowed, {
         "format": whole(np.array(b"csr")),
-        "shape": whole(np.array([len(field), field.width])),
         "_is_array": whole(np.array(True)),
         "indptr": whole(indptr),
-        "indices": Member((nnz,), index, each(1)),
-        "data": Member((nnz,), fitting[0] if fitting else value_type, each(2)),
+        "indices": Member((nnz,), index, (as_array(block.indices) for block in blocks())),
+        "data": Member((nnz,), [*fitting, value_type][0], (as_array(b.values) for b in blocks())),
     }
 
 

@@ -10,6 +10,7 @@ from jitsparse._runtime.arguments import integer
 T = TypeVar("T")
 
 ALL_OBS = "obs/*"
+MODALITIES = "mod/"  # where a MuData keeps them
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,10 @@ class Options:
     zero_based: bool = True
     feature_type: str | None = None
     fields: str | Sequence[str] | None = None
-    #: The file's name, if an outer join will fill in the `fields` that it lacks.
-    may_lack: str | None = None
+    #: The name of the file, for warnings.
+    file: str = "the AnnData"
+    #: Whether an outer join will fill in the `fields` that it lacks.
+    may_lack: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.zero_based, bool):
@@ -34,7 +37,7 @@ class Options:
             raise ValueError(f"labels names a column twice: {self.labels}")
         if self.fields is None:
             return
-        if not (self.labels is self.layer is None):
+        if self.labels is not None or not (self.layer or MODALITIES).startswith(MODALITIES):
             raise ValueError("fields excludes labels and layer: list 'obs/NAME' or 'layers/NAME'")
         if not self.places or not all(isinstance(place, str) for place in self.places):
             raise ValueError(f"fields must be a list like ['X', 'obs/NAME']; got {self.fields!r}")
@@ -45,8 +48,12 @@ class Options:
     def allow(self, format: str, *names: str) -> None:
         """Raise if an option was set that `format` has no use for."""
         for name, value in vars(self).items():
-            if name not in (*names, "may_lack") and value is not getattr(Options, name):
+            if name not in (*names, "file", "may_lack") and value is not getattr(Options, name):
                 raise ValueError(f"{name}={value!r} does not apply to {format}")
+
+    def warn_unnamed(self, axis: str, cause: str) -> None:
+        """Warn that the "rows" or "columns" lack the names that the file's format would give."""
+        warnings.warn(f"the {axis} of {self.file} have no names: {cause}", stacklevel=2)
 
     def choose(self, catalogue: Mapping[str, T]) -> dict[str, T]:
         """Return by key what `fields` asks of a file, given all that it has by place."""
@@ -67,10 +74,10 @@ class Options:
         if wanted == ALL_OBS:
             return [place for place in catalogue if place.startswith("obs/")]
         found = [wanted] if wanted in catalogue else [p for p in catalogue if key_of(p) == wanted]
-        if not found and self.may_lack is None:
+        if not found and not self.may_lack:
             raise ValueError(f"it has no {wanted!r}; choose fields from {[*catalogue]}")
         if not found:
-            warnings.warn(f"{self.may_lack} has no {wanted!r}, so it is filled in", stacklevel=2)
+            warnings.warn(f"{self.file} has no {wanted!r}, so it is filled in", stacklevel=2)
         return found
 
 

@@ -24,6 +24,7 @@ from jitsparse._runtime.interop import optional
 #: The start of a line that has features.
 LINE = re.compile(r"^[ \t]*+(?:[^\s#:]++[ \t]++)*?(?:qid|[0-9]++):", re.MULTILINE)
 LONGEST_LINE = 1 << 30
+_EMPTY_ROW = b"qid:0"  # scikit-learn writes one as a space, which its parser skips
 
 #: The numbers of rows, features and labels.
 _HEADER = re.compile(rb"(?:\s|#[^\n]*+)*+([0-9]+)[ \t]+([0-9]+)[ \t]+([0-9]+)[ \t]*(?:#.*)?(?=\n)")
@@ -38,7 +39,7 @@ def read(path: Path, options: Options) -> Contents:
 def _fields(path: Path, options: Options, load: Callable) -> Iterator[Found]:
     """Yield the matrix, and once that has been read, the labels that lay among its rows."""
     n_features, promised, n_labels = options.n_features, None, None
-    counts, labels = list[np.ndarray](), list[np.ndarray]()
+    counts, labels, spaces = list[np.ndarray](), list[np.ndarray](), list[int]()
 
     def parse(text: bytes) -> Any:
         arguments = {"n_features": n_features, "zero_based": options.zero_based, "multilabel": True}
@@ -50,7 +51,12 @@ def _fields(path: Path, options: Options, load: Callable) -> Iterator[Found]:
         return load(io.BytesIO(b"\n".join(map(_sorted, text.splitlines()))), **arguments)
 
     def blocks(texts: Iterator[bytes], line: int) -> Iterator[CSRMatrix]:
+        may_be_dump = True  # until an empty line shows that scikit-learn did not write the file
         for text in texts:
+            may_be_dump &= promised is not None or b"\n\n" not in b"\n" + text
+            if may_be_dump and (at := (b"\n" + text).find(b"\n \n")) >= 0:
+                spaces.append(line + text.count(b"\n", 0, at))
+                text = re.sub(rb"(?m)^ $", _EMPTY_ROW, text)
             try:
                 matrix, own = parse(text)
             except (OverflowError, ValueError):
@@ -74,6 +80,11 @@ def _fields(path: Path, options: Options, load: Callable) -> Iterator[Found]:
         yield found, Names(open_ended=n_features is None)
     if promised not in (None, rows := found.shape[0]):
         raise ValueError(f"the header promises {promised} rows, but the file holds {rows}")
+    if spaces and promised is None and max(own.max(initial=0) for own in counts) == 1:
+        raise ValueError(
+            f"line {spaces[0]} is one space, which may be a blank line, or a row without labels or "
+            f"features as scikit-learn writes it; empty the line, or write {_EMPTY_ROW.decode()}"
+        )
     for values in _labels(np.concatenate(counts), np.concatenate(labels), n_labels):
         yield values, Names(open_ended=n_labels is None)
 

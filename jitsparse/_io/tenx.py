@@ -1,22 +1,15 @@
 """Cell Ranger's `.h5` files, which store features × cells, and its choice of feature types."""
 
-import itertools
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
-from jitsparse._csr import CSRMatrix
-from jitsparse._csr.convert import from_compressed
 from jitsparse._data import column_data
 from jitsparse._data.naming import Names
-from jitsparse._io import contents, hdf5
+from jitsparse._io import stored
 from jitsparse._io.contents import Blocks, Contents
 from jitsparse._io.options import Options
-from jitsparse._ops import structure
-from jitsparse._runtime.interop import index_type
 
 #: Keys of `column_data`, as scanpy names them.
 SYMBOLS, TYPES = "gene_symbols", "feature_types"
@@ -36,15 +29,17 @@ def read(file: Any, options: Options) -> Contents:
         raise ValueError(f"choose one of its genomes with layer=: {groups}")
     group = file[options.layer or groups[0]]
     n_features, n_cells = map(int, group["shape"][()])
-    shape = n_cells, n_features
-    matrix = Blocks(_blocks(group, shape), shape, len(hdf5.checked(group["data"])))
+    matrix = stored.compressed(group, (n_cells, n_features))
     data = {key: own for key, places in _FACTS.items() if (own := _strings(group, *places))}
     names = Names(
         columns=_strings(group, "features/id", "genes"),
         column_data=column_data.checked(data, n_features) or None,
     )
-    matrix, names = keep_type(matrix, names, options.feature_type)
-    return Contents.of(matrix, names, _strings(group, "barcodes"), options)
+    if (barcodes := _strings(group, "barcodes")) is None:
+        options.warn_unnamed("rows", f"{group.name} has no barcodes")
+    if names.columns is None:
+        options.warn_unnamed("columns", f"{group.name} has neither features/id nor genes")
+    return Contents.of(*keep_type(matrix, names, options.feature_type), barcodes, options)
 
 
 def keep_type(matrix: Blocks, names: Names, wanted: str | None) -> tuple[Blocks, Names]:
@@ -70,18 +65,4 @@ def keep_type(matrix: Blocks, names: Names, wanted: str | None) -> tuple[Blocks,
 
 def _strings(group: Any, *names: str) -> list[str] | None:
     present = [name for name in names if name in group]
-    return hdf5.checked(group[present[0]]).asstr("utf-8")[()].tolist() if present else None
-
-
-def _blocks(group: Any, shape: tuple[int, int]) -> Iterator[CSRMatrix]:
-    indptr, indices, data = (hdf5.checked(group[name]) for name in ("indptr", "indices", "data"))
-    if indices.shape != data.shape:
-        raise ValueError(f"{group.name} has {len(indices)} indices but {len(data)} values")
-    indptr, step = indptr[()].astype(np.int64, casting="same_kind"), contents.BLOCK_ENTRIES
-    structure.check_indptr(torch.from_numpy(indptr), shape[0], len(data))
-    cuts = np.searchsorted(indptr, np.arange(step, len(data), step)).tolist()
-    for first, last in itertools.pairwise([0, *cuts, shape[0]]):
-        bounds = indptr[first : last + 1]
-        entries = slice(bounds[0], bounds[-1])
-        arrays = (bounds - bounds[0]).astype(index_type(len(data))), indices[entries], data[entries]
-        yield from_compressed(*arrays, (last - first, shape[1]))
+    return stored.checked(group[present[0]]).asstr("utf-8")[()].tolist() if present else None

@@ -12,12 +12,12 @@ CHUNK = 1 << 22  # characters
 _OPENERS: dict[bytes, Callable] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
-def open_text(path: Path) -> IO[str]:
-    """Open UTF-8 text with any line ends. Other bytes, which only comments may hold, survive."""
+def open_text(path: Path, errors: str = "surrogateescape") -> IO[str]:
+    """Open UTF-8 text with any line ends. By default other bytes survive, as in comments."""
     with open(path, "rb") as file:
         magic = file.read(5)
     opener = next((opener for start, opener in _OPENERS.items() if magic.startswith(start)), open)
-    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+    return opener(path, "rt", encoding="utf-8-sig", errors=errors)
 
 
 def chunks(file: IO[str], longest_line: int) -> Iterator[bytes]:

@@ -80,7 +80,11 @@ def reindex(rng, dataset, cells, _):
 
 
 def store(rng, dataset, cells, folder):
-    js.save(dataset, path := folder / f"{rng.integers(10**9)}.npz", compact=rng.random() < 0.5)
+    js.save(
+        dataset,
+        path := folder / f"{rng.integers(10**9)}.npz",
+        **{str(rng.choice(["compact", "packed"])): rng.random() < 0.7},
+    )
     return js.load(path, fields=FIELDS if rng.random() < 0.5 else None), cells
 
 

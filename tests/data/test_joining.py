@@ -126,7 +126,7 @@ def test_views_match_anndata(join, device, threads, tmp_path, monkeypatch):
                 rng.choice(expected.var_names, 40, seed % 4 == 1),
             )
             view, expected = view.select(rows, genes), expected[rows, genes]
-        js.save(view, tmp_path / "view.npz", compact=seed > 3)
+        js.save(view, tmp_path / "view.npz", compact=seed > 3, packed=seed % 3 == 0)
         for found in view, pickle.loads(pickle.dumps(view)), js.load(tmp_path / "view.npz"):
             assert (found.row_names, found.column_names) == (
                 [*expected.obs_names],

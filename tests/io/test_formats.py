@@ -356,7 +356,10 @@ def test_peaks_and_feature_types(tmp_path):
     with pytest.raises(ValueError, match="Antibody"):
         js.load(tmp_path, feature_type="Peaks")
     (tmp_path / "features.tsv").unlink()
-    assert js.load(fill(tmp_path, {"peaks.bed": "chr1\t5\t9\n" * 3})).column_names[0] == "chr1:5-9"
+    assert (
+        js.load(fill(tmp_path, {"peaks.bed": "1\t5\t9\n2\t5\t9\n3\t5\t9"})).column_names[0]
+        == "1:5-9"
+    )
 
 
 def test_an_orientation_that_cannot_be_told_is_not_guessed_in_silence(tmp_path):

@@ -118,8 +118,8 @@ def test_a_repacked_file_is_read(path, tmp_path):
 
 
 def test_a_later_version_asks_for_an_upgrade(path):
-    np.savez(path, jitsparse=np.frombuffer(b'{"version": 3}', np.uint8))
-    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
+    np.savez(path, jitsparse=np.frombuffer(b'{"version": 4}', np.uint8))
+    with pytest.raises(ValueError, match=r"version 4.*upgrade"):
         js.load(path)
 
 

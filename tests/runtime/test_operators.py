@@ -161,8 +161,12 @@ TRANSFORMS = {
 
 @each_member
 def test_torch_func_matches_dense(name):
-    for transform in TRANSFORMS.values():
-        assert_close(*map(transform, functions(name)))
+    for kind, transform in TRANSFORMS.items():
+        if name in ("filter", "functions") and kind in ("vmap", "per-sample grad"):
+            with pytest.raises(RuntimeError, match="equal size"):  # each item keeps other entries
+                transform(functions(name)[0])
+        else:
+            assert_close(*map(transform, functions(name)))
 
 
 @pytest.mark.parametrize("kind", ["matrix", "scipy", "coo"])

@@ -1,4 +1,4 @@
-"""CSR matrices. A renumbering says which of its part's columns each column shows, or -1."""
+"""CSR or packed matrices. A renumbering gives the part's column that each shows, or -1."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,10 @@ import torch
 from jitsparse._csr import arrays_of, trusted
 from jitsparse._data.parts.base import Part, Parts
 from jitsparse._ops.columns.remap import ColumnMap, gather_remapped
+from jitsparse._ops.packing import Packed
 from jitsparse._ops.rows import Request, gather_rows
-from jitsparse._ops.rows.stack import OFFSET, Stack
+from jitsparse._ops.rows.stack import OFFSET, Kind, Stack
+from jitsparse._ops.structure import Csr
 from jitsparse._runtime.mapping import file_of
 
 
@@ -19,10 +21,10 @@ class SparseParts(Parts):
     row_shape: tuple[int]
 
     def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
-        _, indices, values, width = arrays_of(parts[0].data)
-        super().__init__(parts, *(dtypes or (values.dtype, indices.dtype)))
-        sources, self.device = parts[0].renumbering, values.device
-        self.row_shape = (width if sources is None else len(sources),)
+        first, sources = _arrays(parts[0].data), parts[0].renumbering
+        super().__init__(parts, *(dtypes or (Kind.of(first).values, Kind.of(first).indices)))
+        self.device = first.indptr.device
+        self.row_shape = (first.n_columns if sources is None else len(sources),)
         self.schema = f"sparse with {self.row_shape[0]} columns on {self.device}"
 
     @property
@@ -54,12 +56,13 @@ class SparseParts(Parts):
         (own,) = self.row_shape
         if own == width or self._columns is not None:
             return self.with_columns(np.r_[:own, np.full(width - own, -1)])
-        wide = (trusted(arrays_of(data)._replace(n_columns=width)) for data, _ in self.parts)
-        return SparseParts(list(map(Part, wide)), *self.dtypes)
+        wide = (_arrays(data)._replace(n_columns=width) for data, _ in self.parts)
+        parts = [Part(own if isinstance(own, Packed) else trusted(own)) for own in wide]
+        return SparseParts(parts, *self.dtypes)
 
     @functools.cached_property
     def _stack(self) -> Stack:
-        return Stack([arrays_of(data) for data, _ in self.parts], *self.dtypes)
+        return Stack([_arrays(data) for data, _ in self.parts], *self.dtypes)
 
     @functools.cached_property
     def _columns(self) -> ColumnMap | None:
@@ -81,4 +84,8 @@ class SparseParts(Parts):
 
     @staticmethod
     def _is_mapped(data: Any) -> bool:
-        return file_of(arrays_of(data).indices) is not None
+        return file_of(_arrays(data)[1]) is not None
+
+
+def _arrays(data: Any) -> Csr | Packed:
+    return data if isinstance(data, Packed) else arrays_of(data)

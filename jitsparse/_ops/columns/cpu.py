@@ -13,7 +13,8 @@ from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.columns.transposing import group_entries, transpose
 from jitsparse._ops.rearranging import result_index
 from jitsparse._ops.rows import Request
-from jitsparse._ops.rows.cpu import entries_of, launch, stream_run
+from jitsparse._ops.rows.cpu import stream_run
+from jitsparse._ops.rows.reading import launch, peek, read, reader_for
 from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, WIDTH, Stack
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
@@ -186,16 +187,16 @@ def _filter_spans(
     stops: Out,
 ) -> None:  # fmt: skip
     """Keep the chosen entries of rows of a stack, each row from its start on."""
-    types = index_type, value_type
     first_row, last_row = share_rows(spans[:, OFFSET], part, parts)
+    reader = reader_for(spans, first_row, last_row, index_type, value_type)
     for i in range(first_row, last_row):
         member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
         if members[member, KIND] != kind:
             continue
-        indices, values = entries_of(members, spans, i, types)
+        indices, values = read(members, spans, i, reader)
         if is_canonical_row(indices, 0, length, members[member, WIDTH]):
             own, own_first = is_chosen[shifts[member] :], first[shifts[member] :]
-            later = entries_of(members, spans, min(i + 1, last_row - 1), types)
+            later = peek(members, spans, min(i + 1, last_row - 1), reader)
             stops[i] = _filter_row(
                 indices, values, 0, length, own, own_first, places, kept, starts[i], later
             )
@@ -210,15 +211,16 @@ def _densify_spans(
 ) -> None:  # fmt: skip
     """Write the chosen entries of rows of a stack as dense rows, past the cache if it `streams`."""
     count, width = out.shape
-    types, row = (index_type, value_type), np.empty(width, out.dtype)
+    row = np.empty(width, out.dtype)
     places, kept = np.empty(width, first.dtype), np.empty(width, out.dtype)
     first_row, last_row = share(count, part, parts)
+    reader = reader_for(spans, first_row, last_row, index_type, value_type)
     for i in range(first_row, last_row):
         member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
         if members[member, KIND] != kind:
             continue
-        indices, values = entries_of(members, spans, i, types)
-        later = entries_of(members, spans, min(i + 1, last_row - 1), types)
+        indices, values = read(members, spans, i, reader)
+        later = peek(members, spans, min(i + 1, last_row - 1), reader)
         target, own = row if streams else out[i], first[shifts[member] :]
         for column in range(width):
             store(target, column, 0)

@@ -63,7 +63,7 @@ def gather_rows(
         index_bytes = 16 if request.layout == "coo" else stack.index_dtype.itemsize
         ends, most = entries, GROUP_BYTES // (index_bytes + dtype.itemsize)
     allocator, first = Allocator(stack.device, pinned), 0
-    backend = choose(stack.device, cpu, portable, cuda)
+    backend: Any = cpu if stack.has_packed else choose(stack.device, cpu, portable, cuda)
     plan = None if backend is cpu else backend.Plan.of(stack, spans)
     while first < len(bounds) - 1:
         last = max(bisect.bisect_right(ends, ends[first] + most) - 1, first + 1)

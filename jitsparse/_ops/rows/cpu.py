@@ -7,17 +7,17 @@ A launch copies the rows of one kind of member. `index_type` and `value_type` ar
 that kind's types, and `fault` receives the number of a member whose row is not canonical.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numba import int64
 
-from jitsparse._ops.rows.stack import INDICES, KIND, MEMBER, OFFSET, START, VALUES, WIDTH, Stack
+from jitsparse._ops.rows.reading import fact_of, launch, offset_of, peek, read, reader_for
+from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, WIDTH, Stack
 from jitsparse._ops.structure import is_canonical_row
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, parts_for, share, share_rows
+from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, share, share_rows
 from jitsparse._runtime.interop import DTYPES
 from jitsparse._runtime.memory import Block, writable
 from jitsparse._runtime.simd import (
@@ -26,7 +26,6 @@ from jitsparse._runtime.simd import (
     fill,
     load,
     move,
-    pointer,
     prefetch,
     store,
     stream,
@@ -40,8 +39,6 @@ FAR, NEAR = 16, 4
 # one is left there for whatever reads it next.
 STREAM_BYTES, STREAM_LENGTH = 16 << 20, 256
 CACHED_ROW = 1 << 20  # bytes; a dense row up to this size can be put together in the cache
-
-_TYPES = {dtype: np.empty(0, seen) for dtype, seen in DTYPES.items()}
 
 
 def copy(stack: Stack, spans: np.ndarray, size: int, indices: Block, values: Block) -> None:
@@ -72,65 +69,34 @@ def indptrs(spans: np.ndarray, size: int, dtype: torch.dtype) -> np.ndarray:
     return out
 
 
-def launch(function: Callable, work: int, stack: Stack, spans: np.ndarray, *out: object) -> None:
-    """Run a kernel once for each kind of member, and raise if it meets a fault."""
-    parts, members, fault = parts_for(work), stack.members(spans), np.array([-1])
-    for kind, (index, value) in enumerate(stack.kinds):
-        function(parts, members, spans, kind, _TYPES[index], _TYPES[value], fault, *out)
-    if fault[0] >= 0:
-        stack.raise_invalid(fault[0])
-
-
 @kernel
 def _indptrs(spans: In, out: Out) -> None:
     size = out.shape[1] - 1
     for batch in range(len(out)):
         first = batch * size
         for i in range(first, min(first + size + 1, len(spans))):
-            store(out, batch + i, _offset(spans, i) - _offset(spans, first))
+            store(out, batch + i, offset_of(spans, i) - offset_of(spans, first))
 
 
 @helper
-def _offset(spans: np.ndarray, i: int) -> int:
-    """Return the number of entries before row `i`."""
-    return load(spans, 3 * i + OFFSET) - load(spans, OFFSET)
-
-
-@helper
-def _member(members: np.ndarray, spans: np.ndarray, i: int, column: int) -> int:
-    """Return one fact about the member that holds row `i`."""
-    return load(members, load(spans, 3 * i + MEMBER) * members.shape[1] + column)
-
-
-@helper
-def entries_of(members: np.ndarray, spans: np.ndarray, i: int, types: tuple) -> tuple[Any, Any]:
-    """Return pointers to the columns and the values of row `i`."""
-    start, (index, value) = load(spans, 3 * i + START), types
-    return (
-        pointer(_member(members, spans, i, INDICES) + start * index.itemsize, index),
-        pointer(_member(members, spans, i, VALUES) + start * value.itemsize, value),
-    )
-
-
-@helper
-def _look_ahead(members: np.ndarray, spans: np.ndarray, i: int, types: tuple) -> tuple[Any, Any]:
+def _look_ahead(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> tuple[Any, Any]:
     """Fetch the head of a far row, and return the entries of a near one."""
-    indices, values = entries_of(members, spans, min(i + FAR, len(spans) - 1), types)
+    indices, values = peek(members, spans, min(i + FAR, len(spans) - 1), reader)
     prefetch(indices, 0)
     prefetch(values, 0)
-    return entries_of(members, spans, min(i + NEAR, len(spans) - 1), types)
+    return peek(members, spans, min(i + NEAR, len(spans) - 1), reader)
 
 
 @helper
 def _places(spans: np.ndarray, i: int, size: int, coordinates: bool) -> tuple[int, int, int]:
     """Return row `i`'s number in its batch, and where its row numbers and its columns go."""
-    offset = _offset(spans, i)
+    offset = offset_of(spans, i)
     if not coordinates:
         return 0, offset, offset
     number = int64(np.uint64(i) % np.uint64(size))
     first = i - number
     last = min(first + size, len(spans) - 1)
-    return number, _offset(spans, first) + offset, _offset(spans, last) + offset
+    return number, offset_of(spans, first) + offset, offset_of(spans, last) + offset
 
 
 @parallel
@@ -139,16 +105,16 @@ def _copy_rows(
     fault: Out, size: int, out_indices: Out, out_values: Out,
 ) -> None:  # fmt: skip
     coordinates = len(out_indices) > len(out_values)
-    types = index_type, value_type
     first, last = share_rows(spans[:, OFFSET], part, parts)
+    reader = reader_for(spans, first, last, index_type, value_type)
     for i in range(first, last):
-        near_indices, near_values = _look_ahead(members, spans, i, types)
-        if _member(members, spans, i, KIND) != kind:
+        near_indices, near_values = _look_ahead(members, spans, i, reader)
+        if fact_of(members, spans, i, KIND) != kind:
             continue
-        indices, values = entries_of(members, spans, i, types)
+        indices, values = read(members, spans, i, reader)
         number, rows, columns = _places(spans, i, size, coordinates)
-        offset = _offset(spans, i)
-        length = _offset(spans, i + 1) - offset
+        offset = offset_of(spans, i)
+        length = offset_of(spans, i + 1) - offset
         if length < LANES:
             for k in range(length):
                 fill(out_indices, rows + k, number, 1)
@@ -163,7 +129,7 @@ def _copy_rows(
                     fill(out_indices, rows + k, number, LANES)
                 move(indices, k, out_indices, columns + k, LANES)
                 move(values, k, out_values, offset + k, LANES)
-        if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
+        if not is_canonical_row(indices, 0, length, fact_of(members, spans, i, WIDTH)):
             fault[0] = spans[i, MEMBER]
 
 
@@ -193,21 +159,22 @@ def _stream_rows(
 ) -> None:  # fmt: skip
     """Copy rows with stores that do not first read the memory they replace."""
     coordinates = len(out_indices) > len(out_values)
-    types, numbers = (index_type, value_type), np.empty(STREAM_LANES, np.int64)
     first, last = share_rows(spans[:, OFFSET], part, parts)
+    reader = reader_for(spans, first, last, index_type, value_type)
+    numbers = np.empty(STREAM_LANES, np.int64)
     for i in range(first, last):
-        next_indices, next_values = entries_of(members, spans, min(i + 1, last - 1), types)
-        if _member(members, spans, i, KIND) != kind:
+        next_indices, next_values = peek(members, spans, min(i + 1, last - 1), reader)
+        if fact_of(members, spans, i, KIND) != kind:
             continue
-        indices, values = entries_of(members, spans, i, types)
+        indices, values = read(members, spans, i, reader)
         number, rows, columns = _places(spans, i, size, coordinates)
-        offset = _offset(spans, i)
-        length = _offset(spans, i + 1) - offset
+        offset = offset_of(spans, i)
+        length = offset_of(spans, i + 1) - offset
         stream_run(indices, 1, out_indices, columns, length, next_indices)
         if coordinates:
             fill(numbers, 0, number, STREAM_LANES)
             stream_run(numbers, 0, out_indices, rows, length, indices)
-        if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
+        if not is_canonical_row(indices, 0, length, fact_of(members, spans, i, WIDTH)):
             fault[0] = spans[i, MEMBER]
         stream_run(values, 1, out_values, offset, length, next_values)
     fence()
@@ -215,16 +182,16 @@ def _stream_rows(
 
 @helper
 def _densify_row(
-    members: np.ndarray, spans: np.ndarray, i: int, types: tuple, out: np.ndarray, offset: int,
+    members: np.ndarray, spans: np.ndarray, i: int, reader: tuple, out: np.ndarray, offset: int,
     clear: int,
 ) -> bool:  # fmt: skip
     """Write `clear` zeros from `offset` on, then row `i` if it is canonical. Tell whether it is."""
-    near_indices, near_values = _look_ahead(members, spans, i, types)
-    indices, values = entries_of(members, spans, i, types)
-    length = _offset(spans, i + 1) - _offset(spans, i)
+    near_indices, near_values = _look_ahead(members, spans, i, reader)
+    indices, values = read(members, spans, i, reader)
+    length = offset_of(spans, i + 1) - offset_of(spans, i)
     for column in range(clear):
         store(out, offset + column, 0)
-    if not is_canonical_row(indices, 0, length, _member(members, spans, i, WIDTH)):
+    if not is_canonical_row(indices, 0, length, fact_of(members, spans, i, WIDTH)):
         return False
     for k in range(length):
         if not k % LANES:
@@ -241,12 +208,12 @@ def _densify_rows(
 ) -> None:  # fmt: skip
     """Write dense rows into `out`, which holds zeros unless `clear`."""
     count, width = out.shape
-    types = index_type, value_type
     first, last = share(count, part, parts)
+    reader = reader_for(spans, first, last, index_type, value_type)
     for i in range(first, last):
-        if _member(members, spans, i, KIND) != kind:
+        if fact_of(members, spans, i, KIND) != kind:
             continue
-        if not _densify_row(members, spans, i, types, out, i * width, clear * width):
+        if not _densify_row(members, spans, i, reader, out, i * width, clear * width):
             fault[0] = spans[i, MEMBER]
 
 
@@ -257,12 +224,12 @@ def _stream_dense_rows(
 ) -> None:  # fmt: skip
     """Build each dense row in the cache, and stream it into `out`."""
     count, width = out.shape
-    types, row = (index_type, value_type), np.empty(width, out.dtype)
     first, last = share(count, part, parts)
+    reader, row = reader_for(spans, first, last, index_type, value_type), np.empty(width, out.dtype)
     for i in range(first, last):
-        if _member(members, spans, i, KIND) != kind:
+        if fact_of(members, spans, i, KIND) != kind:
             continue
-        if not _densify_row(members, spans, i, types, row, 0, width):
+        if not _densify_row(members, spans, i, reader, row, 0, width):
             fault[0] = spans[i, MEMBER]
         stream_run(row, 1, out, i * width, width, row)
     fence()

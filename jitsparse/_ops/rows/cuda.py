@@ -29,7 +29,9 @@ class Plan(NamedTuple):
         for matrix in stack.matrices:
             structure.recheck(matrix.indptr, matrix.indices, matrix.n_columns)
         both = cuda.upload(to_torch(np.append(spans, stack.members(spans))), stack.device)
-        types = [(both.new_empty(0, dtype=i), both.new_empty(0, dtype=v)) for i, v in stack.kinds]
+        types = [
+            (both.new_empty(0, dtype=i), both.new_empty(0, dtype=v)) for i, v, _ in stack.kinds
+        ]
         held = [array.detach() for matrix in stack.matrices for array in matrix[1:3]]
         return cls(both[: spans.size].view(spans.shape), both[spans.size :], types, held)
 

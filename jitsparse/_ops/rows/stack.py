@@ -5,12 +5,13 @@ Kernels reach the members through a table of addresses, so one launch serves any
 
 import operator
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from jitsparse._ops import structure
+from jitsparse._ops.packing import TAIL, Packed
 from jitsparse._ops.rows.dense import few_members
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.addresses import Addresses
@@ -18,12 +19,14 @@ from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parallel, parts_for, share
 from jitsparse._runtime.cuda import is_capturing
 from jitsparse._runtime.interop import common_dtype
+from jitsparse._runtime.interop import index_dtype as index_for
 from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.simd import load, pointer, prefetch, store
 
-#: The columns of `Stack.members`. A member's kind numbers its pair of index and value types.
-INDICES, VALUES, KIND, WIDTH, NNZ, INDPTR_SIZE, INDEX_SIZE, VALUE_SIZE = range(8)
-#: The columns of spans: a row's member, its first entry there, and the entries of the rows before.
+#: The columns of `Stack.members`. A packed member's offsets and data stand for the first two.
+INDICES, VALUES, KIND, WIDTH, NNZ, INDPTR_SIZE, INDEX_SIZE, VALUE_SIZE, PACKED_BYTES = range(9)
+#: The columns of spans: a row's member, its first entry there (if it is packed, its number there),
+#: and the entries of the rows before.
 MEMBER, START, OFFSET = range(3)
 
 AHEAD = 32  # rows
@@ -31,33 +34,52 @@ AHEAD = 32  # rows
 _INT32, _INT64 = np.empty(0, np.int32), np.empty(0, np.int64)
 
 
+class Kind(NamedTuple):
+    """What the members that one launch reads have in common."""
+
+    indices: torch.dtype
+    values: torch.dtype
+    is_packed: bool = False
+
+    @classmethod
+    def of(cls, matrix: Csr | Packed) -> "Kind":
+        if isinstance(matrix, Packed):
+            return cls(index_for(matrix.n_columns), matrix.dtype, True)
+        if matrix.values.shape != matrix.indices.shape:
+            raise ValueError(
+                "the matrix changed after as_csr: its indices and values differ in number"
+            )
+        return cls(matrix.indices.dtype, matrix.values.dtype)
+
+
 class Stack:
     """CSR matrices on one device, whose rows are numbered from the first matrix to the last."""
 
     def __init__(
         self,
-        matrices: Sequence[Csr],
+        matrices: Sequence[Csr | Packed],
         dtype: torch.dtype | None = None,
         index_dtype: torch.dtype | None = None,
     ) -> None:
         """Batches get `dtype` and `index_dtype`, by default those that hold all members'."""
-        self.matrices, self._dtype = matrices, dtype
-        if any(m.values.shape != m.indices.shape for m in matrices):
-            raise ValueError(
-                "the matrix changed after as_csr: its indices and values differ in number"
-            )
-        indptrs, indices, values, widths = zip(*matrices, strict=True)
+        self.matrices: Sequence[Any] = matrices
+        self._dtype = dtype
+        kinds = list(map(Kind.of, matrices))
+        indptrs, indices, values, widths = zip(*(matrix[:4] for matrix in matrices), strict=True)
         _check_not_capturing(values[0].device)
         self._on_host = list(map(structure.on_host, indptrs))
         self._indptrs = Addresses(self._on_host)
         self._indices, self._values = Addresses(indices), Addresses(values)
         self.device, self.n_columns = values[0].device, max(widths)
-        pairs = [(m.indices.dtype, m.values.dtype) for m in matrices]
-        self.kinds = list(dict.fromkeys(pairs))
-        self.index_dtype = index_dtype or common_dtype([index for index, _ in self.kinds])
+        self.kinds = list(dict.fromkeys(kinds))
+        self.has_packed = any(kind.is_packed for kind in self.kinds)
+        self.index_dtype = index_dtype or common_dtype([kind.indices for kind in self.kinds])
         self._members = np.array([
-            (0, 0, self.kinds.index(pair), m.n_columns, m.nnz, *(a.itemsize for a in m[:3]))
-            for m, pair in zip(matrices, pairs, strict=True)
+            (
+                0, 0, self.kinds.index(kind), m.n_columns, m.nnz, *(a.itemsize for a in m[:3]),
+                len(m[2]) - len(TAIL) if kind.is_packed else -1,
+            )
+            for m, kind in zip(matrices, kinds, strict=True)
         ])  # fmt: skip
         self._starts = np.cumsum([0, *(m.shape[0] for m in matrices)])
         self.n_rows, self.nnz = int(self._starts[-1]), int(self._members[:, NNZ].sum())
@@ -66,7 +88,7 @@ class Stack:
 
     def dtype(self, wanted: torch.dtype | None = None) -> torch.dtype:
         """Return `wanted`, or else the type that holds the values of all members."""
-        return wanted or self._dtype or common_dtype([value for _, value in self.kinds])
+        return wanted or self._dtype or common_dtype([kind.values for kind in self.kinds])
 
     def members(self, spans: np.ndarray) -> np.ndarray:
         """Return the table of members. The addresses for `spans` hold until the caller yields."""
@@ -100,17 +122,13 @@ class Stack:
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         """Return the address ranges in mapped files that hold the entries of `rows`."""
-        spans = self.measure(rows)
-        wanted = self.mapped[spans[:-1, MEMBER]]
-        members = self.members(spans)[spans[:-1, MEMBER][wanted]]
-        lengths, spans = np.diff(spans[:, OFFSET])[wanted, None], spans[:-1][wanted]
-        sizes = members[:, [INDEX_SIZE, VALUE_SIZE]]
-        first = members[:, [INDICES, VALUES]] + spans[:, START, None] * sizes
-        return np.stack([first, first + lengths * sizes], 2).reshape(-1, 2)
+        spans, out = self.measure(rows), np.empty((2 * len(rows), 2), np.int64)
+        return out[: _extents(self.members(spans), spans, self.mapped, out)]
 
     def raise_invalid(self, member: int) -> NoReturn:
         """Raise the error for a fault that a kernel met in a member."""
-        self.matrices[member].raise_invalid()
+        matrix: Csr | Packed = self.matrices[member]
+        matrix.raise_invalid()
 
 
 def _check_not_capturing(device: torch.device) -> None:
@@ -131,7 +149,7 @@ def _measure(
         if i < last:
             _find_bounds(members, starts, indptrs, load(rows, i), spans, 3 * i)
         if i >= first + AHEAD:
-            _read_bounds(members, spans, 3 * (i - AHEAD))
+            _read_bounds(members, indptrs, spans, 3 * (i - AHEAD))
 
 
 @kernel
@@ -163,7 +181,7 @@ def _find_bounds(
 
 
 @helper
-def _read_bounds(members: np.ndarray, spans: np.ndarray, span: int) -> None:
+def _read_bounds(members: np.ndarray, indptrs: np.ndarray, spans: np.ndarray, span: int) -> None:
     """Replace that address by the row's start. Note as its offset its length, or -1 if faulty."""
     facts, address = load(spans, span + MEMBER) * members.shape[1], load(spans, span + START)
     start, stop = -1, -1
@@ -172,5 +190,29 @@ def _read_bounds(members: np.ndarray, spans: np.ndarray, span: int) -> None:
     elif address:
         start, stop = load(pointer(address, _INT64), 0), load(pointer(address, _INT64), 1)
     good = 0 <= start <= stop <= load(members, facts + NNZ)
-    store(spans, span + START, start)
     store(spans, span + OFFSET, stop - start if good else -1)
+    if load(members, facts + PACKED_BYTES) >= 0:
+        distance = address - load(indptrs, load(spans, span + MEMBER))
+        start = distance >> (2 if load(members, facts + INDPTR_SIZE) == 4 else 3)
+    store(spans, span + START, start)
+
+
+@kernel
+def _extents(members: In, spans: In, mapped: In, out: Out) -> int:
+    """Write the address ranges of the rows that are mapped, and return how many there are."""
+    count = 0
+    for i in range(len(spans) - 1):
+        facts, start = members[spans[i, MEMBER]], spans[i, START]
+        if not mapped[spans[i, MEMBER]]:
+            continue
+        if facts[PACKED_BYTES] >= 0:
+            for end in range(2):
+                offset = load(pointer(facts[INDICES], _INT64), start + end)
+                out[count, end] = facts[VALUES] + min(max(offset, 0), facts[PACKED_BYTES])
+            count += 1
+            continue
+        for array, size in (INDICES, facts[INDEX_SIZE]), (VALUES, facts[VALUE_SIZE]):
+            out[count, 0] = facts[array] + start * size
+            out[count, 1] = out[count, 0] + (spans[i + 1, OFFSET] - spans[i, OFFSET]) * size
+            count += 1
+    return count

@@ -1,0 +1,140 @@
+"""Arrays, matrices and data frames in HDF5 or zarr. Nothing is opened until it is asked for."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitsparse._csr import CSRMatrix
+from jitsparse._csr.convert import from_compressed
+from jitsparse._io import contents, hdf5
+from jitsparse._io.contents import Blocks
+from jitsparse._ops import structure
+from jitsparse._runtime.interop import index_type, optional
+
+_LEVELS = "__categories"  # where anndata 0.7 and SeuratDisk name the codes of a column
+
+
+def is_group(node: Any) -> bool:
+    return hasattr(node, "keys")
+
+
+def _is_hdf5(node: Any) -> bool:
+    return hasattr(node, "file")
+
+
+def checked(node: Any) -> Any:
+    """Return an array or group, unless something in it cannot, or must not, be decoded."""
+    if is_group(node):
+        for name in node:
+            checked(node[name])
+    elif _is_hdf5(node):
+        hdf5.check(node)
+    elif any(getattr(c, "codec_id", None) == "pickle" for c in (*node.filters, *node.compressors)):
+        raise ValueError(f"{node.name} holds pickled objects, which are never loaded")
+    return node
+
+
+def attribute(node: Any, name: str) -> list[str]:
+    """Return the strings in an attribute. Other languages write one as a vector, or as bytes."""
+    found = np.atleast_1d(node.attrs.get(name, [])).tolist()
+    return [
+        own.decode() if isinstance(own, bytes) else own
+        for own in found
+        if isinstance(own, str | bytes)
+    ]
+
+
+def encoding_of(node: Any, *known: str) -> str | None:
+    """Return the `encoding-type` of a node, if it has one, which must be `known`."""
+    encoding = next(iter(attribute(node, "encoding-type")), None)
+    if encoding is not None and encoding not in known:
+        raise ValueError(f"{node.name} has the encoding-type {encoding!r}; expected one of {known}")
+    return encoding
+
+
+def element(node: Any) -> Any:
+    """Read an array, or anything that anndata has encoded."""
+    if "encoding-type" in checked(node).attrs:
+        return optional("anndata", "anndata").io.read_elem(node)
+    if _is_hdf5(node) and node.dtype.kind in "OS":
+        return node.asstr("utf-8")[()]
+    return np.char.decode(node[...]) if node.dtype.kind == "S" else node[...]
+
+
+def compressed(group: Any, shape: tuple[int, int], format: str = "csr") -> Blocks:
+    """Return the matrix in a group's `indptr`, `indices` and `data`. Only CSR can be streamed."""
+    indptr, indices, data = (checked(group[name]) for name in ("indptr", "indices", "data"))
+    (nnz,), major = data.shape, shape[format == "csc"]
+    if indices.shape != data.shape or indptr.shape != (major + 1,):
+        raise ValueError(
+            f"{group.name} has {indptr.shape[0]} in its indptr, {indices.shape[0]} indices and "
+            f"{nnz} values, which do not fit a {format.upper()} matrix of shape {shape}"
+        )
+
+    def blocks() -> Iterator[CSRMatrix]:
+        bounds = indptr[...].astype(np.int64, casting="same_kind")
+        structure.check_indptr(torch.from_numpy(bounds), major, min(nnz, int(bounds[-1])))
+        step = contents.BLOCK_ENTRIES if format == "csr" else nnz + 1
+        cuts = np.searchsorted(bounds, np.arange(step, bounds[-1], step)).tolist()
+        for first, last in itertools.pairwise([0, *cuts, major]):
+            own = bounds[first : last + 1]
+            columns, values = (_read_range(a, int(own[0]), int(own[-1])) for a in (indices, data))
+            size = (last - first, shape[1]) if format == "csr" else shape
+            yield from_compressed(
+                (own - own[0]).astype(index_type(nnz)), columns, values, size, format
+            )
+
+    return Blocks(blocks(), shape, nnz)
+
+
+def _read_range(vector: Any, start: int, stop: int) -> np.ndarray:
+    return hdf5.read_range(vector, start, stop) if _is_hdf5(vector) else vector[start:stop]
+
+
+class Frame(Mapping):
+    """A data frame, read a column at a time. It may lack its index, or be missing altogether."""
+
+    def __init__(self, store: Any, place: str) -> None:
+        self._group = store[place] if place in store else dict[str, Any]()
+        index, self._names = ["_index", "index"], list(self._group)
+        if place in store:
+            encoding_of(self._group, "dataframe", "dict")
+            index = attribute(self._group, "_index") or index
+            if "column-order" in store[place].attrs:
+                self._names = attribute(self._group, "column-order")
+            else:
+                self._names = [name for name in self._names if name not in (*index, _LEVELS)]
+        self._index = next((name for name in index if name in self._group), None)
+        #: The number of rows, if there is an index.
+        self.length = None if self._index is None else _length(self._group[self._index])
+
+    @functools.cached_property
+    def index(self) -> Any:
+        return None if self._index is None else self[self._index]
+
+    def __getitem__(self, name: str) -> Any:
+        import pandas as pd
+
+        node = self._group[name]
+        if self.length is not None and _length(node) not in (None, self.length):
+            raise ValueError(f"{node.name} has {_length(node)} rows, but its index {self.length}")
+        if _LEVELS not in self._group or name not in self._group[_LEVELS]:
+            return element(node)
+        codes = np.maximum(element(node).astype(np.int64), -1)  # R's NA is the least integer
+        return pd.Categorical.from_codes(codes, element(self._group[_LEVELS][name]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _length(column: Any) -> int | None:
+    if not is_group(column):
+        return column.shape[0]
+    return next((column[name].shape[0] for name in ("codes", "values") if name in column), None)

@@ -1,0 +1,265 @@
+"""Readers find the right names, or say why they cannot."""
+
+import errno
+import gzip
+import shutil
+import tempfile
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_array_equal
+
+import jitsparse as js
+from jitsparse._io import contents
+from tests.io.test_formats import FEATURES, FOLDERS, MTX, array, fill
+from tests.support import DATA, A, needs_data, random_csr
+
+h5py, anndata, zarr = map(pytest.importorskip, ("h5py", "anndata", "zarr"))
+pytestmark = pytest.mark.filterwarnings("error:.*have no names")
+
+RANGER, PARSE = FOLDERS["Cell Ranger"], FOLDERS["Parse"]
+
+
+@pytest.mark.parametrize(
+    "genes",
+    [
+        ",gene_id,gene_name,genome\n0,a,A,hg\n1,b,B,hg\n2,c,C,hg\n",
+        "genome,gene_name,gene_id\nhg,A,a\nhg,B,b\nhg,C,c\n",
+        "Genome;Gene Name;Gene ID\r\nhg;A;a\r\n;;\r\nhg;B;b\r\nhg;C;c\r\n",
+        "My genes\n\ngene_id\tgene_name\na\tA\nb\tB\nc\tC\n",
+        '"gene_id" "gene_name"\n"1" "a" "A"\n"2" "b" "B"\n"3" "c" "C"\n',
+        ",gene_symbols\na,A\nb,B\nc,C\n",
+        "a,A\nb,B\nc,C\n",
+        "1\ta\tA\n2\tb\tB\n3\tc\tC\n",
+        "V1\tV2\na\tA\nb\tB\nc\tC\n",
+        "a A\nb  B\nc C \n",
+    ],
+)
+@pytest.mark.parametrize(("files", "name"), [(PARSE, "all_genes.csv"), (RANGER, "features.tsv")])
+def test_gene_lists_as_people_save_them(genes, files, name, tmp_path):
+    dataset = js.load(fill(tmp_path, files | {name: genes}))
+    assert dataset.column_names == [*"abc"]
+    assert dataset.column_data["gene_symbols"].tolist() == [*"ABC"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "names"),
+    [
+        ("barcode\nx\ny\n", "x|y"),
+        ('"","x"\n"1","p"\n"2","q"\n', "p|q"),
+        ("cell 1\ncell 2\n", "cell 1|cell 2"),
+        ("1,1\t\n1,2\t\n", "1,1|1,2"),
+        ("0\n1\n", "0|1"),
+    ],
+)
+def test_cell_lists_as_people_save_them(cells, names, tmp_path):
+    assert js.load(fill(tmp_path, RANGER | {"barcodes.tsv": cells})).row_names == names.split("|")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("features.tsv", FEATURES + "d\tD\tGene Expression\n", "has 4 lines, but"),
+        ("barcodes.tsv", "p\nq\nr\n", "has 3 lines, but"),
+        ("features.tsv", "gene_id\na\nb\n", "has 2 lines, but"),
+        ("features.tsv", "hg\ta\nhg\tb\nhg\tc\n", "is 'hg'"),
+        ("barcodes.tsv", "1,1\n1,2\n", "holds ','"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(name, content, cause, tmp_path):
+    with pytest.raises(ValueError, match=f"{name} {cause}") as caught:
+        js.load(fill(tmp_path, RANGER | {name: content}))
+    assert "transposed" not in str(caught.value)
+
+
+def test_an_error_blames_the_file_at_fault(tmp_path):
+    (fill(tmp_path, RANGER) / "barcodes.tsv").write_bytes(b"x\n\xe9\n")
+    with pytest.raises(ValueError, match=r"barcodes\.tsv.*UTF-8"):
+        js.load(tmp_path)
+    (tmp_path / "barcodes.tsv").write_bytes(gzip.compress(b"x\ny\n")[:-9])
+    with pytest.raises(ValueError, match=r"barcodes\.tsv"):
+        js.load(tmp_path)
+    with pytest.raises(ValueError, match=r"matrix\.mtx: .*promises"):
+        js.load(fill(tmp_path, RANGER | {"matrix.mtx": RANGER["matrix.mtx"][:-6]}))
+
+
+def test_samples_share_a_list_of_features_but_not_each_others(tmp_path):
+    for name in "matrix.mtx", "barcodes.tsv":
+        fill(tmp_path, {f"GSM{sample}_{name}.gz": RANGER[name] for sample in "12"})
+    fill(tmp_path, {"GSM1_features.tsv": FEATURES.upper()})
+    with pytest.warns(UserWarning, match="columns of .*GSM2_ have no names"):
+        assert js.load(tmp_path / "GSM2_").column_names is None
+    fill(tmp_path, {"GSE9_features.tsv.gz": FEATURES})
+    assert [js.load(tmp_path / f"GSM{i}_").column_names for i in "12"] == [[*"ABC"], [*"abc"]]
+
+
+def test_junctions_are_named_by_their_places(tmp_path):
+    lines = [f"chr1\t5\t{end}\t{strand}\t1\t0\t3\t0\t20\n" for end, strand in ("81", "91", "92")]
+    names = js.load(fill(tmp_path, RANGER | {"features.tsv": "".join(lines)})).column_names
+    assert names == ["chr1:5-8:+", "chr1:5-9:+", "chr1:5-9:-"]
+
+
+def test_a_stray_space_or_an_empty_id_loses_no_gene(tmp_path):
+    features = FEATURES.replace("a\tA\t", "\tA\t").replace("B\t", "B\t ")
+    dataset = js.load(
+        fill(tmp_path, RANGER | {"features.tsv": features}), feature_type="Gene Expression"
+    )
+    assert dataset.column_names == [*"Abc"]
+
+
+def test_kallisto_prefixes_and_alevin_fry(tmp_path):
+    files = FOLDERS["kallisto"] | {"cells_x_genes.barcodes.prefix.txt": "AA\nCC\n"}
+    assert js.load(fill(tmp_path, files)).row_names == ["AAx", "CCy"]
+    files = {".mtx": PARSE["count_matrix.mtx"], "_rows.txt": "x\ny", "_cols.txt": "a\nb\nc"}
+    dataset = js.load(fill(tmp_path, {f"fry/quants_mat{k}": v for k, v in files.items()}) / "fry")
+    assert (dataset.row_names, dataset.column_names) == ([*"xy"], [*"abc"])
+    assert array(dataset).tolist() == [[5, 0, 0], [0, 0, 7]]
+
+
+def test_an_empty_row_in_scikit_learns_dump(tmp_path):
+    dump = pytest.importorskip("sklearn.datasets").dump_svmlight_file
+    dump(A, np.array([[1, 1], [0, 0], [0, 1]]), path := str(tmp_path / "a"), multilabel=True)
+    assert_array_equal(array(js.load(path)), A.toarray())
+    dump(A, np.array([[1, 0], [0, 0], [0, 1]]), path, multilabel=True)
+    with pytest.raises(ValueError, match="line 2 is one space"):
+        js.load(path)
+
+
+def test_a_symmetric_file_lists_each_place_once(tmp_path):
+    head = "%%MatrixMarket matrix coordinate real symmetric\n3 3 2\n2 1 3\n"
+    either = js.load(fill(tmp_path, {"a": head + "1 3 4"}) / "a")
+    assert array(either).tolist() == [[0, 3, 4], [3, 0, 0], [4, 0, 0]]
+    with pytest.raises(ValueError, match=r"both \(2, 1\) and \(1, 2\)"):
+        js.load(fill(tmp_path, {"a": head + "1 2 3"}) / "a")
+
+
+def cells():
+    names = {"obs_names": [*"xyz"]}, {"var_names": [*"abc"]}
+    return anndata.AnnData(sp.csr_matrix(A), *names)
+
+
+@pytest.fixture
+def h5ad(tmp_path):
+    cells().write_h5ad(tmp_path / "raw.h5ad")
+    return tmp_path / "raw.h5ad"
+
+
+def test_nothing_overwrites_another_format(h5ad, tmp_path):
+    for path in h5ad, fill(tmp_path, {"a.npz": MTX}) / "a.npz":
+        before = path.read_bytes()
+        with pytest.raises(ValueError, match="would destroy"):
+            js.save(js.load(path), path)
+        with pytest.raises(ValueError, match="would destroy"):
+            js.convert(path, path, force=True)
+        assert path.read_bytes() == before
+    with pytest.warns(UserWarning, match=r"will be an \.npz file"):
+        js.save(js.load(h5ad), tmp_path / "new.H5AD")
+
+
+def test_a_full_disk_is_blamed_on_the_output(h5ad, monkeypatch):
+    def full(**_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", full)
+    with pytest.raises(OSError, match=r"No space.*out\.npz"):
+        js.convert(h5ad, h5ad.with_name("out.npz"))
+
+
+def test_a_directory_that_hides_members_is_noticed(h5ad):
+    js.convert(h5ad, path := h5ad.with_name("a.npz"))
+    whole = bytearray(path.read_bytes())
+    entry = whole.rindex(b"PK\x01\x02", 0, whole.rindex(b"column_names_offsets"))
+    whole[whole.rindex(b"PK\x01\x02", 0, entry) + 33] ^= 0x40  # the length of a comment
+    path.write_bytes(whole)
+    assert "row_names_text.npy" not in zipfile.ZipFile(path).namelist()
+    with pytest.raises(ValueError, match=r"a\.npz: its directory is damaged"):
+        js.load(path)
+
+
+def test_levels_as_seuratdisk_writes_them(h5ad):
+    paths = h5ad, shutil.copyfile(h5ad, h5ad.with_name("b.h5ad"))
+    for path, levels in zip(paths, (["B", "T"], ["NK", "T"]), strict=True):
+        with h5py.File(path, "r+") as file:
+            file["obs/type"], file["obs/__categories/type"] = np.int32([0, 1, -(2**31)]), levels
+            file["obs"].attrs.update({"column-order": "type", "encoding-version": "0.1.0"})
+    joined = js.concat([js.load(path, labels="type") for path in paths])
+    names = [[*joined.classes, None][code] for code in joined[:][1]]
+    assert names == ["B", "T", None, "NK", "T", None]
+
+
+def test_a_user_block_and_a_var_without_attributes(h5ad):
+    with (
+        h5py.File(h5ad) as old,
+        h5py.File(new := h5ad.with_name("b"), "w", userblock_size=2048) as file,
+    ):
+        for name in "X", "obs":
+            old.copy(name, file)
+        file["var/_index"], file["var/symbol"] = [*"abc"], np.array([*"ABC"], "S1")
+    dataset = js.load(new)
+    assert (dataset.column_names, list(dataset.column_data["symbol"])) == ([*"abc"], [*"ABC"])
+
+
+def test_names_that_are_missing_or_only_numbers_are_warned_about(h5ad):
+    with h5py.File(h5ad, "r+") as file:
+        del file["var"]
+    with pytest.warns(UserWarning, match=r"columns of .*raw\.h5ad have no names"):
+        js.load(h5ad)
+    with pytest.warns(UserWarning, match="row numbers, while its column 'id'"):
+        js.from_anndata(anndata.AnnData(sp.csr_matrix(A), var={"id": [*"abc"]}))
+
+
+@pytest.mark.parametrize("place", ["X", "obs", "obs/_index"])
+def test_an_unknown_encoding_names_the_file(place, h5ad):
+    with h5py.File(h5ad, "r+") as file:
+        file[place].attrs["encoding-type"] = "hologram"
+    with pytest.raises(ValueError, match=r"raw\.h5ad.*hologram"):
+        js.load(h5ad)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_zarr_members_are_opened_only_when_needed_and_sized_first(tmp_path):
+    cells().write_zarr(path := tmp_path / "a.zarr")
+    (path / "uns" / "odd").mkdir()
+    for mark in ".zarray", "zarr.json":
+        (path / "uns" / "odd" / mark).write_text('{"zarr_format": 2, "dtype": "hologram"}')
+    assert_array_equal(array(js.load(path)), A.toarray())
+    shutil.rmtree(path / "X")
+    for mark in path / ".zmetadata", path / "uns":
+        shutil.rmtree(mark) if mark.is_dir() else mark.unlink(missing_ok=True)
+    group = zarr.open_group(path, use_consolidated=False)
+    group.create_array("X", shape=(10**9, 3), chunks=(1000, 3), dtype="f4")
+    zarr.consolidate_metadata(path)
+    with pytest.raises(ValueError, match=r"a\.zarr: it names 3 rows"):
+        js.load(path)
+
+
+@needs_data
+def test_a_modality_of_a_mudata():
+    with pytest.raises(ValueError, match=r"layer=: \['mod/mod1', 'mod/mod2'\]"):
+        js.load(path := DATA / "mudata_0.4.1.h5mu")
+    with h5py.File(path) as file:
+        expected = anndata.io.read_elem(file["mod/mod2"])
+    dataset = js.load(path, layer="mod/mod2", fields=["X"])
+    assert_array_equal(array(dataset, "X"), sp.csr_array(expected.X).toarray())
+    assert dataset.column_names == list(expected.var_names)
+    assert js.load(path, layer="mod/mod1").fields[0].shape == (100, 20)
+
+
+def test_dask_chunks():
+    dask, X = pytest.importorskip("dask.array"), sp.csr_matrix(random_csr(0))
+    lazy = anndata.AnnData(dask.from_array(X, (15, -1), asarray=False))
+    assert_array_equal(array(js.from_anndata(lazy)), X.toarray())
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"fletcher32": True}, {"dtype": ">f4"}])
+def test_chunks_inflate_as_h5py_reads_them(options, h5ad, monkeypatch):
+    monkeypatch.setattr(contents, "BLOCK_ENTRIES", 170)
+    anndata.AnnData(sp.csr_matrix(X := random_csr(0))).write_h5ad(h5ad)
+    X.data[:64] = 7
+    with h5py.File(h5ad, "r+") as file:
+        del file["X/data"]
+        layout = {"chunks": (64,), "compression": "gzip", "fillvalue": 7, "dtype": "f4"} | options
+        file.create_dataset("X/data", (X.nnz,), **layout)[64:] = X.data[64:]
+    assert_array_equal(array(js.load(h5ad)), X.toarray())

@@ -1,0 +1,214 @@
+import copy
+import ctypes
+import mmap
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from numpy.testing import assert_array_equal
+
+import jitsparse as js
+from jitsparse._cli import main
+from jitsparse._csr import arrays_of
+from jitsparse._ops import packing
+from jitsparse._ops.rows import Request, gather_batch
+from jitsparse._ops.rows.stack import Stack
+from jitsparse._runtime.interop import as_signed
+from tests.support import DTYPES, LAYOUTS, ROOT, dense, needs_posix, random_csr
+
+X = random_csr(0, 300, 200)
+
+
+@pytest.fixture
+def pack(tmp_path):
+    def pack(*fields):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.npz"
+        js.save(js.SparseDataset(*fields), path, packed=True)
+        return js.load(path)
+
+    return pack
+
+
+def awkward(seed, width, dtype=torch.float32):
+    """Return rows with gaps and counts of every width, and here and there any bits at all."""
+    rng, columns, values = np.random.default_rng(seed), [], []
+    for length in 0, 1, 7, 8, 31, 32, 33, 64, *rng.integers(0, 200, 40):
+        most = max(width >> int(rng.integers(0, width.bit_length())), 1)
+        columns.append(np.unique(rng.integers(0, most, length)))
+        counts = rng.integers(0, 1 << rng.integers(0, 33), len(columns[-1])) + 1
+        values.append(torch.from_numpy(counts).to(dtype))
+    values = torch.cat(values)
+    if dtype is not torch.bool:
+        noise = torch.from_numpy(rng.integers(0, 256, values.nbytes, np.uint8)).view(dtype)
+        odd = torch.from_numpy(rng.random(len(values)) < 0.01)
+        as_signed(values)[odd] = as_signed(noise)[odd]
+    as_signed(values)[::157] = 0
+    rows = np.repeat(np.arange(len(columns)), list(map(len, columns)))
+    return js.CSRMatrix.from_coo(rows, np.concatenate(columns), values, (len(columns), width))
+
+
+def assert_same_bits(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert found.indices.dtype == expected.indices.dtype
+    assert found.indptr.tolist() == expected.indptr.tolist()
+    assert torch.equal(found.indices, expected.indices)
+    assert torch.equal(found.values.view(torch.uint8), expected.values.view(torch.uint8))
+
+
+QUICK = torch.float32, torch.int64, torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(t, marks=() if t in QUICK else pytest.mark.slow) for t in DTYPES],
+    ids=str,
+)
+def test_no_value_is_lost(dtype, pack):
+    A = awkward(0, 2**40, dtype)
+    assert_same_bits(pack(A).fields[0][:], A)
+
+
+@pytest.mark.parametrize("width", [1, 200, 2**17, 2**31 - 1, 2**31, 2**57, 2**63 - 1])
+def test_no_column_is_lost(width, pack, threads):
+    A, rows = awkward(width % 97, width), np.random.default_rng(0).integers(0, 48, 99)
+    assert_same_bits(pack(A).fields[0][rows], A[rows])
+
+
+def test_values_at_the_edges_of_counting(pack):
+    edges = [-0.0, 0.0, -1, 0.5, 1.5, 2**16, 2**16 + 1, 2**30, 2**31, 2**63, np.inf, np.nan]
+    A = js.CSRMatrix.from_coo(range(len(edges)), [0] * len(edges), torch.tensor(edges))
+    assert_same_bits(pack(A).fields[0][:], A)
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (5, 5)])
+def test_matrices_without_entries(shape, pack):
+    assert pack(sp.csr_array(shape)).fields[0][:].to_scipy().shape == shape
+
+
+def read_as_documented(path):
+    """A reader written from docs/format.md alone."""
+    with np.load(path) as file:
+        indptr, offsets, data = (file[name] for name in ("indptr", "offsets", "packed"))
+        shape = file["shape"]
+
+    def numbers(at, count, width):
+        size = -(-count * width // 8)
+        bits = int.from_bytes(data[at : at + size].tobytes(), "little")
+        return [bits >> k * width & (1 << width) - 1 for k in range(count)], at + size
+
+    columns, values = [], []
+    for row, length in enumerate(np.diff(indptr).tolist()):
+        at, column = int(offsets[row]), -1
+        for first in range(0, length, 32):
+            count, (gap_bits, value_bits) = min(32, length - first), data[at : at + 2].tolist()
+            gaps, at = numbers(at + 2, count, gap_bits)
+            columns += [column := column + gap + 1 for gap in gaps]
+            if value_bits == 255:
+                values += np.frombuffer(data[at : (at := at + 4 * count)], "<f4").tolist()
+            else:
+                excesses, at = numbers(at, count, value_bits)
+                values += [excess + 1 for excess in excesses]
+        assert at == offsets[row + 1]
+    return sp.csr_array((np.array(values, np.float32), columns, indptr), tuple(shape))
+
+
+def test_the_manual_is_enough_to_read_it(tmp_path):
+    js.save(js.SparseDataset(A := awkward(1, 2**60)), tmp_path / "a.npz", packed=True)
+    found = read_as_documented(tmp_path / "a.npz")
+    assert_array_equal(found.indices, A.indices)
+    assert_array_equal(found.data, A.values)
+
+
+def test_what_version_3_stored_still_opens():
+    dataset = js.load(path := ROOT / "tests" / "stored" / "version3.npz")
+    expected = np.zeros((4, 2**17))
+    expected[0, :80:2], expected[2, [3, 2**17 - 1]] = np.arange(1, 41), [0.5, -2]
+    expected[3, 7] = 2**20
+    assert_array_equal(dense(dataset[:]["x"]), expected)
+    assert_array_equal(read_as_documented(path).toarray(), expected)
+    assert (dataset.row_names, dataset[:]["y"].tolist()) == ([*"abcd"], [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_batches_are_those_of_the_plain_matrix(layout, pack, device):
+    packed, plain = pack(X, np.arange(300)), js.SparseDataset(X, np.arange(300))
+    for view in (
+        lambda d: d,
+        lambda d: d.select(np.arange(0, 300, 3), columns=np.arange(199, 0, -7)),
+        lambda d: js.concat([d, plain.select(range(50)), d.select([5, 5])]),
+    ):
+        options = {"layout": layout, "seed": 0, "device": device}
+        loaders = (js.SparseLoader(view(d), 64, True, **options) for d in (packed, plain))
+        for (x, y), (expected, rows) in zip(*loaders, strict=True):
+            assert (x.layout, x.dtype, y.tolist()) == (
+                expected.layout,
+                expected.dtype,
+                rows.tolist(),
+            )
+            assert_array_equal(dense(x), dense(expected))
+
+
+def test_it_stays_mapped_through_pickles_workers_and_resuming(pack):
+    dataset = pack(X, np.arange(300))
+    assert len(pickle.dumps(dataset)) < 1500
+    assert_array_equal(dense(copy.deepcopy(dataset)[7][0]), X[[7]].toarray()[0])
+    assert_array_equal(dataset.fields[0].sum(0), X.sum(0))
+    loader = js.SparseLoader(dataset, 64, True)
+    next(rest := iter(loader))
+    resumed = js.SparseLoader(pickle.loads(pickle.dumps(dataset)), 64, True, num_workers=1)
+    resumed.load_state_dict(loader.state_dict())
+    for (x, rows), (_, expected) in zip(resumed, rest, strict=True):
+        assert_array_equal(dense(x), X[expected.numpy()].toarray())
+        assert torch.equal(rows, expected)
+
+
+def test_the_command_packs(tmp_path):
+    js.save(js.SparseDataset(X), plain := tmp_path / "plain.npz")
+    assert main(["convert", str(plain), str(plain), str(tmp_path / "b.npz"), "--packed"]) == 0
+    assert_array_equal(
+        read_as_documented(tmp_path / "b.npz").toarray(), sp.vstack([X, X]).toarray()
+    )
+
+
+def before_a_guard_page(array):
+    """Return a copy of an array, a read past whose end kills the process."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert (
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    )
+    (own := pages[size - array.nbytes : size].view(array.dtype))[:] = array
+    return own
+
+
+@needs_posix
+@pytest.mark.parametrize("width", [3000, 2**40])
+def test_damage_gives_an_error_or_a_valid_matrix(width):
+    A, rng, refused = arrays_of(awkward(2, width)), np.random.default_rng(0), 0
+    offsets = packing.row_offsets(A)
+    whole = A.indptr.numpy(), offsets, np.append(packing.pack(A, offsets), packing.TAIL)
+    arrays, rows = list(map(before_a_guard_page, whole)), np.arange(A.shape[0])
+    for _ in range(1500):
+        for own, original in zip(arrays, whole, strict=True):
+            own[:] = original
+        raw = arrays[rng.choice(3, p=[0.15, 0.15, 0.7])].view(np.uint8)
+        places = rng.integers(len(raw) - min(rng.choice([150, len(raw)]), len(raw)), len(raw), 3)
+        raw[places] = rng.choice([0, 16, 17, 64, 255, rng.integers(256)], 3)
+        try:
+            matrix = packing.Packed(*map(torch.from_numpy, arrays), width, torch.float32)
+            stack = Stack([matrix.checked(len(rows))])
+            assert gather_batch(stack, rows, Request("matrix")).is_canonical()
+        except ValueError:
+            refused += 1
+    assert 300 < refused < 1500
+
+
+def test_damage_names_the_file(tmp_path):
+    js.save(js.SparseDataset(random_csr(0, 12000, 300)), path := tmp_path / "a.npz", packed=True)
+    with open(path, "r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(b"\xfe" * 5000)
+    with pytest.raises(ValueError, match=r"a\.npz is damaged"):
+        js.load(path)[:]
