@@ -98,7 +98,8 @@ def test_ctrl_c_is_never_lost_in_a_loop_of_batches_and_products():
             batch = js.select_rows(X, np.arange(500), layout="matrix")
             torch.autograd.grad((batch[:, ::-1] @ x).sum(), x)
         step()
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for number in signal.SIGALRM, signal.SIGINT:  # a background job starts out ignoring it
+            signal.signal(number, signal.default_int_handler)
         for delay in np.random.default_rng(0).uniform(1e-4, 4e-3, 500):
             try:
                 end = time.monotonic() + 5

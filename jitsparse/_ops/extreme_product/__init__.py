@@ -33,10 +33,13 @@ class _ExtremeProduct(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         out, winners = find_winners(indptr, indices, values, n_columns, dense, largest, True)
         ctx.save_for_backward(indptr, indices, values, dense, winners)
+        ctx.set_materialize_grads(False)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 6
         pay: Any = portable.pay_winners if torch.is_grad_enabled() else pay_winners
         for_values, for_dense = (
             pay(*ctx.saved_tensors, grad, at == 2) if ctx.needs_input_grad[at] else None
