@@ -5,18 +5,7 @@ Both back ends run these same functions. A slope is a tuple, with a derivative f
 
 from typing import Any
 
-from jitsparse._runtime.functions import (
-    digamma_rise,
-    exp,
-    formula,
-    log_rising,
-    sigmoid,
-    softplus,
-    softplus_fall,
-)
-
-#: A tensor, or within a kernel a float.
-Real = Any
+from jitsparse._ops.losses.functions import Real, digamma_rise, log_rising, softplus, softplus_fall
 
 
 class SquaredError:
@@ -28,48 +17,44 @@ class SquaredError:
 
 class Bernoulli:
     zero = staticmethod(lambda x, _, __: softplus(x))
-    zero_slopes = staticmethod(lambda x, _, __: (sigmoid(x),))
+    zero_slopes = staticmethod(lambda x, _, __: (x.sigmoid(),))
     entry = staticmethod(lambda y, x, _, __: y * softplus(-x) + (1 - y) * softplus(x))
-    entry_slopes = staticmethod(lambda y, x, _, __: ((1 - y) * sigmoid(x) - y * sigmoid(-x),))
+    entry_slopes = staticmethod(lambda y, x, _, __: ((1 - y) * x.sigmoid() - y * (-x).sigmoid(),))
 
 
 class Poisson:
-    zero = staticmethod(lambda x, _, __: exp(x))
-    zero_slopes = staticmethod(lambda x, _, __: (exp(x),))
-    entry = staticmethod(lambda y, x, _, __: exp(x) - y * x)
-    entry_slopes = staticmethod(lambda y, x, _, __: (exp(x) - y,))
+    zero = staticmethod(lambda x, _, __: x.exp())
+    zero_slopes = staticmethod(lambda x, _, __: (x.exp(),))
+    entry = staticmethod(lambda y, x, _, __: x.exp() - y * x)
+    entry_slopes = staticmethod(lambda y, x, _, __: (x.exp() - y,))
 
 
 class Categorical:
     """The back end supplies the row's `logsumexp`, and the `total` of its targets."""
 
     zero = staticmethod(lambda x, logsumexp, total: logsumexp - logsumexp)  # 0, unless it is NaN
-    zero_slopes = staticmethod(lambda x, logsumexp, total: (total * exp(x - logsumexp),))
+    zero_slopes = staticmethod(lambda x, logsumexp, total: (total * (x - logsumexp).exp(),))
     entry = staticmethod(lambda y, x, logsumexp, total: y * (logsumexp - x))
-    entry_slopes = staticmethod(lambda y, x, logsumexp, total: (total * exp(x - logsumexp) - y,))
+    entry_slopes = staticmethod(lambda y, x, logsumexp, total: (total * (x - logsumexp).exp() - y,))
 
 
-@formula
 def _nb_zero(log_mean: Real, log_theta: Real, _: Real) -> Real:
-    return exp(log_theta) * softplus(log_mean - log_theta)
+    return log_theta.exp() * softplus(log_mean - log_theta)
 
 
-@formula
 def _nb_zero_slopes(log_mean: Real, log_theta: Real, _: Real) -> tuple:
-    for_mean = exp(log_theta) * sigmoid(log_mean - log_theta)
+    for_mean = log_theta.exp() * (log_mean - log_theta).sigmoid()
     return for_mean, _nb_zero(log_mean, log_theta, _) - for_mean
 
 
-@formula
 def _nb_entry(y: Real, log_mean: Real, log_theta: Real, _: Real) -> Real:
-    ways = log_rising(exp(log_theta), y) - log_rising(1.0, y)
+    ways = log_rising(log_theta.exp(), y) - log_rising(1.0, y)
     return _nb_zero(log_mean, log_theta, _) + y * softplus(log_theta - log_mean) - ways
 
 
-@formula
 def _nb_entry_slopes(y: Real, log_mean: Real, log_theta: Real, _: Real) -> tuple:
     for_mean, for_theta = _nb_zero_slopes(log_mean, log_theta, _)
-    pull, theta = y * sigmoid(log_theta - log_mean), exp(log_theta)
+    pull, theta = y * (log_theta - log_mean).sigmoid(), log_theta.exp()
     return for_mean - pull, for_theta + pull - theta * digamma_rise(theta, y)
 
 
@@ -86,8 +71,8 @@ class ZeroInflated:
     @staticmethod
     def zero_slopes(log_mean: Real, log_theta: Real, logit: Real) -> tuple:
         for_mean, for_theta = _nb_zero_slopes(log_mean, log_theta, logit)
-        sampled = sigmoid(-logit - _nb_zero(log_mean, log_theta, logit))  # not from inflation
-        return sampled * for_mean, sampled * for_theta, sampled - sigmoid(-logit)
+        sampled = (-logit - _nb_zero(log_mean, log_theta, logit)).sigmoid()  # not from inflation
+        return sampled * for_mean, sampled * for_theta, sampled - (-logit).sigmoid()
 
     @staticmethod
     def entry(y: Real, log_mean: Real, log_theta: Real, logit: Real) -> Real:
@@ -96,7 +81,7 @@ class ZeroInflated:
     @staticmethod
     def entry_slopes(y: Real, log_mean: Real, log_theta: Real, logit: Real) -> tuple:
         for_mean, for_theta = _nb_entry_slopes(y, log_mean, log_theta, logit)
-        return for_mean, for_theta, sigmoid(logit)
+        return for_mean, for_theta, logit.sigmoid()
 
 
 LOSSES: dict[str, Any] = {

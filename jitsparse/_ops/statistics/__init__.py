@@ -131,7 +131,8 @@ def reduce_entries(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Reduce the entries of each row or column, and count them. It has no gradient.
 
-    `kind` is "nonzero", "amax", "amin", or "squares" of the distances from `centers`.
+    `kind` is "amax", "amin", "squares" of the distances from `centers`, or "nonzero", whose counts
+    mean nothing.
     """
     matrix = rearranging.plain(indptr, indices, values, n_columns)
     size, dtype = matrix.shape[by_column], _result_dtype(values, kind)

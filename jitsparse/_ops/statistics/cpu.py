@@ -2,13 +2,15 @@
 
 import numba
 import numpy as np
+from numba import int32
 from torch import Tensor
 
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.sums.cpu import parts_by_column
 from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share, share_rows
-from jitsparse._runtime.interop import as_array, to_numpy, to_torch
+from jitsparse._runtime.interop import as_array, index_type, to_numpy, to_torch
+from jitsparse._runtime.lanes import extreme
 from jitsparse._runtime.simd import load, store
 
 KINDS = "nonzero", "squares", "amax", "amin"
@@ -25,12 +27,13 @@ def reduce(
         _reduce_rows(parts_for(matrix.nnz // 2), *given, middles, indptr, out)
         return to_torch(out).to(start.dtype), to_torch(np.diff(indptr).astype(np.int64))
     parts, fault = parts_by_column(matrix), np.zeros(1, bool)
-    out, stored = np.tile(as_array(start), (parts, 1)), np.zeros((parts, len(start)), np.int64)
+    out, counter = np.tile(as_array(start), (parts, 1)), index_type(matrix.shape[0])
+    out, stored = out.astype(counter) if kind == "nonzero" else out, np.zeros(out.shape, counter)
     _reduce_columns(parts, *given, middles, to_numpy(matrix.indices), out, stored, fault)
     if fault[0]:
         matrix.raise_invalid()
     combine = {"amax": np.max, "amin": np.min}.get(kind, np.sum)
-    return to_torch(combine(out, 0)).to(start.dtype), to_torch(stored.sum(0))
+    return to_torch(combine(out, 0)).to(start.dtype), to_torch(stored.sum(0, np.int64))
 
 
 @numba.njit(fastmath={"reassoc", "contract"}, no_cpython_wrapper=True)
@@ -41,24 +44,14 @@ def _squares(values: np.ndarray, start: int, stop: int, center: float) -> float:
     return total
 
 
-@numba.njit(fastmath={"nnan", "nsz"}, no_cpython_wrapper=True)
-def _extremes(values: np.ndarray, start: int, stop: int) -> tuple[float, float]:
-    """Return the least and the largest of some values, of which none is NaN."""
-    least = largest = load(values, start)
-    for entry in range(start, stop):
-        value = load(values, entry)
-        least = value if value < least else least
-        largest = value if value > largest else largest
-    return least, largest
-
-
 @helper
-def _count(values: np.ndarray, start: int, stop: int, nans: bool) -> int:
-    """Count the values that are NaN, or else those that are not zero."""
+def _count_nonzero(values: np.ndarray, start: int, stop: int) -> int:
     count = 0
-    for entry in range(start, stop):
-        value = load(values, entry)
-        count += value != value if nans else value != 0
+    for first in range(start, stop, 1 << 30):
+        own = int32(0)  # twice as many of these fit a vector
+        for entry in range(first, min(first + (1 << 30), stop)):
+            own = int32(own + (load(values, entry) != 0))
+        count += own
     return count
 
 
@@ -69,14 +62,13 @@ def _reduce_rows(
     for row in range(*share_rows(indptr, part, parts)):
         start, stop = load(indptr, row), load(indptr, row + 1)
         if kind == NONZERO:
-            store(out, row, _count(values, start, stop, False))
+            store(out, row, _count_nonzero(values, start, stop))
         elif kind == SQUARES:
             store(out, row, _squares(values, start, stop, centers[row]))
-        elif _count(values, start, stop, True):
-            store(out, row, np.nan)
+        elif start < stop and kind == AMAX:
+            store(out, row, extreme(values, start, stop, ">"))
         elif start < stop:
-            least, largest = _extremes(values, start, stop)
-            store(out, row, largest if kind == AMAX else least)
+            store(out, row, extreme(values, start, stop, "<"))
 
 
 @parallel
@@ -88,14 +80,15 @@ def _reduce_columns(
     out, stored = results[part], counts[part]
     for entry in range(*share(len(indices), part, parts)):
         column, value = load(indices, entry), load(values, entry)
-        if not 0 <= column < len(out):
+        if np.uint64(column) >= np.uint64(len(out)):
             fault[0] = True
             return
         so_far = load(out, column)
-        store(stored, column, load(stored, column) + 1)
         if kind == NONZERO:
             store(out, column, so_far + (value != 0))
-        elif kind == SQUARES:
+            continue
+        store(stored, column, load(stored, column) + 1)
+        if kind == SQUARES:
             store(out, column, so_far + (value - load(centers, column)) ** 2)
         elif (value > so_far if kind == AMAX else value < so_far) or value != value:
             store(out, column, value)

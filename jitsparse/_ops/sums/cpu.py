@@ -71,10 +71,10 @@ def _sum_columns(part: int, parts: int, indices: In, values: In, sums: Out, faul
     own = sums[part]
     for entry in range(start, stop):
         column = load(indices, entry)
-        if 0 <= column < len(own):
-            store(own, column, load(own, column) + load(values, entry))
-        else:
+        if np.uint64(column) >= np.uint64(len(own)):
             fault[0] = True
+            return
+        store(own, column, load(own, column) + load(values, entry))
 
 
 @parallel

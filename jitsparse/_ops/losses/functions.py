@@ -1,0 +1,72 @@
+"""Special functions of tensors, or within a kernel of `Lanes`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitsparse._runtime.lanes import Lanes
+
+#: A tensor, or `Lanes`.
+Real = Any
+
+_SHIFT = 8  # from here on, the series below are exact in float64
+_BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6
+_LGAMMA_SERIES = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]
+_DIGAMMA_SERIES = [b / (2 * n) for n, b in enumerate(_BERNOULLI, 1)]
+
+
+def softplus(x: Real) -> Real:
+    if isinstance(x, Tensor):
+        return torch.nn.functional.softplus(x, threshold=40)
+    return x.relu() + _bend(x)
+
+
+def _bend(x: Lanes) -> Lanes:
+    """Return `softplus(x) - relu(x)`."""
+    small = (-abs(x)).exp()
+    ratio = small / (small + 2)  # at most a third, so the series of the log needs no reduction
+    return ratio * (ratio * ratio).polynomial(
+        [2 / n for n in range(1, 35 if x.is_double else 15, 2)]
+    )
+
+
+def softplus_fall(x: Real, step: Real) -> Real:
+    """Return `softplus(x) - softplus(x - step)` for a step that is not negative."""
+    if isinstance(x, Tensor):
+        return softplus(x) - softplus(x - step)
+    return _bend(x) - _bend(x - step) + step.where(step < x, x.relu())
+
+
+def log_rising(start: Real, count: Real) -> Real:
+    """Return `lgamma(start + count) - lgamma(start)`. Lanes must be float64.
+
+    They take Stirling's series, in a form that cancels nothing, after raising a small start.
+    """
+    if isinstance(count, Tensor):
+        return (start + count).lgamma() - torch.as_tensor(start, dtype=count.dtype).lgamma()
+    start = count.like(start)
+    low = (start + _SHIFT).where(start < _SHIFT, start)
+    high = low + count
+    above: Real = math.prod((start + count + i) * (1 / high) for i in range(_SHIFT))
+    raised = (above / math.prod(start + i for i in range(_SHIFT))).log() + _SHIFT * high.log()
+    main = (low - 0.5) * (count / low).log1p() + count * (high.log() - 1)
+    series = _series(_LGAMMA_SERIES, high) - _series(_LGAMMA_SERIES, low)
+    return main + series - raised.where(start < _SHIFT, 0)
+
+
+def digamma_rise(start: Real, count: Real) -> Real:
+    """Return `digamma(start + count) - digamma(start)`. Lanes must be float64."""
+    if isinstance(count, Tensor):
+        return (start + count).digamma() - start.digamma()
+    low = (start + _SHIFT).where(start < _SHIFT, start)
+    high = low + count
+    raised: Real = sum(count / ((start + i) * (start + count + i)) for i in range(_SHIFT))
+    low_end, high_end = (_series(_DIGAMMA_SERIES, z) * (1 / z) for z in (low, high))
+    main = (count / low).log1p() + count * (1 / low) * (1 / high) * 0.5
+    return main + low_end - high_end + raised.where(start < _SHIFT, 0)
+
+
+def _series(coefficients: list[float], z: Lanes) -> Lanes:
+    return ((1 / z) * (1 / z)).polynomial(coefficients) * (1 / z)
