@@ -20,6 +20,7 @@ SUITES = [
     "losses",
     "files",
     "atlas",
+    "packed",
     "cold",
     "footprint",
 ]

@@ -17,14 +17,15 @@ LOGS = {
 
 
 class Then:
-    def __init__(self, loader, step):
-        self.loader, self.step = loader, step
+    def __init__(self, loader, step, with_labels=False):
+        self.loader = loader
+        self.step = lambda x, y: step(x, y.numpy()) if with_labels else step(x)
 
     def __len__(self):
         return len(self.loader)
 
     def __iter__(self):
-        return ((self.step(x), y) for x, y in self.loader)
+        return ((self.step(x, y), y) for x, y in self.loader)
 
 
 def run(options):

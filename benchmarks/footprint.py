@@ -26,12 +26,13 @@ def _status(name, pid="self"):
     return int(found[1]) * 1024 / 1e6 if found else 0
 
 
-def anonymous(*arguments):
+def anonymous(*arguments, watch=lambda: None):
     """Run Python, and return the most anonymous memory, in MB, seen in samples 5 ms apart."""
     command, peak = [sys.executable, *map(str, arguments)], 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         while process.poll() is None:
             peak = max(peak, _status("RssAnon", process.pid))
+            watch()
             time.sleep(0.005)
         if process.returncode:
             raise RuntimeError(process.stderr.read().decode())
