@@ -1,4 +1,4 @@
-"""`combinations` of int64 items."""
+"""`combinations` of int64 items, of narrower ones, and its backward."""
 
 import itertools
 
@@ -29,10 +29,26 @@ CASES = [
 def run(options):
     for n, r, replace, targets in CASES:
         yield _case(options, min(n, r + 2) if options.quick else n, r, replace, targets)
+    yield _case(options, 9 if options.quick else 70, 5, False, NEAR_FILL, torch.int32)
+    for width in 16, 64:
+        yield _backward(options, width)
 
 
-def _case(options, n, r, replace, targets):
-    x = torch.arange(n)
+def _backward(options, width):
+    x = torch.randn(int(1024 * options.scale), 26, width, requires_grad=True)
+    pairs = torch.combinations(torch.arange(26)).view(-1)
+    outputs = {OURS: js.combinations(x, dim=1).flatten(1, 2), "torch": x.index_select(1, pairs)}
+    grad = torch.randn_like(outputs[OURS])
+    calls = {
+        name: lambda out=out: torch.autograd.grad(out, x, grad, retain_graph=True)
+        for name, out in outputs.items()
+    }
+    case = f"backward of 1,024 × pairs of 26 embeddings of {width}"
+    return race(options, "combinations", case, calls, {"torch": 1.5})
+
+
+def _case(options, n, r, replace, targets, dtype=torch.int64):
+    x = torch.arange(n, dtype=dtype)
     calls = {OURS: lambda: js.combinations(x, r, replace)}
     if FILL in targets:
         calls = both_ways(calls[OURS])
@@ -43,11 +59,11 @@ def _case(options, n, r, replace, targets):
     if FILL in targets:
         out = js.combinations(x, r, replace)
         calls |= {FILL: lambda: out.fill_(1), LIMIT: limits.moving(written=out.nbytes)}
-    case = f"C({n}, {r})" + " with replacement" * replace
+    case = f"C({n}, {r})" + " with replacement" * replace + ", int32" * (dtype is torch.int32)
 
     def check(_, result):
         choose = itertools.combinations_with_replacement if replace else itertools.combinations
         expected = np.fromiter(itertools.chain.from_iterable(choose(range(n), r)), np.int64)
-        same(result, expected.reshape(-1, r))
+        same(result.long(), expected.reshape(-1, r))
 
     return race(options, "combinations", case, calls, targets, rounds=5, check=check)

@@ -1,5 +1,8 @@
 """The loader against the recipes in peers.py."""
 
+import subprocess
+import sys
+
 import numpy as np
 import scipy.sparse
 import torch
@@ -46,6 +49,8 @@ def run(options):
             yield _recipes(options, X, y, dataset)
             yield _ten_times(options, X, dataset)
             yield _members(options, X, y, dataset)
+            yield from _beside_a_busy_process(options, X, dataset)
+    yield _wide_join(options)
 
 
 def _case(options, case, X, y, dataset, layout, batch_size, target):
@@ -62,7 +67,7 @@ def _recipes(options, X, y, dataset):
     loaders = {
         OURS: js.SparseLoader(dataset, 1024, shuffle=True),
         "batch sampler": peers.batch_sampler(X, y, 1024),
-        "the same, one line mended": peers.batch_sampler(X, y, 1024, mended=True),
+        "batch sampler, indices by `from_numpy`": peers.batch_sampler(X, y, 1024, mended=True),
         "row by row": peers.row_by_row(X, y, 1024),
     }
     check, cuts = peers.rows_of(X, "coo"), {"batch sampler": 100, "row by row": 30}
@@ -88,3 +93,52 @@ def _members(options, X, y, dataset):
     }
     case, check = "table as 1,000 concatenated members → coo", peers.rows_of(X, "coo")
     return race_loaders(options, "members", case, loaders, check, {whole: 1 / 3})
+
+
+class _OnOneThread:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield from self.loader
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _beside_a_busy_process(options, X, dataset):
+    loader, alone = js.SparseLoader(dataset, 1024, shuffle=True), "jitsparse, one thread"
+    loaders, check = {OURS: loader, alone: _OnOneThread(loader)}, peers.rows_of(X, "coo")
+    yield race_loaders(options, "busy", "table → coo, idle", loaders, check, {alone: 1})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            case = "table → coo, one core busy"
+            result = race_loaders(options, "busy", case, loaders, check, {alone: 0.7}, rounds=15)
+        finally:
+            busy.kill()
+    yield result
+
+
+def _wide_join(options):
+    """Join members with genes in orders of their own, whose widths add up past 2**24, or do not."""
+    width, rng = int(30_000 * options.scale), np.random.default_rng(0)
+    X, names, parts = workloads.even_rows(50, width, width // 20), np.arange(width).astype(str), []
+    for _ in range(4 if options.quick else 600):
+        parts.append(js.SparseDataset(X))
+        parts[-1].column_names = rng.permutation(names).tolist()
+    fewer = "jitsparse, 500 members"
+    loaders = {
+        name: js.SparseLoader(js.concat(members), 1024, shuffle=True, drop_last=not options.quick)
+        for name, members in {OURS: parts, fewer: parts[:500]}.items()
+    }
+
+    def check(x):
+        assert x.values().numel() == len(x) * (width // 20)
+
+    case = "600 members of 30,000 columns → coo"
+    return race_loaders(options, "wide", case, loaders, check, {fewer: 0.7})

@@ -29,36 +29,32 @@ def generate(n_rows=100_000, n_words=5_000, length=60, n_topics=10):
 
 
 def load(path, labels):
-    """Read a file. For an `.h5ad` without `labels`, take the first column that names classes."""
+    """Return a file's matrix and labels: by default its only ones, or the first that name classes."""
     dataset = js.load(path, labels=labels)
     if len(dataset.fields) == 1 and path.lower().endswith(".h5ad"):
-        import h5py
-
-        with h5py.File(path) as file:
-            obs = file["obs"]
-            columns = obs.dtype.names[1:] if hasattr(obs, "dtype") else obs.attrs["column-order"]
-        for column in columns:
-            if 1 < len((labelled := js.load(path, labels=column)).classes or ()) < len(dataset):
-                print(f"Using the labels in {column!r}; choose others with LABELS=column")
-                return labelled
-    if not isinstance(dataset.fields, tuple) or len(dataset.fields) != 2:
-        raise ValueError(f"{path} has no labels to learn; an .h5ad takes LABELS=column")
-    return dataset
+        dataset = js.load(path, fields=["X", "obs/*"])
+    fields = dataset.fields if isinstance(dataset.fields, dict) else dict(enumerate(dataset.fields))
+    first, *others = fields
+    if len(others) == 1:
+        return fields[first], fields[others[0]]
+    for name, classes in dataset.categories.items():
+        if 1 < len(classes) < len(dataset):
+            print(f"Using the labels in {name!r}; choose others with LABELS=column")
+            return (fields[first], fields[name]) if name in fields else load(path, name)
+    raise ValueError(f"{path} has no labels to learn; LABELS=column names those of an .h5ad")
 
 
 def train(dataset, n_outputs):
     model = js.SparseLinear(dataset.dataset.fields[0].shape[1], n_outputs)
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
-    loader = js.SparseLoader(dataset, BATCH_SIZE, shuffle=True, dtype=torch.float32)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02, fused=True)
+    loader = js.SparseLoader(dataset, BATCH_SIZE, True, layout="matrix", dtype=torch.float32)
     epochs = -(-STEPS // len(loader))
     with tqdm(total=epochs * len(loader), desc="training", unit="batch") as bar:
         for _ in range(epochs):
             for x, y in loader:
                 optimizer.zero_grad()
-                if y.is_sparse:  # several labels a row
-                    loss = torch.nn.functional.binary_cross_entropy_with_logits(
-                        model(x), y.to_dense()
-                    )
+                if isinstance(y, js.CSRMatrix):  # several labels a row
+                    loss = js.losses.binary_cross_entropy_with_logits(model(x), y)
                 else:
                     loss = torch.nn.functional.cross_entropy(model(x), y)
                 loss.backward()
@@ -80,7 +76,7 @@ def accuracy(model, dataset):
 
 
 def compare_loaders(matrix):
-    X, ids = matrix.to_scipy(), np.arange(matrix.shape[0])
+    X, ids = matrix[:].to_scipy(), np.arange(matrix.shape[0])
     loaders = {
         harness.OURS: js.SparseLoader(js.SparseDataset(matrix, ids), BATCH_SIZE, shuffle=True),
         "tuned SciPy": peers.tuned_scipy(X, ids, BATCH_SIZE),
@@ -97,7 +93,7 @@ def main():
     parser.add_argument("--labels", help="the column of an .h5ad's obs to learn")
     options = parser.parse_args()
     try:
-        matrix, y = (load(options.data, options.labels) if options.data else generate()).fields
+        matrix, y = load(options.data, options.labels) if options.data else generate().fields
     except (OSError, ValueError) as error:
         sys.exit(f"demo: {error}")
     if isinstance(y, js.CSRMatrix):

@@ -31,7 +31,7 @@ def main():
     torch.manual_seed(0)
     layer = js.SparseLinear(matrix.shape[1], int(labels.max()) + 1)
     model = torch.nn.parallel.DistributedDataParallel(layer)
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02, fused=True)
 
     parts, step = {"model": layer, "optimizer": optimizer, "loader": loader}, 0
     if options.checkpoint.exists():

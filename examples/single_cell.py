@@ -64,7 +64,7 @@ def main():
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path, fields = Path(folder, "atlas.npz"), ["X", f"obs/{labels}"]
-        js.convert(options.paths, path, join="outer", fields=fields, source="file", compact=True)
+        js.convert(options.paths, path, join="outer", fields=fields, source="file", packed=True)
         train = training_cells(js.load(path), labels, options.least_counts)
         model = fit(train, labels)
     print(f"trained on {len(train):,} cells and {len(train.column_names):,} genes")

@@ -73,7 +73,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "atlas.npz")
-        js.convert(options.paths, path, join="outer", labels=options.batch, compact=True)
+        js.convert(options.paths, path, join="outer", labels=options.batch, packed=True)
         cells = js.load(path)
         is_test = torch.arange(len(cells)) % 10 == 0
         train, test = cells.select(~is_test), cells.select(is_test)

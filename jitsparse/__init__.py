@@ -1,4 +1,4 @@
-"""Fast sparse batches, products, unique and combinations for PyTorch."""
+"""Sparse data from files to a trained PyTorch model, without going dense."""
 
 from jitsparse import _legacy, losses  # noqa: F401 (old pickles look for what _legacy registers)
 from jitsparse._config import show_config

@@ -83,10 +83,11 @@ def files(device: torch.device, n: int) -> Results:
         text = Path(folder, "a.mtx")
         text.write_text("%%MatrixMarket matrix coordinate real general\n1 1 1\n1 1 1\n")
         js.load(text)
-        for compact in False, True:
-            stored = Path(folder, f"{compact}.npz")
-            js.save(js.SparseDataset(_matrix("cpu", n)), stored, compact=compact)
-            yield from _epochs(js.load(stored), device, "coo", "matrix", "dense")
+        for number, options in enumerate([{}, {"compact": True}, {"packed": True}]):
+            stored = Path(folder, f"{number}.npz")
+            js.save(js.SparseDataset(_matrix("cpu", n)), stored, **options)
+            yield from _epochs(dataset := js.load(stored), device, "coo", "matrix", "dense")
+        yield from _epochs(dataset.select(columns=np.arange(0, n, 2)), device, "matrix")
 
 
 @_call

@@ -16,10 +16,13 @@ def accuracy(printed):
     ("name", "least"), [("agaricus.train.svm", 0.99), ("pbmc68k_reduced_oldformat.h5ad", 0.6)]
 )
 @pytest.mark.slow
-def test_demo(name, least):
-    for module in "tqdm", "sklearn", "h5py":
+@pytest.mark.filterwarnings("ignore")
+def test_demo(name, least, tmp_path):
+    for module in "sklearn", "anndata":
         pytest.importorskip(module)
-    printed = run("-m", "examples.demo", DATA / name)
+    if (path := DATA / name).suffix == ".h5ad":
+        js.convert(DATA / name, path := tmp_path / "a.npz", fields=["X", "obs/*"], packed=True)
+    printed = run("-m", "examples.demo", path)
     assert accuracy(printed) >= least
     assert printed.count("batches a second") == 2
 

@@ -1,7 +1,6 @@
 """HDF5: recognising it, and inflating its arrays on all threads, where h5py uses one."""
 
 import contextlib
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
@@ -10,6 +9,11 @@ import numpy as np
 import torch
 
 from jitsparse._runtime.interop import optional
+
+try:
+    from isal.isal_zlib import decompress  # twice as fast
+except ImportError:
+    from zlib import decompress
 
 MOST_COMPRESSION = 10_000
 SIGNATURE = b"\x89HDF"
@@ -67,13 +71,14 @@ def read_range(vector: Any, start: int, stop: int) -> np.ndarray:
         if skipped:
             out[low - start : high - start] = vector[low:high]
             return
-        raw = np.frombuffer(zlib.decompress(data, bufsize=size * itemsize), np.uint8)
+        raw = np.frombuffer(decompress(data, bufsize=size * itemsize), np.uint8)
         items = (
             raw.reshape(itemsize, size).T if _SHUFFLE in filters else raw.reshape(size, itemsize)
         )
         target = out[low - start : high - start].view(np.uint8).reshape(-1, itemsize)
         target[:] = items[low - first : high - first]
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        list(threads.map(inflate, range(start - start % size, stop, size)))
+    firsts, count = range(start - start % size, stop, size), torch.get_num_threads()
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(lambda own: list(map(inflate, firsts[own::count])), range(count)))
     return out

@@ -113,6 +113,19 @@ class Lanes:
 
 
 @intrinsic(prefer_literal=True)
+def add(_: Any, source: Any, start: Any, target: Any, offset: Any, lanes: Any) -> Lowering:
+    """Like `move`, but `+=` in the floats of `target`."""
+
+    def generate(*call: Any) -> None:
+        source, start, target, offset, _ = operands(*call)
+        like = target.dtype, lanes.literal_value
+        total = target.builder.fadd(target.read(offset, *like), source.read(start, *like))
+        target.write(offset, total, target.dtype)
+
+    return types.void(source, start, target, offset, lanes), generate
+
+
+@intrinsic(prefer_literal=True)
 def extreme(_: Any, array: Any, start: Any, stop: Any, relation: Any) -> Lowering:
     """The element of a non-empty range that stands in the `relation` ">" or "<" to all others.
 

@@ -45,7 +45,8 @@ def is_needed(extents_of: Extents, rows: np.ndarray) -> bool:
         return False
     if _reads < 0:
         _reads = _count_reads()
-    prefetch(extents_of(rows[:: max(len(rows) // SAMPLE, 1)].copy()))
+    if _idle < PATIENCE or not _idle % PATIENCE:  # in between, a page fault still shows
+        prefetch(extents_of(rows[:: max(len(rows) // SAMPLE, 1)].copy()))
     before, _reads = _reads, _count_reads()
     _idle = _idle + 1 if _reads == before else 0
     return _idle < PATIENCE

@@ -25,9 +25,9 @@ from torch.utils.data import get_worker_info
 
 from jitsparse._runtime.simd import I8, I32, I64, Lowering
 
-#: Threads may save a kernel up to `CREDIT` ahead, and lose it `DEBT` before it goes without them
-#: for `PAUSE`. All are in nanoseconds.
-CREDIT, DEBT, PAUSE = 20_000_000, 4_000_000, 250_000_000
+#: Threads may save a kernel up to `CREDIT` ahead, and lose it `DEBT` before it goes without them.
+#: That pause grows to `PAUSE` while they go on losing. All are in nanoseconds.
+CREDIT, DEBT, PAUSE = 20_000_000, 4_000_000, 256_000_000
 FAILED = -1  # a part raised an error, which in a kernel can only be for lack of memory
 
 _ADDRESS = I8.as_pointer()
@@ -49,7 +49,7 @@ class Launcher:
     """
 
     def __init__(self) -> None:
-        self.balance = self.paused_until = 0
+        self.balance = self.pause = self.paused_until = 0
 
     def launch(self, build: Callable[..., int], args: tuple, driver: Callable[[], int]) -> int:
         """Call a build of `run_parts`. `driver` returns the address of a compiled `drive`."""
@@ -74,8 +74,11 @@ class Launcher:
     def note(self, serial: int, began: int, end: int) -> None:
         """Count what threads saved, given how long one would have taken."""
         self.balance = min(self.balance + serial - (end - began), CREDIT)
-        if self.balance < -DEBT:
-            self.balance, self.paused_until = 0, end + PAUSE
+        if self.balance == CREDIT:
+            self.pause = 0
+        elif self.balance < -DEBT:
+            self.pause = min(max(4 * self.pause, DEBT), PAUSE)
+            self.balance, self.paused_until = 0, end + self.pause
 
 
 def is_free() -> bool:

@@ -14,6 +14,7 @@ from jitsparse._ops.combinations.space import ADVICE, Space, space_of
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
 from jitsparse._runtime.interop import SIGNED, to_numpy, to_torch
+from jitsparse._runtime.lanes import add
 from jitsparse._runtime.simd import load, move, store
 
 LANES = 4
@@ -58,6 +59,24 @@ def _tails(items: np.ndarray, space: Space, count: int) -> np.ndarray:
     tails = np.ndarray(shape, items.dtype, np.empty(math.prod(shape) + LANES, items.dtype))
     _fill(last, last, endings, 0, tails)
     return tails
+
+
+def add_back(total: Tensor, indices: Tensor, combined: Tensor) -> None:
+    """Add `combined[:, i]` to `total[:, indices[i]]`. Both have three dimensions."""
+    parts = min(parts_for(combined.numel()), len(total))
+    _add_back(parts, to_numpy(indices), to_numpy(combined.contiguous()), total.numpy())
+
+
+@parallel
+def _add_back(part: int, parts: int, indices: In, combined: In, total: Out) -> None:
+    outer, n, size = total.shape
+    for i in range(*share(outer, part, parts)):
+        for k in range(len(indices)):
+            source, target = (i * len(indices) + k) * size, (i * n + load(indices, k)) * size
+            for j in range(0, size - LANES + 1, LANES):
+                add(combined, source + j, total, target + j, LANES)
+            for j in range(size - size % LANES, size):
+                add(combined, source + j, total, target + j, 1)
 
 
 def unrank(ranks: Tensor, space: Space) -> Tensor:
@@ -144,7 +163,12 @@ def _write_run(
     tail = tails.shape[1]
     width = head + tail
     roomy = at + (stop - first) * width + LANES <= end
-    if roomy and padded:
+    if roomy and padded and max(head, tail) <= LANES:
+        for source in range(first * tail, stop * tail, tail):
+            move(prefix, 0, out, at, LANES)
+            move(tails, source, out, at + head, LANES)
+            at += width
+    elif roomy and padded:
         for source in range(first * tail, stop * tail, tail):
             for word in range(0, head, LANES):
                 move(prefix, word, out, at + word, LANES)

@@ -71,12 +71,16 @@ def uncombine(
     """Return, for each item, the sum of the elements at the places where `combine` puts it."""
     wide = torch.promote_types(combined.dtype, widest_float(combined.device))  # for long sums
     total = combined.new_zeros(_items_shape(combined.shape, dim, n, r), dtype=wide)
-    if combined.numel():
-        positions = torch.arange(n, device=combined.device)
-        most = BACKWARD_CHUNK if combined.is_cpu else GPU_BACKWARD_CHUNK
-        rows = max(1, most * (stop - start) // combined.numel())
-        for first in range(start, stop, rows):
-            index = combine(positions, 0, n, r, with_replacement, first, min(first + rows, stop))
-            chunk = combined.narrow(dim, first - start, len(index)).to(wide)
-            total.index_add_(dim, index.view(-1), chunk.flatten(dim, dim + 1))
+    if not combined.numel():
+        return total.to(combined.dtype)
+    backend = choose(combined.device, cpu, portable) if wide is torch.float64 else portable
+    outer, positions = math.prod(total.shape[:dim]), torch.arange(n, device=combined.device)
+    most = BACKWARD_CHUNK if combined.is_cpu else GPU_BACKWARD_CHUNK
+    count, combined = stop - start, literal(combined)
+    is_in_place = backend is cpu and combined.is_contiguous() and (outer == 1 or count * r <= most)
+    rows = max(1, most // r if is_in_place else most * count // combined.numel())
+    for first in range(start, stop, rows):
+        index = combine(positions, 0, n, r, with_replacement, first, min(first + rows, stop))
+        chunk = combined.narrow(dim, first - start, len(index)).reshape(outer, index.numel(), -1)
+        backend.add_back(total.view(outer, n, -1), index.view(-1), chunk)
     return total.to(combined.dtype)

@@ -28,6 +28,11 @@ def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], outer
     return out
 
 
+def add_back(total: Tensor, indices: Tensor, combined: Tensor) -> None:
+    """Add `combined[:, i]` to `total[:, indices[i]]`. Both have three dimensions."""
+    total.index_add_(1, indices, combined.to(total.dtype))
+
+
 def unrank(ranks: Tensor, space: Space) -> Tensor:
     """Return the indices of a vector of checked ranks."""
     if space.r <= space.slack:

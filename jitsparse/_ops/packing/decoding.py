@@ -5,7 +5,15 @@ from typing import Any
 import numpy as np
 from numba import int64
 
-from jitsparse._ops.packing.bits import GROUP, HEADER, NARROW, RAW, read_word, unpack_group
+from jitsparse._ops.packing.bits import (
+    GROUP,
+    HEADER,
+    NARROW,
+    RAW,
+    read_word,
+    unpack_columns,
+    unpack_values,
+)
 from jitsparse._runtime.cpu import helper
 from jitsparse._runtime.simd import load, move, pointer, prefetch, store
 
@@ -19,38 +27,52 @@ def _number(data: Any, at: int, width: int, k: int) -> int:
 
 @helper
 def unpack_row(
-    data: Any, at: int, stop: int, length: int, indices: Any, values: Any, itemsize: int,
-    raw: Any, upcoming: int,
+    address: int, size: int, length: int, n_columns: int, value_type: np.ndarray, indices: Any,
+    values: Any, upcoming: int,
 ) -> bool:  # fmt: skip
-    """Decode `length` entries, and tell whether they took exactly the bytes from `at` to `stop`.
+    """Write `length` entries, and tell whether `size` bytes were exactly such a canonical row.
 
-    `data` has `PADDING` bytes after those, and the outputs have room for a `GROUP` more. `raw` is
-    the bytes of `values`. Meanwhile, as much is fetched from the address `upcoming`.
+    `PADDING` bytes must follow those. Meanwhile, as much is fetched from the address `upcoming`.
     """
-    column, later = -1, pointer(upcoming - at, _BYTES)
-    for first in range(0, length, GROUP):
-        count = min(GROUP, length - first)
+    data, later = pointer(address, _BYTES), pointer(upcoming, _BYTES)
+    at, first, room = 0, 0, n_columns  # the columns that are left
+    while first < length:
+        # The usual groups have a loop of their own, which keeps its few variables in registers.
+        while first + GROUP <= length:
+            gap_bits, value_bits = int64(load(data, at)), int64(load(data, at + 1))
+            end = at + HEADER + GROUP // 8 * (gap_bits + value_bits)
+            if gap_bits > NARROW or value_bits > 8 or end > size or room < 0:
+                break
+            prefetch(later, at)
+            room -= unpack_columns(
+                data, at + HEADER, gap_bits, indices, first, n_columns - 1 - room
+            )
+            unpack_values(data, end - GROUP // 8 * value_bits, value_bits, values, first, 8)
+            at, first = end, first + GROUP
+        if first == length:
+            break
+        count, gaps = min(GROUP, length - first), at + HEADER
         gap_bits, value_bits = int64(load(data, at)), int64(load(data, at + 1))
-        gaps = at + HEADER
         excesses = gaps + (count * gap_bits + 7 >> 3)
-        prefetch(later, at)
-        at = excesses + (count * itemsize if value_bits == RAW else count * value_bits + 7 >> 3)
-        if at > stop:
+        at = excesses + (
+            count * (8 * value_type.itemsize if value_bits == RAW else value_bits) + 7 >> 3
+        )
+        if at > size or room < 0:
             return False
-        if gap_bits <= NARROW:
-            unpack_group(data, gaps, gap_bits, indices, first, column)
-            column = int64(load(indices, first + GROUP - 1))
+        prefetch(later, gaps), prefetch(later, gaps + 64), prefetch(later, gaps + 128)
+        if count == GROUP and gap_bits <= NARROW:
+            room -= unpack_columns(data, gaps, gap_bits, indices, first, n_columns - 1 - room)
         else:
             for k in range(count):
-                column += _number(data, gaps, gap_bits, k) + 1
-                store(indices, first + k, column)
-        if value_bits <= NARROW:
-            unpack_group(data, excesses, value_bits, values, first, None)
-        elif value_bits == RAW:
-            prefetch(later, gaps + 64), prefetch(later, gaps + 128)
-            for k in range(count * itemsize):
-                move(data, excesses + k, raw, first * itemsize + k, 1)
+                room = max(room, 0) - _number(data, gaps, gap_bits, k) - 1
+                store(indices, first + k, n_columns - 1 - room)
+        if value_bits == RAW:
+            for k in range(count):
+                move(pointer(address + excesses, value_type), k, values, first + k, 1)
+        elif count == GROUP and value_bits <= NARROW:
+            unpack_values(data, excesses, value_bits, values, first, NARROW)
         else:
             for k in range(count):
                 store(values, first + k, _number(data, excesses, value_bits, k) + 1)
-    return at == stop
+        first += count
+    return at == size and room >= 0

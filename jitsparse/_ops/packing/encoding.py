@@ -9,7 +9,7 @@ from jitsparse._ops.structure import Csr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share_rows
 from jitsparse._runtime.interop import to_numpy
-from jitsparse._runtime.simd import bit_length, load, move, store
+from jitsparse._runtime.simd import bit_length, fill, load, move, store
 
 
 def row_offsets(matrix: Csr) -> np.ndarray:
@@ -57,14 +57,19 @@ def _excesses(values: np.ndarray, first: int, count: int, out: np.ndarray) -> in
 
 @helper
 def _write_bits(numbers: np.ndarray, count: int, width: int, out: np.ndarray, at: int) -> int:
-    """Write numbers from their lowest bit on, and return the end. `out` needs a word to spare."""
-    word, used = 0, 0
-    for k in range(count if width else 0):
-        word, used = word | load(numbers, k) << used, used + width
+    """Write numbers from their lowest bit on, and return the end. Both arrays need spare room."""
+    word, used, end = 0, 0, at + (count * width + 7 >> 3)
+    step = 4 if 4 * width <= WIDEST else 1
+    fill(numbers, count, 0, 4)
+    for k in range(0, count, step):
+        piece = load(numbers, k)
+        if step > 1:
+            piece |= load(numbers, k + 1) << width
+            piece |= (load(numbers, k + 2) | load(numbers, k + 3) << width) << 2 * width
+        word, used = word | piece << used, used + step * width
         write_word(out, at, word)
         word, at, used = word >> (used & 56) if used < 64 else 0, at + (used >> 3), used & 7
-    write_word(out, at, word)
-    return at + (used > 0)
+    return end
 
 
 @parallel
@@ -72,7 +77,7 @@ def _pack_rows(
     part: int, parts: int, indptr: In, indices: In, values: In, raw: In, offsets: Out, out: Out
 ) -> None:
     """Write rows at their `offsets`, or if `out` is empty, write each row's size after its own."""
-    gaps, excesses = np.empty(GROUP, np.int64), np.empty(GROUP, np.int64)
+    gaps, excesses = np.empty(GROUP + 4, np.int64), np.empty(GROUP + 4, np.int64)
     group, itemsize = np.empty(HEADER + 16 * GROUP + 8, np.uint8), values.itemsize
     for row in range(*share_rows(indptr, part, parts)):
         at, before, stop = offsets[row] if len(out) else 0, -1, indptr[row + 1]

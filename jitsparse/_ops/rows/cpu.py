@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numba import int64
 
-from jitsparse._ops.rows.reading import fact_of, launch, offset_of, peek, read, reader_for
+from jitsparse._ops.rows.reading import fact_of, launch, offset_of, peek, read, reader_for, unpack
 from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, WIDTH, Stack
 from jitsparse._ops.structure import is_canonical_row
 from jitsparse._runtime import memory
@@ -26,6 +26,7 @@ from jitsparse._runtime.simd import (
     fill,
     load,
     move,
+    pointer,
     prefetch,
     store,
     stream,
@@ -49,7 +50,8 @@ def copy(stack: Stack, spans: np.ndarray, size: int, indices: Block, values: Blo
     nnz = len(values)
     large = indices.nbytes + values.nbytes >= STREAM_BYTES and nnz >= STREAM_LENGTH * len(spans)
     outputs = size, writable(indices), writable(values)
-    launch(_stream_rows if large else _copy_rows, 4 * nnz, stack, spans, *outputs)
+    for_plain = _stream_rows if large else _copy_rows
+    launch(for_plain, 4 * nnz, stack, spans, *outputs, if_packed=_unpack_rows)
 
 
 def densify(stack: Stack, spans: np.ndarray, block: Block, zeroed: bool) -> None:
@@ -130,6 +132,28 @@ def _copy_rows(
                 move(indices, k, out_indices, columns + k, LANES)
                 move(values, k, out_values, offset + k, LANES)
         if not is_canonical_row(indices, 0, length, fact_of(members, spans, i, WIDTH)):
+            fault[0] = spans[i, MEMBER]
+
+
+@parallel
+def _unpack_rows(
+    part: int, parts: int, members: In, spans: In, kind: int, _: In, value_type: In, fault: Out,
+    size: int, out_indices: Out, out_values: Out,
+) -> None:  # fmt: skip
+    """Unpack rows straight into their places, so that computing overlaps with the stores."""
+    coordinates = len(out_indices) > len(out_values)
+    for i in range(*share_rows(spans[:, OFFSET], part, parts)):
+        if fact_of(members, spans, i, KIND) != kind:
+            continue
+        number, rows, columns = _places(spans, i, size, coordinates)
+        offset = offset_of(spans, i)
+        for k in range(offset_of(spans, i + 1) - offset if coordinates else 0):
+            store(out_indices, rows + k, number)
+        indices = pointer(
+            int64(out_indices.ctypes.data) + columns * out_indices.itemsize, out_indices
+        )
+        values = pointer(int64(out_values.ctypes.data) + offset * out_values.itemsize, out_values)
+        if not unpack(members, spans, i, value_type, indices, values):
             fault[0] = spans[i, MEMBER]
 
 

@@ -1,8 +1,8 @@
 """How a kernel reaches the entries of a row of a stack, whether that row is plain or packed.
 
 A launch reads one kind of member, and gets two empty arrays of that kind's types. From those it
-makes a `reader`. A plain row is read where it lies. A packed one is decoded into the reader's own
-buffers, which stay in the cache, so every kernel serves both.
+makes a `reader`. A plain row is read where it lies. A packed one is unpacked into the reader's own
+buffers, which stay in the cache, so a kernel can serve both.
 """
 
 import functools
@@ -13,7 +13,6 @@ import numpy as np
 from numba import int64, types
 from numba.extending import overload
 
-from jitsparse._ops.packing.bits import GROUP
 from jitsparse._ops.packing.decoding import unpack_row
 from jitsparse._ops.rows.stack import (
     INDICES,
@@ -23,6 +22,7 @@ from jitsparse._ops.rows.stack import (
     PACKED_BYTES,
     START,
     VALUES,
+    WIDTH,
     Kind,
     Stack,
 )
@@ -36,11 +36,15 @@ _OFFSETS, _BYTES = np.empty(0, np.int64), np.empty(0, np.uint8)
 _INLINED = {"jit_options": {"error_model": "numpy", "forceinline": True}, "strict": False}
 
 
-def launch(function: Callable, work: int, stack: Stack, spans: np.ndarray, *out: object) -> None:
+def launch(
+    function: Callable, work: int, stack: Stack, spans: np.ndarray, *out: object,
+    if_packed: Callable | None = None,
+) -> None:  # fmt: skip
     """Run a kernel once for each kind of member, and raise if it meets a fault."""
     parts, members, fault = parts_for(work), stack.members(spans), np.array([-1])
     for number, kind in enumerate(stack.kinds):
-        function(parts, members, spans, number, *_types_of(kind), fault, *out)
+        own = if_packed if kind.is_packed and if_packed else function
+        own(parts, members, spans, number, *_types_of(kind), fault, *out)
     if fault[0] >= 0:
         stack.raise_invalid(fault[0])
 
@@ -83,10 +87,10 @@ def _reader_for(spans: Any, first: Any, last: Any, index_type: Any, value_type: 
     index = index_type.dtype.typeof("packed")
 
     def with_buffers(spans: Any, first: int, last: int, index_type: Any, value_type: Any) -> tuple:
-        longest = 0
+        longest = 1
         for i in range(first, last):
             longest = max(longest, offset_of(spans, i + 1) - offset_of(spans, i))
-        return np.zeros(longest + GROUP, index), np.zeros(longest + GROUP, value_type.dtype), True
+        return np.zeros(longest, index), np.zeros(longest, value_type.dtype), value_type
 
     return with_buffers
 
@@ -114,20 +118,35 @@ def _bounds(members: np.ndarray, spans: np.ndarray, i: int, ahead: int) -> Any:
     ), i
 
 
-def _decoded(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> tuple:
-    prefetch(_bounds(members, spans, i, FAR)[0], 0)
-    (own, _), (later, near) = _bounds(members, spans, i, 0), _bounds(members, spans, i, NEAR)
+@helper
+def unpack(
+    members: np.ndarray,
+    spans: np.ndarray,
+    i: int,
+    value_type: np.ndarray,
+    indices: Any,
+    values: Any,
+) -> bool:
+    """Write the entries of the packed row `i`, and tell whether it was sound."""
+    prefetch(_bounds(members, spans, i, int64(FAR))[0], 0)
+    own, (later, near) = (
+        _bounds(members, spans, i, int64(0))[0],
+        _bounds(members, spans, i, int64(NEAR)),
+    )
     start, stop, length = load(own, 0), load(own, 1), offset_of(spans, i + 1) - offset_of(spans, i)
-    data, upcoming = fact_of(members, spans, i, VALUES), fact_of(members, spans, near, VALUES)
+    return 0 <= start <= stop <= fact_of(members, spans, i, PACKED_BYTES) and unpack_row(
+        fact_of(members, spans, i, VALUES) + start, stop - start, length,
+        fact_of(members, spans, i, WIDTH), value_type, indices, values,
+        fact_of(members, spans, near, VALUES) + load(later, 0),
+    )  # fmt: skip
+
+
+def _unpacked(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> tuple:
     indices, values = peek(members, spans, i, reader)
-    raw, itemsize = pointer(int64(reader[1].ctypes.data), _BYTES), reader[1].itemsize
-    if not 0 <= start <= stop <= fact_of(members, spans, i, PACKED_BYTES) or not unpack_row(
-        pointer(data, _BYTES), start, stop, length, indices, values, itemsize, raw,
-        upcoming + load(later, 0),
-    ):  # fmt: skip
+    if not unpack(members, spans, i, reader[2], indices, values):
         store(indices, 0, -1)
     return indices, values
 
 
 overload(peek, **_INLINED)(lambda *given: _in_place if len(given[3]) == 2 else _buffers)
-overload(read, **_INLINED)(lambda *given: _in_place if len(given[3]) == 2 else _decoded)
+overload(read, **_INLINED)(lambda *given: _in_place if len(given[3]) == 2 else _unpacked)
