@@ -11,7 +11,7 @@ import jitsparse as js
 from benchmarks import workloads
 from benchmarks.harness import OURS, Figure, race, same
 
-EAGER, COMPILED, DENSE_GRADIENT = "torch", "torch.compile", "dense gradient"
+EAGER, COMPILED, DENSE_GRADIENT = "torch", "torch.compile", "jitsparse, dense gradient"
 BATCH = 256
 
 

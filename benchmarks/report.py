@@ -10,21 +10,43 @@ from benchmarks.harness import FILL, LIMIT, OURS
 
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
-#: The table and case of each bar, and its label.
-BARS = [
-    ("training", "hashed text, Adam, batches of 1,024", "Training step on hashed text"),
-    ("training", "cells, fused Adam, SparseLinear", "Training step on cells"),
-    ("loader", "table → coo", "Loader, 800,000 × 300"),
-    ("loader", "cells → coo", "Loader, 50,000 × 20,000"),
-    ("batches", "prepared", "Loader, normalising and choosing genes"),
-    ("converted", "cells → coo", "First epoch from .h5ad, conversion included"),
-    ("text", "large .mtx", "Reading Matrix Market"),
-    ("forward", "uniform", "matmul, 25 million entries"),
-    ("backward", "uniform", "matmul with backward"),
-    ("unique", "ids-1e5", "unique, 10⁷ ids"),
-    ("unique", "distinct", "unique, 10⁷ distinct keys"),
-    ("combinations", "C(5000, 2)", "combinations, 2 of 5,000"),
-]
+README = ROOT / "README.md"
+#: By kind of job, the table and case of each bar, and its label.
+JOBS = {
+    "Whole jobs": [
+        ("steps", "VAE on 25,000 genes", "A VAE's step on 25,000 genes"),
+        (
+            "training",
+            "hashed text, Adam, batches of 1,024",
+            "A classifier's step on hashed text",
+        ),
+        ("training", "cells, fused Adam, SparseLinear", "A classifier's step on cells"),
+        ("epochs", "cold, blocks of 64", "A shuffled epoch of 100,000 cells, from the disk"),
+        ("steps", "VAE on 2,000 genes", "A VAE's step on 2,000 genes"),
+        ("converted", "cells → coo", "A first epoch from .h5ad, conversion included"),
+    ],
+    "Loading": [
+        ("loader", "table → coo", "A batch of 800,000 × 300"),
+        ("loader", "cells → coo", "A batch of 50,000 × 20,000"),
+        (
+            "batches",
+            "prepared, from a view of a packed file",
+            "A normalised batch of some genes",
+        ),
+        ("text", "large .mtx", "Reading Matrix Market"),
+    ],
+    "Operations": [
+        ("losses", "negative binomial on counts", "Negative binomial loss"),
+        ("losses", "`binary_cross_entropy_with_logits` on labels", "Loss over 100,000 labels"),
+        ("backward", "uniform", "matmul with backward, 25 million entries"),
+        ("matrices", "A + B", "A + B"),
+        ("matrices", "var(0)", "Variance of each column"),
+        ("unique", "ids-1e5", "unique, 10⁷ ids"),
+        ("unique", "distinct", "unique, 10⁷ distinct keys"),
+        ("combinations", "C(5000, 2)", "combinations, 2 of 5,000"),
+    ],
+}
+HEADLINES = 4  # the first whole jobs, which the README repeats
 
 
 def number(value):
@@ -63,7 +85,11 @@ def table(rows):
         names = list(dict.fromkeys(name for row in rows for name in row["ms"]))
         names.sort(key=lambda name: (name == LIMIT, name == FILL, not name.startswith(OURS)))
         lines = [["Case", *names], *([r["case"], *(_cell(r, n) for n in names)] for r in rows)]
-    lines.insert(1, ["---"] * len(lines[0]))
+    return _markdown(lines)
+
+
+def _markdown(lines):
+    lines = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -90,7 +116,33 @@ def tables(saved):
     facts = saved["machine"] | {"results": f"`benchmarks/results/{saved['name']}.json`"}
     machine = [f"| {name} | {value} |" for name, value in facts.items()]
     drawn = {name: table([row for row in rows if row["table"] == name]) for name in names}
-    return drawn | {"machine": "\n".join(["| | |", "| --- | --- |", *machine])}
+    jobs = [pair for group in jobs_of(saved).values() for pair in group]
+    races = [(f"{row['table']}: {row['case']}", row) for row in rows if _peers(row.get("ms", {}))]
+    lost = [(label, row) for label, row in races if against_the_fastest_peer(row["ms"])[0] < 1]
+    headline = [["On two CPU cores", "Speed", "Over the fastest peer"]]
+    for label, row in jobs[:HEADLINES]:
+        ratio, peer = against_the_fastest_peer(row["ms"])
+        headline.append([label, f"{ratio:.1f}×", peer])
+    return drawn | {
+        "machine": "\n".join(["| Measured on | |", "| --- | --- |", *machine]),
+        "jobs": _summary(jobs),
+        "lost": _summary(lost),
+        "headline": _markdown(headline),
+    }
+
+
+def jobs_of(saved):
+    """Return the label and the result of each bar, by kind of job."""
+    rows = {(row["table"], row["case"]): row for row in rows_of(saved)}
+    return {kind: [(bar[2], rows[bar[:2]]) for bar in bars] for kind, bars in JOBS.items()}
+
+
+def _summary(labelled):
+    lines = [["Case", OURS, "Fastest peer", "Its time, and that over ours"]]
+    for label, row in labelled:
+        _, peer = against_the_fastest_peer(row["ms"])
+        lines.append([label, _cell(row, OURS), peer, _cell(row, peer)])
+    return _markdown(lines)
 
 
 def fill(text, drawn):
@@ -100,13 +152,18 @@ def fill(text, drawn):
 
 
 def publish(saved):
-    PAGE.write_text(fill(PAGE.read_text("utf-8"), tables(saved)), "utf-8")
+    for page in PAGE, README:
+        page.write_text(fill(page.read_text("utf-8"), tables(saved)), "utf-8")
     chart(saved, CHART)
+
+
+def _peers(ms):
+    return [name for name in ms if not name.startswith((OURS, LIMIT, FILL))]
 
 
 def against_the_fastest_peer(ms):
     """Return its time over ours, and its name."""
-    peer = min((name for name in ms if not name.startswith((OURS, LIMIT, FILL))), key=ms.get)
+    peer = min(_peers(ms), key=ms.get)
     return ms[peer] / ms[OURS], peer
 
 
@@ -114,18 +171,20 @@ def chart(saved, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    ms = {(row["table"], row["case"]): row.get("ms") for row in rows_of(saved)}
-    ratios, peers = zip(*(against_the_fastest_peer(ms[bar[:2]]) for bar in BARS), strict=True)
-    figure = Figure(figsize=(8.5, 4), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#2a6f97" if ratio >= 1 else "#bc4749" for ratio in ratios]
-    axes.barh([bar[2] for bar in BARS], [r - 1 for r in ratios], left=1, color=colours)
-    for place, (ratio, peer) in enumerate(zip(ratios, peers, strict=True)):
-        axes.text(1.06 * max(ratio, 1), place, f"{number(ratio)}× {peer}", va="center")
-    axes.set(xscale="log", xlim=(0.8 * min(*ratios, 1), 8 * max(ratios)))
-    axes.set_xlabel(f"Speed over the fastest peer's, on {saved['machine']['CPU']}")
+    groups = jobs_of(saved)
+    figure = Figure(figsize=(9, 6.5), layout="constrained")
+    figure.suptitle("jitsparse against the fastest peer for each job", weight="bold")
+    panels = figure.subplots(len(groups), sharex=True, height_ratios=[*map(len, groups.values())])
+    for axes, (kind, jobs) in zip(panels, groups.items(), strict=True):
+        for place, (_, row) in enumerate(jobs):
+            ratio, peer = against_the_fastest_peer(row["ms"])
+            axes.barh(place, ratio - 1, left=1, color="#2a6f97" if ratio >= 1 else "#bc4749")
+            axes.text(1.06 * max(ratio, 1), place, f"{number(ratio)}× {peer}", va="center")
+        axes.set_yticks(range(len(jobs)), [label for label, _ in jobs])
+        axes.set_title(kind, loc="left", weight="bold", size="medium")
+        axes.set(xscale="log", xlim=(0.3, 1000), ylim=(len(jobs) - 0.5, -0.5))
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(f"Times as fast, on {saved['machine']['CPU']}")
     axes.xaxis.set_major_formatter("{x:g}×")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jitsparse"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

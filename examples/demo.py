@@ -29,7 +29,7 @@ def generate(n_rows=100_000, n_words=5_000, length=60, n_topics=10):
 
 
 def load(path, labels):
-    """Return a file's matrix and labels: by default its only ones, or the first that name classes."""
+    """Return a file's matrix and labels: its only ones, or the first that name classes."""
     dataset = js.load(path, labels=labels)
     if len(dataset.fields) == 1 and path.lower().endswith(".h5ad"):
         dataset = js.load(path, fields=["X", "obs/*"])

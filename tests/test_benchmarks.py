@@ -48,7 +48,8 @@ def test_the_manual_shows_the_saved_results_and_no_targets():
     saved = json.loads(
         (report.ROOT / re.search(r"benchmarks/results/\S+json", text)[0]).read_text()
     )
-    assert report.fill(text, report.tables(saved)) == text
+    for page in text, report.README.read_text("utf-8"):
+        assert report.fill(page, report.tables(saved)) == page
     assert not re.search("(?i)target|missed", text)
 
 

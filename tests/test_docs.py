@@ -30,8 +30,9 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", CODE)
 @pytest.mark.slow
 def test_the_code_on_each_page_runs(page):
-    if ".svm" in CODE[page]:
-        pytest.importorskip("sklearn")
+    for sign, module in {".svm": "sklearn", "anndata,": "anndata", "pandas": "pandas"}.items():
+        if sign in CODE[page]:
+            pytest.importorskip(module)
     Path("page.py").write_text(CODE[page], "utf-8")
     assert runpy.run_path("page.py")
 
@@ -56,5 +57,5 @@ def test_the_reference_gives_each_signature(name):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([\w./]+)[#)]", PAGES[page].read_text("utf-8"))
+    targets = re.findall(r"\]\(([\w./-]+)[#)]", PAGES[page].read_text("utf-8"))
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []

@@ -121,6 +121,11 @@ def test_the_manual_is_enough_to_read_it(tmp_path):
     assert_array_equal(found.data, A.values)
 
 
+def test_the_manuals_example():
+    row = arrays_of(js.as_csr([[0, 0, 1, 1, 0, 0, 0, 0, 0, 3]], dtype=torch.float32))
+    assert packing.pack(row, packing.row_offsets(row)).tobytes().hex(" ") == "03 02 42 01 20"
+
+
 def test_what_version_3_stored_still_opens():
     dataset = js.load(path := ROOT / "tests" / "stored" / "version3.npz")
     expected = np.zeros((4, 2**17))
