@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+# pip is quicker if it leaves compiling to the first import.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-slow lint docs bench gpu-check wheel conda
@@ -12,7 +14,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# Whatever starts from an empty cache, runs a compiler of its own, or trains a model.
+# Whatever compiles kernels for the rarer types, runs a compiler of its own, or trains a model.
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
 

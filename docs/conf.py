@@ -8,4 +8,4 @@ html_theme, html_show_copyright = "furo", False
 default_role = "code"
 myst_heading_anchors = 3
 autodoc_member_order, autodoc_typehints, autodoc_inherit_docstrings = "bysource", "none", False
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]

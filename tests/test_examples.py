@@ -104,7 +104,7 @@ def test_info(capsys):
 
 
 @pytest.mark.slow
-def test_warmup_fills_an_empty_cache_with_every_kernel(tmp_path):
+def test_warmup_caches_every_kernel_that_a_job_and_the_check_need():
     code = """
         import gc
         from jitsparse._cli import main
@@ -113,11 +113,7 @@ def test_warmup_fills_an_empty_cache_with_every_kernel(tmp_path):
         for kernel in (item for item in gc.get_objects() if issubclass(type(item), _Kernel)):
             if not kernel.builds:
                 print("missed", kernel.__module__, kernel.__name__)
-    """
-    printed = run_code(code, timeout=1200, NUMBA_CACHE_DIR=str(tmp_path))
-    assert "compiled unique" in printed
-    assert re.findall("missed .*", printed) == []
-    code = """
+        print("warm")
         X = scipy.sparse.random_array((5000, 3000), density=0.1, format="csr", rng=0)
         dataset, genes = js.SparseDataset(X, np.arange(5000)), torch.randperm(3000)[:500]
         for layer in js.SparseLinear(500, 33), js.SparseEmbeddingBag(500, 33):
@@ -129,9 +125,10 @@ def test_warmup_fills_an_empty_cache_with_every_kernel(tmp_path):
         x.to_padded(99, order="value")
         js.unique(torch.randint(1000, (10**6,)), return_inverse=True)
         js.combinations(torch.arange(20), 10)
-        from jitsparse._cli import main
         assert main(["check"]) == 0
     """
-    printed = run_code(code, NUMBA_DEBUG_CACHE="1", NUMBA_CACHE_DIR=str(tmp_path))
-    assert "data loaded" in printed
-    assert re.findall("data saved.*", printed) == []
+    warming, working = run_code(code, timeout=1200, NUMBA_DEBUG_CACHE="1").split("\nwarm\n")
+    assert re.findall("missed .*", warming) == []
+    assert re.findall("data (?:saved|loaded).*", working) == []  # it needed no other build
+    again = run("-m", "jitsparse", "warmup", NUMBA_DEBUG_CACHE="1")
+    assert ("data loaded" in again, re.findall("data saved.*", again)) == (True, [])

@@ -81,7 +81,7 @@ def _split(lines: list[str], count: int, has_header: bool, path: Path) -> tuple[
     separator = _separator(lines[min(extra, TITLES + 1) :], path)
     cells = csv.reader(map(str.strip, lines) if separator == " " else lines, delimiter=separator,
                        skipinitialspace=True)  # fmt: skip
-    rows = [[cell.strip() for cell in row] for row in cells]
+    rows = [[cell.replace("\xa0", " ").strip() for cell in row] for row in cells]
     number = extra - 1 if 0 < extra <= TITLES + 1 else 0  # where a header would make the count fit
     header = [re.sub(r"[\W_]", "", cell.lower()) for cell in (rows[number] if rows else ())]
     is_known = any(word in words.split() for word in header for words in HEADINGS.values())
@@ -96,22 +96,24 @@ def _split(lines: list[str], count: int, has_header: bool, path: Path) -> tuple[
 
 def _separator(lines: list[str], path: Path) -> str:
     """Return what separates the columns: whatever every line holds, unless it is part of a name."""
-    if any("\t" in line for line in lines):
+    is_csv, with_tabs = ".csv" in path.name.lower(), sum("\t" in line for line in lines)
+    if lines and with_tabs == len(lines):
         return "\t"
-    is_csv = ".csv" in path.name.lower()
-    for separator in ",; ":
-        if lines and all(separator in line.strip() for line in lines):
-            firsts = {line.strip().partition(separator)[0] for line in lines}
-            if len(firsts) == len(set(lines)) or (is_csv and separator != " "):
-                return separator
-            if separator != " " and max(line.count(separator) for line in lines) > 1:
-                return separator
-            if separator != " ":
-                raise ValueError(
-                    f"every line of {path.name} holds {separator!r}, which may separate columns or "
-                    "be part of the names; separate columns by tabs, or end each line with one"
-                )
-    return "," if is_csv else "\t"
+    for separator in ",;" if with_tabs else ",; ":
+        if not all(separator in line.strip() for line in lines):
+            continue
+        firsts = {line.strip().partition(separator)[0] for line in lines}
+        if len(firsts) == len(set(lines)):
+            return separator
+        if separator == " ":  # as in "cell 1"
+            break
+        if is_csv or max(line.count(separator) for line in lines) > 1:
+            return separator
+        raise ValueError(
+            f"every line of {path.name} holds {separator!r}, which may separate columns or be "
+            "part of the names; separate columns by tabs, or end each line with one"
+        )
+    return "," if is_csv and not with_tabs else "\t"
 
 
 def _are_intervals(columns: list[list[str]], header: list[str], known: dict, path: Path) -> bool:

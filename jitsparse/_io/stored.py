@@ -83,12 +83,21 @@ def compressed(group: Any, shape: tuple[int, int], format: str = "csr") -> Block
         for first, last in itertools.pairwise([0, *cuts, major]):
             own = bounds[first : last + 1]
             columns, values = (_read_range(a, int(own[0]), int(own[-1])) for a in (indices, data))
+            if not _is_hdf5(indices):
+                _check_no_chunk_is_lost(indices, columns, own - own[0])
             size = (last - first, shape[1]) if format == "csr" else shape
             yield from_compressed(
                 (own - own[0]).astype(index_type(nnz)), columns, values, size, format
             )
 
     return Blocks(blocks(), shape, nnz)
+
+
+def _check_no_chunk_is_lost(array: Any, indices: np.ndarray, indptr: np.ndarray) -> None:
+    """zarr reads a missing chunk as zeros, which show as an index of 0 twice in one row."""
+    repeats = np.flatnonzero((indices[1:] == 0) & (indices[:-1] == 0)) + 1
+    if not np.isin(repeats, indptr).all():
+        raise ValueError(f"{array.name} repeats the index 0 in a row, so a chunk seems to be lost")
 
 
 def _read_range(vector: Any, start: int, stop: int) -> np.ndarray:

@@ -32,6 +32,7 @@ RANGER, PARSE = FOLDERS["Cell Ranger"], FOLDERS["Parse"]
         '"gene_id" "gene_name"\n"1" "a" "A"\n"2" "b" "B"\n"3" "c" "C"\n',
         ",gene_symbols\na,A\nb,B\nc,C\n",
         "a,A\nb,B\nc,C\n",
+        "a,A\t\nb,B\xa0\nc,C\n",
         "1\ta\tA\n2\tb\tB\n3\tc\tC\n",
         "V1\tV2\na\tA\nb\tB\nc\tC\n",
         "a A\nb  B\nc C \n",
@@ -232,6 +233,15 @@ def test_zarr_members_are_opened_only_when_needed_and_sized_first(tmp_path):
     group.create_array("X", shape=(10**9, 3), chunks=(1000, 3), dtype="f4")
     zarr.consolidate_metadata(path)
     with pytest.raises(ValueError, match=r"a\.zarr: it names 3 rows"):
+        js.load(path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_lost_chunk_of_indices_is_noticed(tmp_path):
+    anndata.AnnData(sp.csr_matrix(random_csr(0))).write_zarr(path := tmp_path / "a.zarr")
+    for chunk in (path / "X" / "indices").rglob("0"):
+        chunk.unlink()
+    with pytest.raises(ValueError, match="a chunk seems to be lost"):
         js.load(path)
 
 
