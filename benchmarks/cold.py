@@ -16,7 +16,7 @@ import jitsparse as js
 from benchmarks import peers, workloads
 from benchmarks.harness import Figure, same
 
-COPIES = 20  # of cells, which makes 12 GB
+COPIES = 10  # of cells, which makes 6 GB
 SECONDS, ROUNDS = 3, 3
 IN_ORDER, SHUFFLED, BUFFERED = "in order", "true shuffle", "block_size=64, buffer_size=16384"
 ORDERS = {

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import jitsparse as js
-from benchmarks import matmul, peers, report, results, training, workloads
+from benchmarks import losses, matmul, peers, report, results, training, workloads
 from benchmarks.batches import Then
 from benchmarks.harness import LIMIT, OURS, Options, race, race_loaders, same
 
@@ -90,6 +90,8 @@ def products(options):
 def steps(options):
     yield partial(training.hashed_text, options, 64 if options.quick else 1024, "Adam", 2, "cuda")
     yield partial(_cells_in_bfloat16, options)
+    counts = workloads.counts(4 * losses.BATCH, 100 if options.quick else 25_000)
+    yield partial(losses.vae, options, counts, 1.5, "cuda")
 
 
 def _cells_in_bfloat16(options):

@@ -103,7 +103,7 @@ def race(options, table, case, calls, targets=None, per=None, rounds=7, check=No
 
     `check` takes a contender's name and result, and by default compares that with ours. `per`
     divides a contender's time, for example by its batches. Calls under 5 ms are repeated within a
-    round, and those over 1.5 s run in three rounds only.
+    round, and those over 1.5 s run in two rounds only.
     """
     if options.portable:
         calls = calls | {PORTABLE: backends.forcing_portable()(lambda ours=calls[OURS]: ours())}
@@ -112,7 +112,7 @@ def race(options, table, case, calls, targets=None, per=None, rounds=7, check=No
     samples = {name: [] for name in calls}
     for turn in range(1 if options.quick else rounds):
         for name, call in calls.items():
-            if turn >= 3 and warm[name] > 1.5:
+            if turn >= 2 and warm[name] > 1.5:
                 continue
             once = options.quick or warm[name] > 5e-3 or isinstance(call, First)
             gc.collect(1)

@@ -70,6 +70,7 @@ def loading(device: torch.device, n: int) -> Results:
             yield from _epochs(js.SparseDataset(matrix), device, "dense")
     for labels in np.arange(n * n // 4), _numbers("cpu", n, n):
         yield from _epochs(js.concat([js.SparseDataset(labels)] * 2), device, "coo")
+    yield from js.concat([js.SparseDataset(_matrix(device, 2))] * 9)[[0]]  # few of many members
     tall = js.as_csr(_numbers(device, 8 * n, 1))
     yield from _epochs(js.SparseDataset(tall, ["a"] * 8 * n), device, "coo")
     for columns in np.arange(0, n, 2), np.arange(n)[::-1]:

@@ -13,6 +13,17 @@ REAL = pytest.param("cuda", marks=pytest.mark.gpu)
 REAL_PORTABLE = pytest.param("cuda-portable", marks=pytest.mark.gpu)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave to `make test-slow` what compiles for a rarer type, or starts another interpreter."""
+    for item in items:
+        given = getattr(item, "callspec", None) and item.callspec.params.values()
+        types = {own for own in given or () if isinstance(own, torch.dtype)}
+        starts = "run_code" in item.function.__code__.co_names or "job" in item.fixturenames
+        if starts or types - {torch.float32, torch.int64}:
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

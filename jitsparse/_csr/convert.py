@@ -118,6 +118,7 @@ def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
     format = "csr" if source.layout is torch.sparse_csr else "csc"
     # With `.data`, a write into the values does not count as one into the structure.
     indptr, indices, values = compressed_arrays(source)
+    values = values if values.requires_grad else values.detach()  # Dynamo fails on such a view
     return from_compressed(indptr.data, indices.data, values, shape, format)
 
 

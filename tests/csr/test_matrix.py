@@ -268,6 +268,7 @@ def test_pinning_pins_every_array(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_frameworks_pass_matrices_on():
     accelerate, lightning = map(pytest.importorskip, ("accelerate", "lightning"))
 
@@ -294,6 +295,7 @@ def test_gradients_are_never_dropped_in_silence():
         assert torch.autograd.grad(batch.to_dense().sum(), values)[0].tolist() == [0, 0, 2]
 
 
+@pytest.mark.slow
 def test_what_to_scipy_gave_outlives_spawned_workers():
     code = """
         coo = scipy.sparse.random_array((2000, 500), density=0.2, rng=0)

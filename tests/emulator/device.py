@@ -100,6 +100,8 @@ def install(patches, memory):
 
 class Memory(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        if not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # a CSRMatrix serves it, and its own calls come back here
         name, kwargs = func.__name__, dict(kwargs or {})
         name = getattr(func.__self__, "__name__", name) if name == "__get__" else name
         if name in ("device", "is_cuda", "is_cpu") and args and isinstance(args[0], Tensor):

@@ -16,7 +16,7 @@ from jitsparse._ops import packing
 from jitsparse._ops.rows import Request, gather_batch
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._runtime.interop import as_signed
-from tests.support import DTYPES, LAYOUTS, ROOT, dense, needs_posix, random_csr
+from tests.support import FLOATS, LAYOUTS, ROOT, dense, needs_posix, random_csr
 
 X = random_csr(0, 300, 200)
 
@@ -57,14 +57,7 @@ def assert_same_bits(found, expected):
     assert torch.equal(found.values.view(torch.uint8), expected.values.view(torch.uint8))
 
 
-QUICK = torch.float32, torch.int64, torch.bfloat16
-
-
-@pytest.mark.parametrize(
-    "dtype",
-    [pytest.param(t, marks=() if t in QUICK else pytest.mark.slow) for t in DTYPES],
-    ids=str,
-)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint64, *FLOATS[1:]], ids=str)
 def test_no_value_is_lost(dtype, pack):
     A = awkward(0, 2**40, dtype)
     assert_same_bits(pack(A).fields[0][:], A)

@@ -77,6 +77,7 @@ def test_permutations_are_uniform():
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
+@pytest.mark.slow
 def test_workers_give_the_same_epochs(start, workers, persistent):
     options = {"num_workers": workers, "persistent_workers": persistent}
     loader, plain = shuffled(seed=3, multiprocessing_context=start, **options), shuffled(seed=3)

@@ -111,7 +111,8 @@ def test_a_whole_step_runs_compiled(kind, layout):
         return loss.detach()
 
     torch.compiler.reset()
-    x = X / 99 if layout == "scipy" else js.select_rows(X / 99, slice(None), layout=layout)
+    x = (X / 99).astype("float32")
+    x = x if layout == "scipy" else js.select_rows(x, slice(None), layout=layout)
     model, results = nn.ModuleList([kind(30, 4), nn.Embedding(30, 4), nn.Linear(4, 30)]), []
     for function in step, torch.compile(step, backend="aot_eager"):
         own = copy.deepcopy(model)

@@ -73,7 +73,7 @@ def test_an_amd_gpu_is_served_by_the_portable_back_end(log, monkeypatch):
 @pytest.mark.slow
 def test_both_back_ends_of_a_gpu_pass_the_check(gpu):
     lines = []
-    assert compare_back_ends([gpu], lines.append, 16), lines
+    assert compare_back_ends([gpu], lines.append, 16), "\n".join(lines)
     assert {line.split()[1] for line in lines} == {"cuda", "portable"}
 
 

@@ -340,6 +340,7 @@ def test_a_gcn_learns_cora():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.slow
 def test_blocked_products_match_dense_and_give_way_to_unsorted_rows(
     dtype, parts, set_threads, monkeypatch
 ):

@@ -240,6 +240,7 @@ def arguments():
     }
 
 
+@pytest.mark.slow
 def test_every_operator_passes_opcheck():
     registered = {name for name in torch.ops.jitsparse if not name.startswith("_")}
     assert registered == set(arguments())
@@ -249,6 +250,7 @@ def test_every_operator_passes_opcheck():
 
 
 @each_member
+@pytest.mark.slow
 def test_each_member_compiles_whole(name):
     torch.compiler.reset()
     ours, values = MEMBERS[name][0], some_values().requires_grad_()

@@ -2,7 +2,7 @@
 // copies the rows of one kind of member, whose types the two unused pointers carry.
 
 enum { MEMBER, START, OFFSET, SPAN };
-enum { INDICES, VALUES, KIND, WIDTH, FACTS = 8 };
+enum { INDICES, VALUES, KIND, WIDTH, FACTS = 9 };
 
 template <typename Index, typename Value>
 struct Row {
