@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import jitsparse as js
 from benchmarks import workloads
-from benchmarks.harness import OURS, Figure, race, same
+from benchmarks.harness import OURS, PORTABLE, Figure, race, same
 
 EAGER, COMPILED, DENSE_GRADIENT = "torch", "torch.compile", "jitsparse, dense gradient"
 BATCH = 256
@@ -121,7 +121,13 @@ def vae(options, X, speedup, device="cpu"):
         model = VAE(X.shape[1], negative_binomial)
         calls[name] = training(_dense_ways(options, model)[name], "dense")
     case, steps = f"VAE on {X.shape[1]:,} genes", dict.fromkeys(calls, X.shape[0] // BATCH)
-    return race(options, "steps", case, calls, {EAGER: speedup, COMPILED: speedup}, steps, rounds=5)
+    targets, losses = {EAGER: speedup, COMPILED: speedup}, {}
+
+    def check(name, loss):
+        if name != PORTABLE:  # it goes on training our model
+            same(losses.setdefault(OURS, loss), loss)
+
+    return race(options, "steps", case, calls, targets, steps, rounds=5, check=check)
 
 
 def ranking(options):
