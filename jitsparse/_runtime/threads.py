@@ -120,9 +120,9 @@ def run_parts(typing: Any, function: Any, driver: Any, clock: Any, args: Any) ->
         inner = ir.IRBuilder(run_part.append_basic_block())
         address, part = run_part.args[-2:]
         given = inner.load(inner.inttoptr(address, arguments.type.as_pointer()))
-        context.get_function(function, signature)(
-            inner, [part, *cgutils.unpack_tuple(inner, given)]
-        )
+        pairs = zip(args, cgutils.unpack_tuple(inner, given), strict=True)
+        borrowed = [_uncounted(context, inner, *pair) for pair in pairs]
+        context.get_function(function, signature)(inner, [part, *borrowed])
         context.call_conv.return_native_none(inner)
 
         stored = cgutils.alloca_once_value(builder, arguments)
@@ -139,6 +139,15 @@ def run_parts(typing: Any, function: Any, driver: Any, clock: Any, args: Any) ->
         return builder.load(result)
 
     return types.int64(function, types.int64, types.int64, args), generate
+
+
+def _uncounted(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value) -> ir.Value:
+    """Return an array without its reference count, for whose cache line the threads would fight."""
+    if not isinstance(kind, types.Array):
+        return value
+    array = context.make_array(kind)(context, builder, value)
+    array.meminfo = array.meminfo.type(None)
+    return array._getvalue()
 
 
 def _call(
