@@ -15,15 +15,17 @@ ID, START, END = "id", "start", "end"
 #: What each column may be called, in lower case and without punctuation. Earlier ones win.
 HEADINGS = {
     ID: "geneid geneids featureid ensemblid ensemblgeneid ensembl bcwells barcode barcodes "
-    "cellbarcode cellid cellname id",
+    "cellbarcode cellid cellname id cell cells",
     SYMBOLS: "genename genenames genesymbol genesymbols featurename symbol gene genes feature "
-    "features cell cells name",
+    "features name",
     TYPES: "featuretype featuretypes",
     "genome": "genome",
     START: "start chromstart",
     END: "end chromend",
 }
-#: Headings that R and pandas make up. They mark a header only where a line is left over.
+#: Those of them that could also be a name, so that they mark a header only if a line is left over.
+VAGUE = {"id", "cell", "cells"}
+#: Headings that R and pandas make up. Likewise.
 MADE_UP = re.compile(r"|x|v?\d|index|unnamed0")
 TITLES = 5  # lines that may precede a header
 JUNCTION = 9  # columns in STAR's list of splice junctions, whose fourth is the strand
@@ -68,6 +70,10 @@ def read(path: Path, count: int, facts: Sequence[str] | None, has_header: bool) 
         columns, header = columns[1:], header[1:]
     if not known:
         known = dict(zip(facts or (), columns[1:], strict=False))
+    if facts is None:  # a table of cells may well count its "genes", or hold each donor's "id"
+        own = known.get(ID, columns[0])
+        is_better = len(set(own)) >= len(set(columns[0])) or not VAGUE & set(header)
+        return Listed(_distinguishing(own if is_better else columns[0], path), {})
     is_headed = bool(header) and not MADE_UP.fullmatch(header[0])
     names = known.get(ID) or (is_headed and known.get(SYMBOLS)) or columns[0]
     names = [name or symbol for name, symbol in zip(names, known.get(SYMBOLS, names), strict=True)]
@@ -85,8 +91,8 @@ def _split(lines: list[str], count: int, has_header: bool, path: Path) -> tuple[
     number = extra - 1 if 0 < extra <= TITLES + 1 else 0  # where a header would make the count fit
     header = [re.sub(r"[\W_]", "", cell.lower()) for cell in (rows[number] if rows else ())]
     is_known = any(word in words.split() for word in header for words in HEADINGS.values())
-    if extra == 0:  # then it takes more than a gene that is called "END", or a cell called "cell"
-        is_known = any(word in HEADINGS[ID].split()[:-1] for word in header)
+    if extra == 0:
+        is_known = bool(set(header) & set(HEADINGS[ID].split()) - VAGUE)
     elif (has_header and extra == 1) or all(map(MADE_UP.fullmatch, header)):
         is_known = True
     if is_known:

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 import jitsparse as js
 from jitsparse._cli import main
 from jitsparse._data import field
-from tests.support import LAYOUTS, ROOT, A, dense, random_csr
+from tests.support import LAYOUTS, ROOT, A, dense, needs_posix, random_csr
 
 anndata, pd = pytest.importorskip("anndata"), pytest.importorskip("pandas")
 pytestmark = pytest.mark.filterwarnings("ignore:Observation names|Variable names")
@@ -272,6 +272,7 @@ def test_bad_names(files):
             wrap(anndata.read_h5ad(files[0]))
 
 
+@needs_posix
 def test_pipes_are_neither_read_nor_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     for call in lambda: js.load(pipe), lambda: js.save(js.SparseDataset(A), pipe):

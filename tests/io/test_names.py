@@ -50,6 +50,8 @@ def test_gene_lists_as_people_save_them(genes, files, name, tmp_path):
     [
         ("barcode\nx\ny\n", "x|y"),
         ('"","x"\n"1","p"\n"2","q"\n', "p|q"),
+        ("well\tgenes\nx\t12\ny\t15\n", "x|y"),
+        ("\tid\nx\tdonor\ny\tdonor\n", "x|y"),
         ("cell 1\ncell 2\n", "cell 1|cell 2"),
         ("1,1\t\n1,2\t\n", "1,1|1,2"),
         ("0\n1\n", "0|1"),

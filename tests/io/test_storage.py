@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import jitsparse as js
 from jitsparse._cli import main
 from jitsparse._io import archive, contents
-from tests.support import DATA, DTYPES, LAYOUTS, ROOT, A, dense, needs_data, random_csr
+from tests.support import DATA, DTYPES, LAYOUTS, ROOT, A, dense, needs_data, needs_posix, random_csr
 
 X = random_csr(0, 500)
 
@@ -129,6 +129,7 @@ def test_what_json_would_change_is_refused(items, path):
         js.save(js.SparseDataset(A, items), path)
 
 
+@needs_posix
 def test_a_full_disk_or_a_kill_leaves_the_old_file(path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -187,6 +188,19 @@ def test_convert_joins_both_10x_formats(tmp_path, monkeypatch):
     assert run(DATA / "10x_v3.h5", DATA / "10x_v3_mtx", tmp_path / "out.npz") == 0
     counts = dense(js.load(DATA / "10x_v3_mtx")[:][0])
     assert_array_equal(sp.load_npz(tmp_path / "out.npz").toarray(), np.vstack([counts, counts]))
+
+
+def test_convert_leaves_nothing_but_its_output(path):
+    sp.save_npz(source := path.with_name("scipy.npz"), X)
+    js.convert([source, source], output := path.with_name("out.npz"))
+    assert set(path.parent.iterdir()) == {path, source, output}
+
+
+@pytest.mark.skipif(os.name != "nt", reason="needs Windows")
+def test_windows_says_why_it_cannot_replace_a_mapped_file(path):
+    with pytest.raises(PermissionError, match="open or mapped"):
+        js.save(js.load(path), path)
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_convert_refuses_what_would_lose_data(path, capsys):

@@ -12,7 +12,7 @@ from jitsparse._loader.order import Order
 from jitsparse._loader.permutation import permutation
 from jitsparse._loader.progress import Progress
 from jitsparse._loader.sampler import RowSampler, Shard
-from tests.support import LAYOUTS, A, dense, random_csr
+from tests.support import LAYOUTS, A, dense, needs_posix, random_csr
 
 X = random_csr(0, 50)
 DATASET = js.SparseDataset(X, np.arange(50))
@@ -76,7 +76,9 @@ def test_permutations_are_uniform():
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
+@pytest.mark.parametrize(
+    ("start", "workers"), [pytest.param("fork", 2, marks=needs_posix), ("spawn", 1)]
+)
 @pytest.mark.slow
 def test_workers_give_the_same_epochs(start, workers, persistent):
     options = {"num_workers": workers, "persistent_workers": persistent}

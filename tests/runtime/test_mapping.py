@@ -12,7 +12,7 @@ import jitsparse as js
 from jitsparse._io import archive
 from jitsparse._loader import plan
 from jitsparse._runtime import mapping, memory, readahead
-from tests.support import A, dense, random_csr, run_code
+from tests.support import A, dense, needs_posix, random_csr, run_code
 
 X = random_csr(0, 500)
 
@@ -39,6 +39,7 @@ def test_labels_that_were_written_travel_by_value_and_leave_the_file_alone(mappe
     assert js.load(tmp_path / "data.npz").fields[1][0] == 0
 
 
+@needs_posix
 def test_mapped_files_hold_no_descriptors(tmp_path):
     js.save(js.SparseDataset(A, [1, 2, 3]), tmp_path / "a.npz")
     code = f"""
