@@ -33,6 +33,7 @@ SMALL_SET = [
     "tests/ops/test_matmul.py::test_every_path_of_the_kernels",
     "tests/ops/test_matmul.py::test_broken_tensors_raise",
     "tests/nn/test_layers.py::test_an_embeddings_repeated_rows_in_any_type_and_layout",
+    "tests/nn/test_losses.py::test_nan_comes_through_in_its_row_only",
     "tests/ops/test_unique.py::test_each_shape_on_each_back_end",
     "tests/ops/test_combinations.py::test_long_combinations_with_endings_of_any_length",
     "tests/ops/test_combinations.py::test_streaming_and_the_dataset",

@@ -42,6 +42,8 @@ struct bfloat16 {
   __device__ operator float() const { return __uint_as_float(uint32(bits) << 16); }
 };
 
+enum { WARP = 32 };
+
 // Shares range(count) among all threads of the grid.
 #define FOR_EACH(i, count)                                                  \
   for (int64 i = int64(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); \

@@ -65,17 +65,18 @@ class Kernels:
     """The kernels of one `.cu` file.
 
     A kernel takes pointers and `int64` scalars only. Its declaration drives the launch: each
-    template parameter is deduced from a tensor, and every argument is checked against it, because
-    CuPy would pass a mismatch through and corrupt memory. A last parameter of type `Alarm*` is
-    supplied here.
+    template parameter is named by a keyword or deduced from a tensor, and every argument is checked
+    against it, because CuPy would pass a mismatch through and corrupt memory. A last parameter of
+    type `Alarm*` is supplied here. `prelude` returns generated code that the file uses.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, prelude: Callable[[], str] = str) -> None:
+        self.path, self.prelude = path, prelude
 
     @functools.cached_property
     def source(self) -> str:
-        return Path(__file__).with_name("common.cuh").read_text() + self.path.read_text()
+        common = Path(__file__).with_name("common.cuh").read_text()
+        return common + self.prelude() + self.path.read_text()
 
     @functools.cached_property
     def declarations(self) -> dict[str, tuple[list[str], list[str]]]:
@@ -89,37 +90,50 @@ class Kernels:
             for template, name, parameters in re.findall(pattern, self.source)
         }
 
-    def launch(self, name: str, threads: int, *args: Tensor | int) -> None:
+    def launch(self, name: str, threads: int, *args: Tensor | int, **types: str) -> None:
         """Run a kernel on up to `threads` threads, on its tensors' device and current stream."""
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        device = tensors[0].device
-        if not all(t.device == device and t.is_contiguous() and literal(t) is t for t in tensors):
-            raise ValueError(f"{name} needs plain, contiguous tensors on one device")
-        dtypes = tuple(arg.dtype if isinstance(arg, Tensor) else None for arg in args)
-        words = [arg.data_ptr() if isinstance(arg, Tensor) else int(arg) for arg in args]
-        if threads:
-            alarm, blocks = _alarm(), min(-(-threads // BLOCK), MAX_BLOCKS)
-            words += [alarm.ctypes.data] * (self.declarations[name][1][-1] == "Alarm*")
-            run(self, instantiate(self, name, dtypes), device, blocks, words)
+        words, dtypes, device = list[int](), list[torch.dtype | None](), None
+        for arg in args:  # one loop, since the host's time is what limits most calls
+            if isinstance(arg, Tensor):
+                device = device or arg.device
+                if arg.device != device or not arg.is_contiguous() or literal(arg) is not arg:
+                    raise ValueError(f"{name} needs plain, contiguous tensors on one device")
+                words.append(arg.data_ptr())
+                dtypes.append(arg.dtype)
+            else:
+                words.append(int(arg))
+                dtypes.append(None)
+        if threads and device is not None:
+            (alarm, address), blocks = _alarm(), min(-(-threads // BLOCK), MAX_BLOCKS)
+            words += [address] * (self.declarations[name][1][-1] == "Alarm*")
+            run(self, instantiate(self, name, *dtypes, **types), device.index, blocks, words)
             if alarm[0]:
-                alarm[0] = 0
+                silence_alarm(device)
                 raise ValueError(
                     "a matrix on the GPU changed after as_csr: an index is out of range. Nothing "
                     "waits for the GPU, so the call that met it may be an earlier one"
                 )
 
 
-@functools.cache
-def _alarm() -> np.ndarray:
-    """Return a flag that kernels on any GPU can write, and the host can read without waiting."""
-    return torch.zeros(1, dtype=torch.int32, device=CPU, pin_memory=True).numpy()
+def host_flag() -> tuple[np.ndarray, int]:
+    """Return a flag that the host reads without waiting, and where any GPU can write it."""
+    flag = torch.zeros(1, dtype=torch.int32, device=CPU, pin_memory=True)
+    return flag.numpy(), flag.data_ptr()
+
+
+_alarm = functools.cache(host_flag)
+
+
+def silence_alarm(device: torch.device) -> None:
+    """Lower the alarm, once the kernels that may raise it for the same fault have run."""
+    torch.cuda.synchronize(device)
+    _alarm()[0][0] = 0
 
 
 @functools.cache
-def instantiate(kernels: Kernels, name: str, dtypes: tuple[torch.dtype | None, ...]) -> str:
+def instantiate(kernels: Kernels, name: str, *dtypes: torch.dtype | None, **bound: str) -> str:
     """Return the C++ name of the kernel that takes tensors of `dtypes`, where None is a scalar."""
     template, parameters = kernels.declarations[name]
-    bound: dict[str, str] = {}
     for parameter, dtype in zip([p for p in parameters if p != "Alarm*"], dtypes, strict=True):
         found = "int64" if dtype is None else f"{c_type(dtype)}*"
         if parameter[:-1] in template and dtype is not None:
@@ -129,11 +143,11 @@ def instantiate(kernels: Kernels, name: str, dtypes: tuple[torch.dtype | None, .
     return f"{name}<{', '.join(bound[key] for key in template)}>" if template else name
 
 
-def run(kernels: Kernels, name: str, device: torch.device, blocks: int, words: list[int]) -> None:
+def run(kernels: Kernels, name: str, device: int, blocks: int, words: list[int]) -> None:
     """Launch one instantiation. Pointers and scalars alike are passed as 64-bit words."""
     # CuPy follows torch's choice of device. Leaving its own guard would open a context on GPU 0.
     with torch.cuda.device(device), _stream(torch.cuda.current_stream(device)):
-        _compile(kernels, name, device.index)((blocks,), (BLOCK,), tuple(words))
+        _compile(kernels, name, device)((blocks,), (BLOCK,), tuple(words))
 
 
 @functools.cache

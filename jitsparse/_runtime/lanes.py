@@ -27,6 +27,14 @@ def _arithmetic(name: str, is_reflected: bool = False) -> Any:
     return method
 
 
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """The first coefficient is the constant."""
+    total = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
 class Lanes:
     """One or more float32 or float64. `exp` and `log` are good to about that precision."""
 
@@ -63,13 +71,6 @@ class Lanes:
     def where(self, condition: ir.Value, other: Any) -> "Lanes":
         return self.like(self.builder.select(condition, self.value, self.like(other).value))
 
-    def polynomial(self, coefficients: Sequence[float]) -> "Lanes":
-        """The first coefficient is the constant."""
-        total = self.like(coefficients[-1])
-        for coefficient in coefficients[-2::-1]:
-            total = total * self + coefficient
-        return total
-
     def _bits(self) -> ir.Value:
         return self.builder.bitcast(self.value, self.whole)
 
@@ -85,7 +86,7 @@ class Lanes:
         rest = self - n * 0.693145751953125 - n * 1.42860682030941723212e-6  # log(2), exactly
         terms = [2 / math.factorial(i) for i in range(14 if self.is_double else 8)]
         half = b.shl(b.add(shifted._bits(), self.whole(self.bias - 1)), self.whole(self.digits))
-        result = self.like(0).where(self < low, rest.polynomial(terms) * self._from_bits(half))
+        result = self.like(0).where(self < low, polynomial(rest, terms) * self._from_bits(half))
         return self.like(math.inf).where(self > high, result)
 
     def log(self, excess: "Lanes | None" = None) -> "Lanes":
@@ -98,18 +99,11 @@ class Lanes:
         ratio = rest / (rest + 2)
         terms = [2 / (2 * i + 1) for i in range(11 if self.is_double else 5)]
         twos = self.like(b.sitofp(b.trunc(n, vector(I32, self.count)), self.value.type))
-        result = twos * math.log(2) + (ratio * ratio).polynomial(terms) * ratio
+        result = twos * math.log(2) + polynomial(ratio * ratio, terms) * ratio
         return result.where(self < math.inf, self)
 
     def log1p(self) -> "Lanes":
         return (self + 1).log(self)
-
-    def relu(self) -> "Lanes":
-        return self.like(0).where(self < 0, self)
-
-    def sigmoid(self) -> "Lanes":
-        small = (-abs(self)).exp()  # as in `softplus`, so that a formula with both shares it
-        return small.where(self < 0, 1) * (1 / (1 + small))
 
 
 @intrinsic(prefer_literal=True)

@@ -5,6 +5,7 @@ both sides, and NumPy cannot read the marked ones.
 """
 
 import contextlib
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -56,6 +57,9 @@ class Stream:
     def wait_stream(self, other):
         log.append(Event("join", "", self))
 
+    def record_event(self):
+        return SimpleNamespace(synchronize=lambda: log.note("wait", "an event"))
+
     @contextlib.contextmanager
     def use(self):
         before, Stream.current = Stream.current, self
@@ -71,7 +75,7 @@ Stream.current = MAIN = Stream()
 def install(patches, memory):
     @contextlib.contextmanager
     def select(device):
-        assert device == GPU
+        assert device in (GPU, GPU.index)
         yield
 
     def refuse_to_export(tensor, export=interop.to_dlpack):
@@ -91,6 +95,7 @@ def install(patches, memory):
     for name, stand_in in (stand_ins | {"current_stream": lambda _=None: Stream.current}).items():
         patches.setattr(torch.cuda, name, stand_in)
     patches.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    patches.setattr(torch.cuda, "synchronize", lambda _=None: log.note("wait", "the device"))
     patches.setattr(torch.cuda, "is_bf16_supported", lambda: True)
     patches.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     patches.setattr(Tensor, "record_stream", record_stream)

@@ -7,6 +7,7 @@
 
 #define __global__
 #define __device__
+#define __shared__ static
 
 constexpr int THREADS = 32;
 static struct { unsigned x; } blockIdx, threadIdx, blockDim{THREADS}, gridDim;
@@ -14,13 +15,16 @@ static struct { unsigned x; } blockIdx, threadIdx, blockDim{THREADS}, gridDim;
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
-inline float sqrt(float x) { return __builtin_sqrtf(x); }
-inline double sqrt(double x) { return __builtin_sqrt(x); }
+#define MATH(name)                                             \
+  inline float name(float x) { return __builtin_##name##f(x); } \
+  inline double name(double x) { return __builtin_##name(x); }
+MATH(sqrt) MATH(exp) MATH(log) MATH(log1p) MATH(fabs)
 inline float half_to_float(unsigned short x) { return __builtin_bit_cast(_Float16, x); }
 inline unsigned short float_to_half(float x) {
   return __builtin_bit_cast(unsigned short, _Float16(x));
 }
 template <class T> T atomicAdd(T* at, T x) { T old = *at; *at += x; return old; }
+template <class T> void atomicMax(T* at, T x) { if (x > *at) *at = x; }
 template <class T> T atomicCAS(T* at, T a, T b) { T old = *at; if (old == a) *at = b; return old; }
 
 static struct Fiber {

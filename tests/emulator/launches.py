@@ -46,12 +46,12 @@ def install(patches):
     patches.setitem(sys.modules, "cupy", cupy)
     launch = cuda.Kernels.launch
 
-    def checked(kernels, name, threads, *args):
+    def checked(kernels, name, threads, *args, **types):
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         assert all(tensor.is_cuda for tensor in tensors), f"{name} was given host memory"
         _sizes.clear()
         _sizes.update({i: arg.nbytes for i, arg in enumerate(args) if isinstance(arg, Tensor)})
-        launch(kernels, name, threads, *args)
+        launch(kernels, name, threads, *args, **types)
 
     patches.setattr(cuda.Kernels, "launch", checked)
 

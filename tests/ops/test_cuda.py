@@ -167,9 +167,8 @@ def test_unique_sorts_no_indices_and_samples_on_the_gpu(log, monkeypatch):
     keys = torch.tensor(np.random.default_rng(0).integers(0, 2**62, 5000)).cuda()
     log.clear()
     js.unique(keys)
-    assert log.names("launch", "upload") == ["pick", "count_repeats"]
-    assert log.names("op").count("sort") == 1  # the sample's
-    assert "aminmax" not in log.names("op")
+    assert log.names("launch", "upload") == ["survey"]
+    assert not {"sort", "aminmax"} & set(log.names("op"))
 
 
 def test_few_keys_are_counted_in_many_places(log):
@@ -194,7 +193,7 @@ def test_a_launch_selects_its_device_through_torch(log, monkeypatch):
     selected, select = [], torch.cuda.device
     monkeypatch.setattr(torch.cuda, "device", lambda d: selected.append(d) or select(d))
     js.unique(torch.ones(3, device="cuda"))
-    assert selected == [torch.device("cuda:0")] * len(log.names("launch")) != []
+    assert selected == [0] * len(log.names("launch")) != []
 
 
 # What goes stale
@@ -275,6 +274,7 @@ USES = {
     "dense": lambda M: js.select_rows(M, [0, 2], layout="dense"),
     "to_dense": lambda M: M.to_dense(),
     "matmul": lambda M: M @ M.values,
+    "loss": lambda M: js.losses.mse_loss(M.values.expand(3, 3), M),
     "sampled": lambda M: js.sampled_matmul(M, M.values[:, None], M.values[:, None]),
 }
 TORCH_USES = {"sum": lambda M: M.sum(0), "columns": lambda M: M[:, [1]], "T": lambda M: M.T}

@@ -15,6 +15,7 @@ import torch
 import jitsparse._ops
 from benchmarks.gpu_check import SMALL_SET
 from jitsparse._ops.adam import moment_dtype
+from jitsparse._ops.losses.formulas import LOSSES
 from jitsparse._runtime import cuda
 from tests import emulator
 from tests.emulator.launches import sanitizing_environment
@@ -24,6 +25,7 @@ OPERATIONS = sorted(p.parent.name for p in Path(jitsparse._ops.__path__[0]).glob
 #: The types that each name of a template parameter stands for.
 TYPES = {"Value": DTYPES, "OutValue": DTYPES, "Key": SIGNED, "Real": FLOATS}
 TYPES["Total"] = [torch.int64, torch.float64]
+LOSS_TYPES = [name + suffix for name in LOSSES for suffix in ("", "_slopes")]
 INDICES = ["Offset", "Index", "OutIndex"]
 
 
@@ -36,11 +38,13 @@ def instantiations(name, template):
     indices, others = ([p for p in template if p in names] for names in (INDICES, TYPES))
     values = list(itertools.product(*(TYPES[p] for p in others)))
     turns = list(itertools.product([torch.int32, torch.int64], repeat=len(indices)))
-    for i in range(max(len(values), len(turns))):
+    for i in range(max(len(values), len(turns), len(LOSS_TYPES) * ("Loss" in template))):
         chosen = values[i % len(values)] + turns[i % len(turns)]
         bound = dict(zip(others + indices, chosen, strict=True))
         bound["Sum"] = torch.promote_types(bound.get("Real", torch.float32), torch.float32)
         bound["Moment"] = moment_dtype(bound.get("Real", torch.float32))
+        bound |= {"Loss": LOSS_TYPES[i % len(LOSS_TYPES)]}
+        bound |= {own: FLOATS[(i + k) % len(FLOATS)] for k, own in enumerate("XAB")}
         yield f"{name}<{', '.join(cuda.c_type(bound[p]) for p in template)}>" if template else name
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops import rearranging
-from jitsparse._ops.losses import cpu, portable
+from jitsparse._ops.losses import cpu, cuda, portable
 from jitsparse._ops.losses.formulas import OF_COUNTS
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.backends import choose
@@ -58,7 +58,7 @@ def row_losses(
     target, operands = _unpacked(indptr, indices, values, x, a, b)
     if name in OF_COUNTS and len(values) and not values.min() >= 0 and (values < 0).any():
         raise ValueError(f"target must hold counts, but has {values[values < 0][0]:g}")
-    return choose(x.device, cpu, portable).row_losses(name, target, operands)
+    return choose(x.device, cpu, portable, cuda).row_losses(name, target, operands)
 
 
 def _fake_gradients(call: Call) -> list[Tensor]:
@@ -74,7 +74,7 @@ def loss_gradients(
     target, operands = _unpacked(indptr, indices, values, x, a, b)
     if grad.shape != x.shape[:1]:
         raise ValueError("the shapes of a loss and its gradient do not fit each other")
-    return choose(x.device, cpu, portable).gradients(name, target, operands, grad, wanted)
+    return choose(x.device, cpu, portable, cuda).gradients(name, target, operands, grad, wanted)
 
 
 def _unpacked(

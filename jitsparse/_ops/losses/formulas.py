@@ -1,11 +1,18 @@
 """The losses: for each, its value where the target is zero, at an entry `y`, and their slopes.
 
-Both back ends run these same functions. A slope is a tuple, with a derivative for each operand.
+All back ends run these same functions. A slope is a tuple, with a derivative for each operand.
 """
 
 from typing import Any
 
-from jitsparse._ops.losses.functions import Real, digamma_rise, log_rising, softplus, softplus_fall
+from jitsparse._ops.losses.functions import (
+    Real,
+    digamma_rise,
+    log_rising,
+    sigmoid,
+    softplus,
+    softplus_fall,
+)
 
 
 class SquaredError:
@@ -17,9 +24,9 @@ class SquaredError:
 
 class Bernoulli:
     zero = staticmethod(lambda x, _, __: softplus(x))
-    zero_slopes = staticmethod(lambda x, _, __: (x.sigmoid(),))
+    zero_slopes = staticmethod(lambda x, _, __: (sigmoid(x),))
     entry = staticmethod(lambda y, x, _, __: y * softplus(-x) + (1 - y) * softplus(x))
-    entry_slopes = staticmethod(lambda y, x, _, __: ((1 - y) * x.sigmoid() - y * (-x).sigmoid(),))
+    entry_slopes = staticmethod(lambda y, x, _, __: ((1 - y) * sigmoid(x) - y * sigmoid(-x),))
 
 
 class Poisson:
@@ -43,7 +50,7 @@ def _nb_zero(log_mean: Real, log_theta: Real, _: Real) -> Real:
 
 
 def _nb_zero_slopes(log_mean: Real, log_theta: Real, _: Real) -> tuple:
-    for_mean = log_theta.exp() * (log_mean - log_theta).sigmoid()
+    for_mean = log_theta.exp() * sigmoid(log_mean - log_theta)
     return for_mean, _nb_zero(log_mean, log_theta, _) - for_mean
 
 
@@ -54,7 +61,7 @@ def _nb_entry(y: Real, log_mean: Real, log_theta: Real, _: Real) -> Real:
 
 def _nb_entry_slopes(y: Real, log_mean: Real, log_theta: Real, _: Real) -> tuple:
     for_mean, for_theta = _nb_zero_slopes(log_mean, log_theta, _)
-    pull, theta = y * (log_theta - log_mean).sigmoid(), log_theta.exp()
+    pull, theta = y * sigmoid(log_theta - log_mean), log_theta.exp()
     return for_mean - pull, for_theta + pull - theta * digamma_rise(theta, y)
 
 
@@ -71,8 +78,8 @@ class ZeroInflated:
     @staticmethod
     def zero_slopes(log_mean: Real, log_theta: Real, logit: Real) -> tuple:
         for_mean, for_theta = _nb_zero_slopes(log_mean, log_theta, logit)
-        sampled = (-logit - _nb_zero(log_mean, log_theta, logit)).sigmoid()  # not from inflation
-        return sampled * for_mean, sampled * for_theta, sampled - (-logit).sigmoid()
+        sampled = sigmoid(-logit - _nb_zero(log_mean, log_theta, logit))  # not from inflation
+        return sampled * for_mean, sampled * for_theta, sampled - sigmoid(-logit)
 
     @staticmethod
     def entry(y: Real, log_mean: Real, log_theta: Real, logit: Real) -> Real:
@@ -81,7 +88,7 @@ class ZeroInflated:
     @staticmethod
     def entry_slopes(y: Real, log_mean: Real, log_theta: Real, logit: Real) -> tuple:
         for_mean, for_theta = _nb_entry_slopes(y, log_mean, log_theta, logit)
-        return for_mean, for_theta, logit.sigmoid()
+        return for_mean, for_theta, sigmoid(logit)
 
 
 LOSSES: dict[str, Any] = {

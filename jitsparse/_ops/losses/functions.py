@@ -1,4 +1,4 @@
-"""Special functions of tensors, or within a kernel of `Lanes`."""
+"""Special functions of tensors, or within a kernel of `Lanes` or an `Expression`."""
 
 import math
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitsparse._runtime.lanes import Lanes
+from jitsparse._runtime.lanes import polynomial
 
-#: A tensor, or `Lanes`.
+#: A tensor, `Lanes` or an `Expression`.
 Real = Any
 
 _SHIFT = 8  # from here on, the series below are exact in float64
@@ -20,15 +20,26 @@ _DIGAMMA_SERIES = [b / (2 * n) for n, b in enumerate(_BERNOULLI, 1)]
 def softplus(x: Real) -> Real:
     if isinstance(x, Tensor):
         return torch.nn.functional.softplus(x, threshold=40)
-    return x.relu() + _bend(x)
+    return _relu(x) + _bend(x)
 
 
-def _bend(x: Lanes) -> Lanes:
+def sigmoid(x: Real) -> Real:
+    if isinstance(x, Tensor):
+        return x.sigmoid()
+    small = (-abs(x)).exp()  # as in `softplus`, so that a formula with both shares it
+    return small.where(x < 0, 1) * (1 / (1 + small))
+
+
+def _relu(x: Real) -> Real:
+    return x.like(0).where(x < 0, x)
+
+
+def _bend(x: Real) -> Real:
     """Return `softplus(x) - relu(x)`."""
     small = (-abs(x)).exp()
     ratio = small / (small + 2)  # at most a third, so the series of the log needs no reduction
-    return ratio * (ratio * ratio).polynomial(
-        [2 / n for n in range(1, 35 if x.is_double else 15, 2)]
+    return ratio * polynomial(
+        ratio * ratio, [2 / n for n in range(1, 35 if x.is_double else 15, 2)]
     )
 
 
@@ -36,13 +47,13 @@ def softplus_fall(x: Real, step: Real) -> Real:
     """Return `softplus(x) - softplus(x - step)` for a step that is not negative."""
     if isinstance(x, Tensor):
         return softplus(x) - softplus(x - step)
-    return _bend(x) - _bend(x - step) + step.where(step < x, x.relu())
+    return _bend(x) - _bend(x - step) + step.where(step < x, _relu(x))
 
 
 def log_rising(start: Real, count: Real) -> Real:
-    """Return `lgamma(start + count) - lgamma(start)`. Lanes must be float64.
+    """Return `lgamma(start + count) - lgamma(start)`. A kernel must use float64.
 
-    They take Stirling's series, in a form that cancels nothing, after raising a small start.
+    It takes Stirling's series, in a form that cancels nothing, after raising a small start.
     """
     if isinstance(count, Tensor):
         return (start + count).lgamma() - torch.as_tensor(start, dtype=count.dtype).lgamma()
@@ -57,7 +68,7 @@ def log_rising(start: Real, count: Real) -> Real:
 
 
 def digamma_rise(start: Real, count: Real) -> Real:
-    """Return `digamma(start + count) - digamma(start)`. Lanes must be float64."""
+    """Return `digamma(start + count) - digamma(start)`. A kernel must use float64."""
     if isinstance(count, Tensor):
         return (start + count).digamma() - start.digamma()
     low = (start + _SHIFT).where(start < _SHIFT, start)
@@ -68,5 +79,5 @@ def digamma_rise(start: Real, count: Real) -> Real:
     return main + low_end - high_end + raised.where(start < _SHIFT, 0)
 
 
-def _series(coefficients: list[float], z: Lanes) -> Lanes:
-    return ((1 / z) * (1 / z)).polynomial(coefficients) * (1 / z)
+def _series(coefficients: list[float], z: Real) -> Real:
+    return polynomial((1 / z) * (1 / z), coefficients) * (1 / z)

@@ -1,5 +1,7 @@
 """Launches of the product's kernels. None uses atomics, so results repeat bit for bit."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -18,22 +20,23 @@ TEAM = 8  # threads that share one sum, as in kernels.cu
 
 
 def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
-    _check(pattern)
-    return _product(pattern, values, dense)
+    with _checking(pattern):
+        return _product(pattern, values, dense)
 
 
 def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor, by_column: bool) -> Tensor:
-    _check(pattern)
+    with _checking(pattern):  # before torch's operations index with it
+        pass
     transposed, order = pattern.transposed()
     return _product(transposed, values.index_select(0, order), dense)
 
 
 def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
-    _check(pattern)
     out = left.new_empty(len(pattern.indices))
     left, right = _plain(left), _plain(right)
     operands = left, right, left.shape[1], _is_packed(left) and _is_packed(right)
-    kernels.launch("sample", len(out) * TEAM, *_describe(pattern), *operands, out)
+    with _checking(pattern):
+        kernels.launch("sample", len(out) * TEAM, *_describe(pattern), *operands, out)
     return out
 
 
@@ -50,15 +53,27 @@ def _is_packed(matrix: Tensor) -> bool:
     return not (matrix.shape[1] % PACK or matrix.data_ptr() % (PACK * matrix.itemsize))
 
 
-def _check(pattern: Pattern) -> None:
-    """Raise if the structure is broken. A `CSRMatrix` is known to be sound, and costs no wait."""
+@contextlib.contextmanager
+def _checking(pattern: Pattern) -> Iterator[None]:
+    """Raise if the structure is broken. A `CSRMatrix` is known to be sound, and costs no wait.
+
+    The block's kernels stay in bounds anyway, so they are queued before the verdict is awaited, and
+    the GPU has work while the host goes on.
+    """
     if pattern.trusted:
         recheck(pattern.indptr, pattern.indices, pattern.shape[1])
-    else:
-        fault = pattern.indptr.new_zeros(1, dtype=torch.int64)
-        threads = max(len(pattern.indptr), len(pattern.indices))
-        kernels.launch("find_fault", threads, *_describe(pattern), fault)
-        if fault.item():
+        yield
+        return
+    device, (fault, address) = pattern.indices.device, cuda.host_flag()
+    threads = max(len(pattern.indptr), len(pattern.indices) // 8)
+    kernels.launch("find_fault", threads, *_describe(pattern), address)
+    checked = torch.cuda.current_stream(device).record_event()
+    try:
+        yield
+    finally:
+        checked.synchronize()
+        if fault[0]:
+            cuda.silence_alarm(device)
             pattern.raise_invalid()
 
 

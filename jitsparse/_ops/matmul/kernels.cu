@@ -7,15 +7,17 @@ enum { CHUNK = 128, PACK = 4, TEAM = 8 };
 
 template <typename Offset, typename Index>
 __global__ void find_fault(const Offset* indptr, const Index* indices, int64 n_rows,
-                           int64 n_columns, int64 nnz, int64* fault) {
+                           int64 n_columns, int64 nnz, int64 address) {
+  Alarm* fault = (Alarm*)address;
   FOR_EACH(row, n_rows + 1) {
     const int64 start = indptr[row];
     const bool good = row == n_rows ? start == nnz : start <= indptr[row + 1];
     if (!good || (row == 0 && start != 0)) *fault = 1;
   }
-  FOR_EACH(entry, nnz) {
-    if (!in_range(indices[entry], n_columns)) *fault = 1;
-  }
+  bool strayed = false;
+#pragma unroll 8
+  FOR_EACH(entry, nnz) strayed |= !in_range(indices[entry], n_columns);
+  if (strayed) *fault = 1;
 }
 
 template <typename Real, int LANES>

@@ -1,7 +1,5 @@
 // A warp for each row, and no atomics, so the sums repeat bit for bit.
 
-constexpr int WARP = 32;
-
 template <typename Offset, typename Value, typename Total>
 __global__ void add_up_rows(const Offset* indptr, const Value* values, int64 n_rows, int64 nnz,
                             Total* out, Alarm* alarm) {

@@ -14,6 +14,8 @@ from jitsparse._runtime.interop import SIGNED, index_dtype, literal
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
 SMALL = 1 << 15  # elements; below this, a look at the data costs more than it saves
+KEYS_A_THREAD = 4
+MARGIN = 16  # a table reaches past the range of the sample by this fraction of it
 REPEATS = 8  # of the average key, for hashing to pay
 MOST_HASHED = 1 << 21  # keys; a larger table misses the cache more than a sort does
 #: Threads that count one key take turns, so few slots are counted in many copies of their table.
@@ -26,16 +28,20 @@ def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
     keys = bits = literal(flat).view(SIGNED[flat.itemsize])
     if any(code):
         keys = torch.empty_like(bits)
-        kernels.launch("encode", n, bits, n, *code, keys)
+        _each_key("encode", bits, *code, keys)
     found = None if n < SMALL else _by_table(keys, wanted)
     values, inverse, counts = found or _by_sorting(keys, wanted)
     if any(code):
-        kernels.launch("decode", len(values), values, len(values), *code)
+        _each_key("decode", values, *code)
     return (
         values.view(flat.dtype),
         inverse if wanted.inverse else None,
         counts if wanted.counts else None,
     )
+
+
+def _each_key(name: str, keys: Tensor, *rest: Tensor | int) -> None:
+    kernels.launch(name, -(-len(keys) // KEYS_A_THREAD), keys, len(keys), *rest)
 
 
 def _longs(like: Tensor, size: int) -> Tensor:
@@ -49,31 +55,45 @@ def _counters(keys: Tensor, slots: int, wanted: Wanted) -> Tensor:
 
 def _by_table(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...] | None:
     """Count or hash, unless a sample shows that neither pays. That costs no pass over the keys."""
-    n, count = len(keys), sample_size(len(keys))
-    sample, facts = keys.new_empty(count), _longs(keys, 4).zero_()
-    kernels.launch("pick", count, keys, n, count, sample)
-    sample = sample.sort().values
-    kernels.launch("count_repeats", count, sample, count, facts)
-    lowest, highest, free, *repeats = torch.cat([sample[:1], sample[-1:], facts]).tolist()
-    found = _by_counting(keys, wanted) if highest - lowest < n else None
-    return found or _by_hashing(keys, wanted, free, Repeats(*repeats))
+    lowest, highest, repeats = _survey(keys)
+    if highest - lowest < len(keys):
+        margin, limits = (highest - lowest) // MARGIN, torch.iinfo(keys.dtype)
+        guess = max(lowest - margin, limits.min), min(highest + margin, limits.max)
+        found = _by_counting(keys, wanted, *guess)
+        if found := found or _by_counting(keys, wanted, *torch.stack(keys.aminmax()).tolist()):
+            return found
+    return _by_hashing(keys, wanted, repeats)
 
 
-def _by_counting(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...] | None:
-    n = len(keys)
-    lowest, highest = torch.stack(torch.aminmax(keys)).tolist()
-    if (slots := highest - lowest + 1) > n:
+def _survey(keys: Tensor) -> tuple[int, int, Repeats]:
+    """Return the lowest and highest key of a sample, and how its keys repeat."""
+    count = sample_size(len(keys))
+    table_bits = (2 * count).bit_length()
+    facts = keys.new_zeros(5 + (2 << table_bits) + 1, dtype=torch.int64)
+    kernels.launch("survey", count, keys, len(keys), count, table_bits, facts)
+    low, high, once, twice, thrice = facts[:5].tolist()
+    return ~low % 2**64 - 2**63, high % 2**64 - 2**63, Repeats(once, once - twice, twice - thrice)
+
+
+def _by_counting(
+    keys: Tensor, wanted: Wanted, lowest: int, highest: int
+) -> tuple[Tensor, ...] | None:
+    """Return None if the range is too wide, or a key lies outside it."""
+    n, slots = len(keys), highest - lowest + 1
+    if slots > n + 2 * n // MARGIN:
         return None
-    tables = _counters(keys, slots, wanted)
-    kernels.launch("mark", n, keys, n, lowest, wanted.counts, *tables.shape, tables)
+    tables = _counters(keys, slots + 1, wanted)
+    _each_key("mark", keys, lowest, wanted.counts, len(tables), slots, tables)
     table = tables.sum(0, dtype=tables.dtype) if len(tables) > 1 else tables[0]
     through = (table.sign() if wanted.counts else table).cumsum(0, dtype=table.dtype)
-    size = int(through[-1])
+    inverse = _longs(keys, n * wanted.inverse)
+    size, with_strays = through[-2:].tolist()
+    if with_strays > size:
+        return None
+    if wanted.inverse:
+        _each_key("look_up", keys, lowest, slots, through, inverse)
     values, counts = keys.new_empty(size), _longs(keys, size * wanted.counts)
     kernels.launch("list_used", slots, table, through, slots, lowest, wanted.counts, values, counts)
-    inverse = _longs(keys, n * wanted.inverse)
-    if wanted.inverse:
-        kernels.launch("look_up", n, keys, n, lowest, through, inverse)
     return values, inverse, counts
 
 
@@ -84,31 +104,26 @@ def _table_bits(repeats: Repeats, n: int) -> int | None:
     return max((4 * repeats.keys).bit_length(), 12)
 
 
-def _by_hashing(
-    keys: Tensor, wanted: Wanted, free: int, repeats: Repeats
-) -> tuple[Tensor, ...] | None:
-    """`free` is one of the keys. It marks free slots, and has an extra slot at the end."""
-    n = len(keys)
-    if (table_bits := _table_bits(repeats, n)) is None:
+def _by_hashing(keys: Tensor, wanted: Wanted, repeats: Repeats) -> tuple[Tensor, ...] | None:
+    if (table_bits := _table_bits(repeats, len(keys))) is None:
         return None
     size = 1 << table_bits
-    table, failed = _longs(keys, size + 1).fill_(free), _longs(keys, 1).zero_()
-    tallies, inverse = _counters(keys, size + 1, wanted), _longs(keys, n * wanted.inverse)
-    outputs = table, inverse, len(tallies), tallies, failed
-    kernels.launch("insert", n, keys, n, free, table_bits, *wanted, *outputs)
-    if failed.item():
-        return None
-    used = table != free
-    used[size:].fill_(True)
+    table, inverse = _longs(keys, size + 1).zero_(), _longs(keys, len(keys) * wanted.inverse)
+    tallies = _counters(keys, size + 1, wanted)
+    _each_key("insert", keys, table_bits, *wanted, table, inverse, len(tallies), tallies)
+    used = table.bool()
+    used[size:].fill_(True)  # the first key's slot
     slots = used.nonzero()[:, 0]
-    values, order = table[slots].sort()
+    if table[size]:
+        return None
+    values, order = (table[slots] ^ keys[:1]).to(keys.dtype).sort()
     slots = slots[order]
     counts = tallies[:, slots].sum(0) if wanted.counts else tallies
     if wanted.inverse:
         through = tallies[0]
         through[slots] = torch.arange(1, len(slots) + 1, dtype=through.dtype, device=keys.device)
-        kernels.launch("look_up", n, inverse, n, 0, through, inverse)
-    return values.to(keys.dtype), inverse, counts
+        _each_key("look_up", inverse, 0, size, through, inverse)
+    return values, inverse, counts
 
 
 def _by_sorting(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...]:
@@ -119,7 +134,7 @@ def _by_sorting(keys: Tensor, wanted: Wanted) -> tuple[Tensor, ...]:
         return (found[0], keys, found[1]) if wanted.counts else (found, keys, keys)
     keys, order = keys.sort()
     ranks = keys.new_empty(n, dtype=torch.int32)
-    kernels.launch("flag_runs", n, keys, n, ranks)
+    _each_key("flag_runs", keys, ranks)
     size = int(ranks.cumsum_(0)[-1]) + 1 if n else 0
     values, inverse = keys.new_empty(size), _longs(keys, n)
     starts = order.new_full((size * wanted.counts + 1,), n)
