@@ -20,7 +20,8 @@ def run(options):
     X = workloads.counts(4 * BATCH, genes)
     yield from likelihoods(options, js.as_csr(X[:BATCH]))
     yield vae(options, X, 3.5)
-    yield vae(options, X[:, np.sort(np.argsort(-X.sum(0))[: genes * 2 // 25])], 2)
+    for some, order in ("random", np.arange(genes)), ("most frequent", np.argsort(-X.sum(0))):
+        yield vae(options, X[:, np.sort(order[: genes * 2 // 25])], 2, which=f"{some} ")
     yield ranking(options)
     yield from sampled_steps(options, int(300_000 * options.scale))
 
@@ -99,7 +100,7 @@ class VAE(nn.Module):
         return self.loss(log_mean, x, self.log_theta) * x.shape[1] + divergence
 
 
-def vae(options, X, speedup, device="cpu"):
+def vae(options, X, speedup, device="cpu", which=""):
     """Time whole steps. The peers get their dense batches from our loader, which is the fastest."""
     dataset, noise = js.SparseDataset(X), torch.randn(BATCH, 10, device=device)
 
@@ -120,7 +121,7 @@ def vae(options, X, speedup, device="cpu"):
     for name in _dense_ways(options, negative_binomial):
         model = VAE(X.shape[1], negative_binomial)
         calls[name] = training(_dense_ways(options, model)[name], "dense")
-    case, steps = f"VAE on {X.shape[1]:,} genes", dict.fromkeys(calls, X.shape[0] // BATCH)
+    case, steps = f"VAE on {X.shape[1]:,} {which}genes", dict.fromkeys(calls, X.shape[0] // BATCH)
     targets, losses = {EAGER: speedup, COMPILED: speedup}, {}
 
     def check(name, loss):

@@ -6,14 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from jitsparse import _legacy
-from jitsparse._csr import is_sparse, matmul
+from jitsparse._csr import CSRMatrix, arrays_of, is_sparse, matmul
 from jitsparse._nn.inputs import as_batch
+from jitsparse._ops.matmul import alike
+from jitsparse._ops.rows.operators import to_dense
+
+#: By device and bytes of an element, the elements for each entry up to which dense products win.
+DENSE_UP_TO = {("cpu", 4): 4, ("cpu", 8): 4, ("cuda", 2): 64, ("cuda", 4): 16}
+LEAST_DENSE_WIDTH = 32  # outputs, to pay for spreading the entries
 
 
 class SparseLinear(nn.Linear):
     """A `torch.nn.Linear` that also takes sparse input, with the same parameters and results.
 
     Its gradient is dense. Where a batch touches few of the columns, use `SparseEmbeddingBag`.
+    A `CSRMatrix` with so many entries that a dense product is faster is multiplied that way.
 
     Parameters
     ----------
@@ -30,8 +37,7 @@ class SparseLinear(nn.Linear):
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
             if is_sparse(input):
                 weight = self.weight
-                out = matmul(as_batch(input, self, weight.shape[1]), weight.t())
-                out = out if self.bias is None else out + self.bias.to(out.dtype)
+                out = _linear(as_batch(input, self, weight.shape[1]), weight, self.bias)
                 return out if len(input.shape) == 2 else out[0]
         return nn.functional.linear(input, self.weight, self.bias)
 
@@ -42,3 +48,17 @@ class SparseLinear(nn.Linear):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         _legacy.adopt_checkpoint(self)  # with `assign=True`, the loaded tensor becomes the weight
+
+
+def _linear(batch: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
+    is_wide = not torch.compiler.is_compiling() and weight.shape[0] >= LEAST_DENSE_WIDTH
+    if is_wide and isinstance(batch, CSRMatrix):
+        indptr, indices, values, n_columns = arrays_of(batch)
+        values, weight = alike(values, weight, ("sparse", "dense"))
+        most = len(values) * DENSE_UP_TO.get((values.device.type, values.itemsize), 0)
+        if (len(indptr) - 1) * n_columns < most:
+            dense = to_dense(indptr, indices, values, n_columns)
+            bias = bias if bias is None else bias.to(weight.dtype)
+            return nn.functional.linear(dense, weight, bias)
+    out = matmul(batch, weight.t())
+    return out if bias is None else out + bias.to(out.dtype)

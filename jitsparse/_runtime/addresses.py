@@ -1,11 +1,15 @@
 """Where tensors lie, for kernels that read more of them than a signature can hold."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numba import int64
 from torch import Tensor
 
+from jitsparse._runtime.cpu import helper
 from jitsparse._runtime.interop import lender_of
+from jitsparse._runtime.simd import pointer
 
 
 class Addresses:
@@ -47,3 +51,9 @@ class Addresses:
 
 def _layout(tensor: Tensor) -> tuple:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+
+
+@helper
+def pointer_into(array: np.ndarray, index: int) -> Any:
+    """Return, within a kernel, a pointer to an element of an array that is indexed as if flat."""
+    return pointer(int64(array.ctypes.data) + index * array.itemsize, array)

@@ -319,3 +319,17 @@ def test_the_linear_gradient_has_the_weights_layout_at_any_density(density, devi
     grads = [torch.autograd.grad(y.square().sum(), layer.weight)[0] for y in results]
     assert_close(*results)
     assert_close(*grads, check_stride=True)
+
+
+@pytest.mark.parametrize("density", [0.005, 0.9])
+def test_a_linear_layer_gives_the_same_by_the_dense_way(density, device):
+    torch.manual_seed(0)
+    layer = js.SparseLinear(300, 40, device=device)
+    x = js.as_csr(sp.random_array((6, 300), density=density, rng=0, dtype="f"), device=device)
+    x = x.with_values(x.values.clone().requires_grad_())
+    given, results = [x.values, *layer.parameters()], (layer(x), layer(x.to_dense()))
+    assert results[0].grad_fn.name().startswith("Addmm") == (density > 0.5)
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(own.square().sum(), given) for own in results))
+    with pytest.raises(TypeError, match="one floating type"):
+        layer(x.double())

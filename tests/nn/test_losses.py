@@ -88,6 +88,20 @@ def test_values_and_gradients_match_dense(name, dtype, device, set_threads, monk
             assert_close(ours.cpu() / scale, theirs / scale, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("log_theta", [-95, -9, -0.1, 0, 0.1, 14, 60])
+def test_each_small_count_at_any_dispersion(log_theta):
+    counts = torch.arange(12.0)[:, None]
+    x, t = (torch.full((12, 1), own, requires_grad=True) for own in (1.0, float(log_theta)))
+    found = js.losses.negative_binomial_nll_loss(x, js.as_csr(counts), t, reduction="rows")
+    theta, steps = t.double().exp(), torch.arange(12)
+    ways = ((theta + steps) / (steps + 1)).log().where(steps < counts, 0).sum(1, True)
+    odds, softplus = (x - t.double()), lambda z: -functional.logsigmoid(-z)
+    expected = (theta * softplus(odds) + counts * softplus(-odds) - ways)[:, 0]
+    assert_close(found, expected.float(), rtol=1e-5, atol=1e-4)
+    grads = (torch.autograd.grad(own.sum(), [x, t]) for own in (found, expected))
+    assert_close(*grads, rtol=1e-5, atol=1e-5)
+
+
 @each_loss
 def test_reductions_other_targets_and_autocast(name):
     target, operands = inputs(name, spread=2)

@@ -14,8 +14,8 @@ from jitsparse._ops.columns.transposing import group_entries, transpose
 from jitsparse._ops.rearranging import result_index
 from jitsparse._ops.rows import Request
 from jitsparse._ops.rows.cpu import stream_run
-from jitsparse._ops.rows.reading import launch, peek, read, reader_for
-from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, WIDTH, Stack
+from jitsparse._ops.rows.reading import is_sound, launch, peek, read, reader_for
+from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, Stack
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share, share_rows
@@ -194,7 +194,7 @@ def _filter_spans(
         if members[member, KIND] != kind:
             continue
         indices, values = read(members, spans, i, reader)
-        if is_canonical_row(indices, 0, length, members[member, WIDTH]):
+        if is_sound(members, spans, i, reader, indices):
             own, own_first = is_chosen[shifts[member] :], first[shifts[member] :]
             later = peek(members, spans, min(i + 1, last_row - 1), reader)
             stops[i] = _filter_row(
@@ -224,7 +224,7 @@ def _densify_spans(
         target, own = row if streams else out[i], first[shifts[member] :]
         for column in range(width):
             store(target, column, 0)
-        if not is_canonical_row(indices, 0, length, members[member, WIDTH]):
+        if not is_sound(members, spans, i, reader, indices):
             fault[0] = member
         elif keeps_most:
             for entry in range(length):

@@ -11,6 +11,7 @@ from jitsparse._runtime.lanes import polynomial
 #: A tensor, `Lanes` or an `Expression`.
 Real = Any
 
+FEW = 8  # the largest count that `log_ways` and its slope take
 _SHIFT = 8  # from here on, the series below are exact in float64
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6
 _LGAMMA_SERIES = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]
@@ -38,9 +39,8 @@ def _bend(x: Real) -> Real:
     """Return `softplus(x) - relu(x)`."""
     small = (-abs(x)).exp()
     ratio = small / (small + 2)  # at most a third, so the series of the log needs no reduction
-    return ratio * polynomial(
-        ratio * ratio, [2 / n for n in range(1, 35 if x.is_double else 15, 2)]
-    )
+    terms = [2 / n for n in range(1, 35 if x.is_double else 15, 2)]
+    return ratio * polynomial(ratio * ratio, terms)
 
 
 def softplus_fall(x: Real, step: Real) -> Real:
@@ -48,6 +48,33 @@ def softplus_fall(x: Real, step: Real) -> Real:
     if isinstance(x, Tensor):
         return softplus(x) - softplus(x - step)
     return _bend(x) - _bend(x - step) + step.where(step < x, _relu(x))
+
+
+def log_ways(log_start: Real, count: Real) -> Real:
+    """Return `log_rising(start, count) - log_rising(1, count)` for a whole count from 1 to `FEW`.
+
+    It is the log of a short product, so float32 is precise enough.
+    """
+    product: Real = math.prod(
+        (factor * (1 / (i + 1))).where(count.like(i) < count, 1)
+        for i, factor in _factors(log_start)
+    )
+    return product.log() + log_start + (count - 1) * _relu(log_start)
+
+
+def log_ways_slope(log_start: Real, count: Real) -> Real:
+    """Return the derivative of `log_ways` by `log_start`."""
+    above, below = count.like(0), count.like(1)  # the sum of the factors' inverses
+    for i, factor in _factors(log_start):
+        above, below = above * factor + below.where(count.like(i) < count, 0), below * factor
+    return 1 + (-abs(log_start)).exp().where(log_start < 0, 1) * above / below
+
+
+def _factors(log_start: Real) -> list[tuple[int, Real]]:
+    """Return each `i` with `(start + i) / max(start, 1)`, so that no product overflows."""
+    small, is_low = (-abs(log_start)).exp(), log_start < 0
+    start, unit = small.where(is_low, 1), small.like(1).where(is_low, small)
+    return [(i, start + i * unit) for i in range(1, FEW)]
 
 
 def log_rising(start: Real, count: Real) -> Real:

@@ -13,10 +13,19 @@ import numpy as np
 import torch
 from numba import int64
 
-from jitsparse._ops.rows.reading import fact_of, launch, offset_of, peek, read, reader_for, unpack
-from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, WIDTH, Stack
-from jitsparse._ops.structure import is_canonical_row
+from jitsparse._ops.rows.reading import (
+    fact_of,
+    is_sound,
+    launch,
+    offset_of,
+    peek,
+    read,
+    reader_for,
+    unpack,
+)
+from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, Stack
 from jitsparse._runtime import memory
+from jitsparse._runtime.addresses import pointer_into
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, share, share_rows
 from jitsparse._runtime.interop import DTYPES
 from jitsparse._runtime.memory import Block, writable
@@ -26,7 +35,6 @@ from jitsparse._runtime.simd import (
     fill,
     load,
     move,
-    pointer,
     prefetch,
     store,
     stream,
@@ -131,7 +139,7 @@ def _copy_rows(
                     fill(out_indices, rows + k, number, LANES)
                 move(indices, k, out_indices, columns + k, LANES)
                 move(values, k, out_values, offset + k, LANES)
-        if not is_canonical_row(indices, 0, length, fact_of(members, spans, i, WIDTH)):
+        if not is_sound(members, spans, i, reader, indices):
             fault[0] = spans[i, MEMBER]
 
 
@@ -149,10 +157,7 @@ def _unpack_rows(
         offset = offset_of(spans, i)
         for k in range(offset_of(spans, i + 1) - offset if coordinates else 0):
             store(out_indices, rows + k, number)
-        indices = pointer(
-            int64(out_indices.ctypes.data) + columns * out_indices.itemsize, out_indices
-        )
-        values = pointer(int64(out_values.ctypes.data) + offset * out_values.itemsize, out_values)
+        indices, values = pointer_into(out_indices, columns), pointer_into(out_values, offset)
         if not unpack(members, spans, i, value_type, indices, values):
             fault[0] = spans[i, MEMBER]
 
@@ -198,7 +203,7 @@ def _stream_rows(
         if coordinates:
             fill(numbers, 0, number, STREAM_LANES)
             stream_run(numbers, 0, out_indices, rows, length, indices)
-        if not is_canonical_row(indices, 0, length, fact_of(members, spans, i, WIDTH)):
+        if not is_sound(members, spans, i, reader, indices):
             fault[0] = spans[i, MEMBER]
         stream_run(values, 1, out_values, offset, length, next_values)
     fence()
@@ -215,7 +220,7 @@ def _densify_row(
     length = offset_of(spans, i + 1) - offset_of(spans, i)
     for column in range(clear):
         store(out, offset + column, 0)
-    if not is_canonical_row(indices, 0, length, fact_of(members, spans, i, WIDTH)):
+    if not is_sound(members, spans, i, reader, indices):
         return False
     for k in range(length):
         if not k % LANES:

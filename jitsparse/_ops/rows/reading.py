@@ -26,6 +26,7 @@ from jitsparse._ops.rows.stack import (
     Kind,
     Stack,
 )
+from jitsparse._ops.structure import is_canonical_row
 from jitsparse._runtime.cpu import helper, parts_for
 from jitsparse._runtime.interop import DTYPES
 from jitsparse._runtime.simd import load, pointer, prefetch, store
@@ -77,7 +78,11 @@ def peek(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> Any:
 
 
 def read(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> Any:
-    """Return pointers to the columns and values of row `i`. A damaged row is not canonical."""
+    """Return pointers to the columns and values of row `i`. Trust them only if `is_sound`."""
+
+
+def is_sound(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple, indices: Any) -> Any:
+    """Tell whether the columns that `read` gave for row `i` are canonical."""
 
 
 @overload(reader_for, **_INLINED)
@@ -148,5 +153,15 @@ def _unpacked(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> 
     return indices, values
 
 
+def _ascend(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple, indices: Any) -> bool:
+    length = offset_of(spans, i + 1) - offset_of(spans, i)
+    return is_canonical_row(indices, 0, length, fact_of(members, spans, i, WIDTH))
+
+
+def _intact(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple, indices: Any) -> bool:
+    return load(indices, 0) >= 0  # unpacking has checked them all
+
+
+overload(is_sound, **_INLINED)(lambda *given: _ascend if len(given[3]) == 2 else _intact)
 overload(peek, **_INLINED)(lambda *given: _in_place if len(given[3]) == 2 else _buffers)
 overload(read, **_INLINED)(lambda *given: _in_place if len(given[3]) == 2 else _unpacked)
