@@ -183,10 +183,10 @@ def _filter(
 @parallel
 def _filter_spans(
     part: int, parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In,
-    fault: Out, shifts: In, is_chosen: In, first: In, places: Out, kept: Out, starts: In,
+    fault: Out, shifts: In, is_chosen: In, first: In, places: Out, kept: Out, starts: Out,
     stops: Out,
 ) -> None:  # fmt: skip
-    """Keep the chosen entries of rows of a stack, each row from its start on."""
+    """Keep the chosen entries of rows of a stack, each from its start on, or from earlier."""
     first_row, last_row = share_rows(spans[:, OFFSET], part, parts)
     reader = reader_for(spans, first_row, last_row, index_type, value_type)
     for i in range(first_row, last_row):
@@ -197,6 +197,8 @@ def _filter_spans(
         if is_sound(members, spans, i, reader, indices):
             own, own_first = is_chosen[shifts[member] :], first[shifts[member] :]
             later = peek(members, spans, min(i + 1, last_row - 1), reader)
+            if i > first_row and members[spans[i - 1, MEMBER], KIND] == kind:
+                starts[i] = stops[i - 1]  # without gaps, they take few pages
             stops[i] = _filter_row(
                 indices, values, 0, length, own, own_first, places, kept, starts[i], later
             )
