@@ -8,38 +8,21 @@ places. So nothing has to be subtracted.
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
-from numba import int64, types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba import int64
 from torch import Tensor
 
 from jitsparse._ops import structure
-from jitsparse._ops.losses import formulas
-from jitsparse._ops.losses.formulas import Categorical
 from jitsparse._ops.losses.functions import FEW
+from jitsparse._ops.losses.loops import STRIDE, TILE, loops_of, run_loop
 from jitsparse._ops.structure import Csr, is_canonical_row
+from jitsparse._ops.sums.cpu import add_up
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
 from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
 from jitsparse._runtime.interop import to_numpy, to_torch
-from jitsparse._runtime.lanes import Lanes, extreme
-from jitsparse._runtime.simd import (
-    I64,
-    Buffer,
-    Lowering,
-    convert,
-    load,
-    move,
-    prefetch,
-    splat,
-    store,
-)
-
-TILE = 2048  # columns
-STRIDE = TILE + 16  # between the operands in scratch memory, so that they share no cache set
-LANES, ENTRY_LANES = 16, 8
+from jitsparse._runtime.lanes import extreme
+from jitsparse._runtime.simd import load, move, store
 
 
 def row_losses(name: str, target: Csr, operands: Sequence[Tensor]) -> Tensor:
@@ -70,63 +53,17 @@ def _run(
         for full, own in zip(is_full, given, strict=True)
     ]
     shared = np.zeros((3 * parts, width if sum(is_full) < len(wanted) else 0))
-    # The name of the loss travels in a type, so that only the formulas in use are compiled.
-    tag = np.empty(0, [(f"{name}.{suffix}", np.uint8)])
     indptr = structure.sound_indptr(target.indptr, target.indices)
-    arrays: Any = *map(to_numpy, (*target[1:3], *given)), by_row, *outs, shared, fault
-    has_few = hasattr(getattr(formulas, name), "few")
-    flags = len(operands), has_few, name == "Categorical", bool(suffix)
-    _apply(parts, tag, *flags, indptr, *arrays)
+    indices, values, *dense = map(to_numpy, (*target[1:3], *given))
+    loops = loops_of(name, suffix, values, dense)
+    arrays: Any = indptr, indices, values, *dense, by_row, *outs, shared, fault
+    _apply(parts, loops, len(operands), bool(suffix), *arrays)
     if fault[0]:
         target.raise_invalid()
     return [
         to_torch(outs[i] if is_full[i] else shared[i::3].sum(0)[None]).to(given[i].dtype)
         for i in wanted
     ]
-
-
-@intrinsic(prefer_literal=True)
-def _evaluate(
-    _: Any, tag: Any, member: Any, sources: Any, facts: Any, out: Any, at: Any, lanes: Any
-) -> Lowering:
-    """Apply a formula to `lanes` elements of each source, from `at` on, in the type of `out`.
-
-    The results go `STRIDE` apart into `out`, and their number is returned. The tag may add
-    "_slopes" to `member`. Beside "few", "entry" is computed in float64. "powers" are those whose
-    sum normalises a row. A formula that the loss lacks has no results.
-    """
-    (name, suffix), own = tag.dtype.members[0][0].split("."), member.literal_value
-    loss = getattr(formulas, name)
-    formula = getattr(loss, "zero_slopes" if own == "powers" else own + suffix, None)
-    real = types.float64 if own == "entry" and hasattr(loss, "few") else out.dtype
-
-    def generate(context: Any, b: Any, _: Any, args: Any) -> Any:
-        if formula is None or (own == "powers" and loss is not Categorical):
-            return I64(0)
-        count, (_, _, pointers, known, target, first, _) = lanes.literal_value, args
-        given = [
-            Lanes(b, Buffer(context, b, *source).read(first, real, count))
-            for source in zip(sources, cgutils.unpack_tuple(b, pointers), strict=True)
-        ]
-        if loss is Categorical:
-            scalars = (convert(b, f, types.float64, real) for f in cgutils.unpack_tuple(b, known))
-            largest, *others = (Lanes(b, splat(b, fact, count)) for fact in scalars)
-            given[-3:] = given[-3] - largest, *others
-        results = formula(*given)
-        for i, result in enumerate(results := results if isinstance(results, tuple) else [results]):
-            place = b.add(first, I64(i * STRIDE))
-            Buffer(context, b, out, target).write(place, result.value, real)
-        return I64(len(results))
-
-    return types.int64(tag, member, sources, facts, out, types.int64, lanes), generate
-
-
-@numba.njit(fastmath={"reassoc"}, no_cpython_wrapper=True)
-def _total(values: np.ndarray, start: int, stop: int) -> float:
-    total = 0.0
-    for i in range(start, stop):
-        total += load(values, i)
-    return total
 
 
 @helper
@@ -136,55 +73,31 @@ def _from(array: np.ndarray, row: int, column: int) -> Any:
 
 
 @helper
-def _logsumexp(tag: np.ndarray, x: np.ndarray, row: int, largest: float, tile: np.ndarray) -> float:
+def _logsumexp(powers: int, x: np.ndarray, row: int, largest: float, tile: np.ndarray) -> float:
     """Return that of a row less its largest element."""
-    total, facts = 0.0, (largest, 0.0, 1.0)
+    total, results = 0.0, _from(tile, 0, 0)
     for first in range(0, x.shape[1], TILE):
         size, own = min(TILE, x.shape[1] - first), _from(x, row, first)
-        for k in range(0, size - LANES + 1, LANES):
-            _evaluate(tag, "powers", (own, own, own), facts, tile, k, LANES)
-        for k in range(size - size % LANES, size):
-            _evaluate(tag, "powers", (own, own, own), facts, tile, k, 1)
-        total += _total(tile, 0, size)
+        run_loop(powers, (own, own, own, own, results, own), size, (largest, 0.0, 1.0))
+        total = add_up(tile, 0, size, total)
     return np.log(total)
 
 
 @helper
-def _at_zeros(
-    tag: np.ndarray, sources: tuple, facts: tuple, size: int, tile: np.ndarray, out: Any
-) -> int:
-    """Meanwhile, start loading the next tile, and the place `out` where this one will go."""
-    kinds = 0
-    for k in range(0, size - LANES + 1, LANES):
-        prefetch(sources[0], k + TILE)
-        prefetch(out, k)
-        kinds = _evaluate(tag, "zero", sources, facts, tile, k, LANES)
-    for k in range(size - size % LANES, size):
-        kinds = _evaluate(tag, "zero", sources, facts, tile, k, 1)
-    return kinds
-
-
-@helper
 def _at_entries(
-    tag: np.ndarray, sources: tuple, n_operands: int, facts: tuple, are_few: bool,
-    places: np.ndarray, count: int, entries: np.ndarray, tile: np.ndarray,
+    loop: int, sources: tuple, n_operands: int, facts: tuple, places: np.ndarray, count: int,
+    entries: np.ndarray, tile: np.ndarray,
 ) -> None:  # fmt: skip
     """Replace the results at `count` `places`, whose targets lie in the first row of `entries`."""
-    given = _from(entries, 0, 0), _from(entries, 1, 0), _from(entries, 2, 0), _from(entries, 3, 0)
     for k in range(count):
-        move(sources[0], load(places, k), given[1], k, 1)
+        move(sources[0], load(places, k), entries, STRIDE + k, 1)
     for k in range(count * (n_operands > 1)):
-        move(sources[1], load(places, k), given[2], k, 1)
+        move(sources[1], load(places, k), entries, 2 * STRIDE + k, 1)
     for k in range(count * (n_operands > 2)):
-        move(sources[2], load(places, k), given[3], k, 1)
-    kinds, results = 0, _from(entries, 4, 0)
-    if are_few:  # what lies beyond them is stale, and harmless
-        for k in range(0, count, LANES):
-            kinds = _evaluate(tag, "few", given, facts, results, k, LANES)
-    else:
-        for k in range(0, count, ENTRY_LANES):
-            kinds = _evaluate(tag, "entry", given, facts, results, k, ENTRY_LANES)
-    for i in range(kinds):
+        move(sources[2], load(places, k), entries, 3 * STRIDE + k, 1)
+    given = _from(entries, 0, 0), _from(entries, 1, 0), _from(entries, 2, 0), _from(entries, 3, 0)
+    results = _from(entries, 4, 0)
+    for i in range(run_loop(loop, (*given, results, results), count, facts)):
         for k in range(count):
             move(results, i * STRIDE + k, tile, i * STRIDE + load(places, k), 1)
 
@@ -223,11 +136,12 @@ def _deliver(
 
 @parallel
 def _apply(
-    part: int, parts: int, tag: In, n_operands: int, has_few: bool, normalises: bool,
-    backward: bool, indptr: In, indices: In, values: In, x: In, a: In, b: In, by_row: Out,
-    for_x: Out, for_a: Out, for_b: Out, shared: Out, fault: Out,
+    part: int, parts: int, loops: tuple, n_operands: int, backward: bool, indptr: In, indices: In,
+    values: In, x: In, a: In, b: In, by_row: Out, for_x: Out, for_a: Out, for_b: Out, shared: Out,
+    fault: Out,
 ) -> None:  # fmt: skip
     """Write each row's sum into `by_row`, or going `backward`, read its gradient from there."""
+    at_zeros, at_few, at_entries, powers = loops
     tile, entries = np.empty((3, STRIDE), values.dtype), np.ones((7, STRIDE), values.dtype)
     places, width, facts = np.empty(TILE + 1, np.int32), x.shape[1], (0.0, 0.0, 0.0)
     for row in range(*share(len(x), part, parts)):
@@ -235,9 +149,10 @@ def _apply(
         if not is_canonical_row(indices, entry, stop, width):
             fault[0] = True
             return
-        if normalises and width:
+        if powers and width:
             largest = np.float64(extreme(x, row * width, (row + 1) * width, ">"))
-            facts = largest, _logsumexp(tag, x, row, largest, tile), _total(values, entry, stop)
+            total = add_up(values, entry, stop, 0.0)
+            facts = largest, _logsumexp(powers, x, row, largest, tile), total
         for first in range(0, width, TILE):
             size, count = min(TILE, width - first), 0
             while entry < stop and load(indices, entry) < first + size:
@@ -246,13 +161,13 @@ def _apply(
                 count, entry = count + (load(values, entry) != 0), entry + 1
             sources = _from(x, row, first), _from(a, row, first), _from(b, row, first)
             ahead = _from(for_x, row, first) if len(for_x) else sources[0]
-            kinds = _at_zeros(tag, sources, facts, size, tile, ahead)
-            for turn in range(1 + has_few):
-                count = _keep_others(places, count, entries) if turn else count
-                are_few = has_few and not turn
-                _at_entries(tag, sources, n_operands, facts, are_few, places, count, entries, tile)
+            kinds = run_loop(at_zeros, (ahead, *sources, _from(tile, 0, 0), ahead), size, facts)
+            if at_few:
+                _at_entries(at_few, sources, n_operands, facts, places, count, entries, tile)
+                count = _keep_others(places, count, entries)
+            _at_entries(at_entries, sources, n_operands, facts, places, count, entries, tile)
             if not backward:
-                by_row[row] += _total(tile, 0, size)
+                by_row[row] += add_up(tile, 0, size, 0.0)
                 continue
             where = tile.dtype.type(by_row[row]), row, first, size, tile, shared, 3 * part
             _deliver(0, for_x, *where)

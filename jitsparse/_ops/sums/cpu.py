@@ -51,7 +51,7 @@ def _addends(values: Tensor, dtype: torch.dtype) -> np.ndarray:
 
 
 @numba.njit(fastmath={"reassoc"}, no_cpython_wrapper=True)
-def _total(values: np.ndarray, start: int, stop: int, total: float) -> float:
+def add_up(values: np.ndarray, start: int, stop: int, total: float) -> float:
     for entry in range(start, stop):
         total += load(values, entry)
     return total
@@ -61,7 +61,7 @@ def _total(values: np.ndarray, start: int, stop: int, total: float) -> float:
 def _sum_rows(part: int, parts: int, indptr: In, values: In, out: Out) -> None:
     first, last = share_rows(indptr, part, parts)
     for row in range(first, last):
-        out[row] = _total(values, load(indptr, row), load(indptr, row + 1), out[row])
+        out[row] = add_up(values, load(indptr, row), load(indptr, row + 1), out[row])
 
 
 @parallel
