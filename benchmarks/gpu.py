@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 import jitsparse as js
-from benchmarks import losses, matmul, peers, report, results, training, workloads
+from benchmarks import losses, matmul, peers, report, results, scaling, training, workloads
 from benchmarks.batches import Then
 from benchmarks.harness import LIMIT, OURS, Options, race, race_loaders, same
 
-UNIQUE = {"ids-1e5": 5, "ids-1e6": 5, "hashed": 3, "distinct": 1.1, "floats": 1.1, "edges": 1.1}
+UNIQUE = {"ids-1e5": 5, "ids-1e6": 5, "hashed": 3, "distinct": 1, "floats": 1, "edges": 1}
 FORWARD = {"banded": 3, "uniform": 3, "skewed": 1.1, "layer": 1.1}
 SCIPY = "tuned SciPy"
 
@@ -122,7 +122,7 @@ def _cells_in_bfloat16(options):
 
 
 GROUPS = {f.__name__: f for f in (loading, batches, unique, combinations, products)}
-GROUPS["training"] = steps
+GROUPS |= {"training": steps, "threads": scaling.cases}
 
 
 def _resident(options, name, X, layout):
@@ -204,7 +204,7 @@ def measure(group, options, folder):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("group", choices=GROUPS)
+    parser.add_argument("groups", nargs="+", choices=GROUPS)
     parser.add_argument("--output", type=Path, default=results.FOLDER)
     parser.add_argument("--emulate", action="store_true", help="small inputs on the stand-in GPU")
     given, gpu = parser.parse_args(), contextlib.nullcontext
@@ -212,7 +212,8 @@ def main():
     if given.emulate:
         from tests.emulator import emulated as gpu
     with gpu():
-        return int(measure(given.group, Options(given.emulate, portable=True), given.output) > 0)
+        options = Options(given.emulate, portable=True)
+        return int(sum(measure(group, options, given.output) for group in given.groups) > 0)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ SMALL_SET = [
     "tests/ops/test_cuda.py::test_a_column_changed_behind_torchs_back_raises_by_the_next_call",
 ]
 #: The groups of benchmarks in gpu.py.
-GROUPS = ["loading", "batches", "unique", "combinations", "products", "training"]
+GROUPS = ["loading", "batches", "unique", "combinations", "products", "training", "threads"]
 
 
 class Step(NamedTuple):
@@ -79,7 +79,9 @@ def checks(emulate):
 
 def benchmarks(emulate, folder):
     command = [sys.executable, "-m", "benchmarks.gpu", f"--output={folder}"]
-    return [Step(f"bench_{g}", [*command, g, *["--emulate"] * emulate], {}) for g in GROUPS]
+    if emulate:
+        return [Step("bench", [*command, *GROUPS, "--emulate"], {})]
+    return [Step(f"bench_{group}", [*command, group], {}) for group in GROUPS]
 
 
 def perform(step, folder, deadline):

@@ -22,7 +22,7 @@ JOBS = {
         ),
         ("training", "cells, fused Adam, SparseLinear", "A classifier's step on cells"),
         ("epochs", "cold, blocks of 64", "A shuffled epoch of 100,000 cells, from the disk"),
-        ("steps", "VAE on 2,000 genes", "A VAE's step on 2,000 genes"),
+        ("steps", "VAE on 2,000 most frequent genes", "A VAE's step on the 2,000 commonest genes"),
         ("converted", "cells → coo", "A first epoch from .h5ad, conversion included"),
     ],
     "Loading": [

@@ -58,10 +58,11 @@ def shape_of(matrix: Csr) -> tuple[int, int]:
     return matrix.indptr.shape[0] - 1, matrix.n_columns
 
 
-def expand(indptr: Tensor, nnz: int) -> Tensor:
-    """Return the row of each entry, as int64."""
-    starts = indptr[1:].long()  # `repeat_interleave` would leave a long row to one warp
-    return starts.new_zeros(nnz + 1).index_add_(0, starts, torch.ones_like(starts))[:-1].cumsum(0)
+def expand(indptr: Tensor, nnz: int, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Return the row of each entry."""
+    starts = indptr[1:].to(dtype)  # `repeat_interleave` would leave a long row to one warp
+    steps = starts.new_zeros(nnz + 1).index_add_(0, starts, torch.ones_like(starts))
+    return steps[:-1].cumsum(0, dtype=dtype)
 
 
 def accumulate(lengths: Tensor) -> Tensor:

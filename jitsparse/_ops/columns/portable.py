@@ -12,7 +12,7 @@ from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import MEMBER, Stack
 from jitsparse._ops.structure import Csr, accumulate, compress, expand
 from jitsparse._runtime.cuda import check_sortable, upload
-from jitsparse._runtime.interop import gathered, to_torch
+from jitsparse._runtime.interop import gathered, index_dtype, to_torch
 
 
 def take_columns(matrix: Csr, choice: Choice) -> Csr:
@@ -46,18 +46,30 @@ def take_range(matrix: Csr, chosen: range) -> Csr:
 
 
 def transpose(matrix: Csr) -> Csr:
-    check_sortable(matrix.indices)
-    columns, order = matrix.indices.sort(stable=True)
-    rows, values = expand(matrix.indptr, matrix.nnz)[order], gathered(matrix.values, order)
-    return Csr(compress(columns, matrix.n_columns), rows, values, matrix.shape[0])
+    indptr, rows, order = transposed_structure(matrix.indptr, matrix.indices, matrix.n_columns)
+    return Csr(indptr, rows, gathered(matrix.values, order), matrix.shape[0])
+
+
+def transposed_structure(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
+    """Return the `indptr` and indices of the transpose, and for each of its entries the source."""
+    columns, rows, order = _sorted_by_column(indptr, indices, n_columns)
+    return compress(columns, n_columns), rows, order
 
 
 def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
     """Sort the entries by column. It waits once, for the number of columns."""
-    check_sortable(indices)
-    ascending, order = indices.sort(stable=True)
+    ascending, rows, order = _sorted_by_column(indptr, indices, n_columns)
     columns, counts = ascending.unique_consecutive(return_counts=True)
-    return columns.long(), accumulate(counts), expand(indptr, len(indices))[order], order
+    return columns.long(), accumulate(counts), rows, order
+
+
+def _sorted_by_column(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
+    """Return the columns, rows and numbers of the entries. A GPU's sort takes a pass a byte."""
+    check_sortable(indices)
+    keys = indices.to(torch.int16 if n_columns < 2**15 else index_dtype(n_columns))
+    columns, order = keys.sort(stable=True)
+    rows = expand(indptr, len(indices), index_dtype(len(indices), len(indptr)))
+    return columns, rows.index_select(0, order), order
 
 
 def gather_columns(

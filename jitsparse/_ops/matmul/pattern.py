@@ -7,6 +7,8 @@ from torch import Tensor
 
 from jitsparse._ops import structure
 from jitsparse._ops.columns import transpose
+from jitsparse._ops.columns.portable import transposed_structure
+from jitsparse._runtime.backends import NUMBA, backend_of
 from jitsparse._runtime.cuda import is_capturing, queue_of
 from jitsparse._runtime.interop import index_dtype
 from jitsparse._runtime.memo import Memo
@@ -47,7 +49,10 @@ class Pattern(NamedTuple):
 
     def _transpose(self) -> tuple["Pattern", Tensor]:
         indptr, indices, (n_rows, n_columns), _ = self
-        narrow = index_dtype(len(indices), n_rows, n_columns)
-        entries = torch.arange(len(indices), dtype=narrow, device=indices.device)
-        order, rows, indptr = transpose(indptr.to(narrow), indices, entries, n_columns)
+        if backend_of(indices.device) is NUMBA:
+            narrow = index_dtype(len(indices), n_rows, n_columns)
+            entries = torch.arange(len(indices), dtype=narrow, device=indices.device)
+            order, rows, indptr = transpose(indptr.to(narrow), indices, entries, n_columns)
+        else:
+            indptr, rows, order = transposed_structure(indptr, indices, n_columns)
         return Pattern(indptr, rows, (n_columns, n_rows), True), order
