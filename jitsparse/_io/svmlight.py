@@ -53,8 +53,9 @@ def _fields(path: Path, options: Options, load: Callable) -> Iterator[Found]:
     def blocks(texts: Iterator[bytes], line: int) -> Iterator[CSRMatrix]:
         may_be_dump = True  # until an empty line shows that scikit-learn did not write the file
         for text in texts:
-            may_be_dump &= promised is not None or b"\n\n" not in b"\n" + text
-            if may_be_dump and (at := (b"\n" + text).find(b"\n \n")) >= 0:
+            lines = b"\n" + text if may_be_dump else b""
+            may_be_dump &= promised is not None or b"\n\n" not in lines
+            if may_be_dump and (at := lines.find(b"\n \n")) >= 0:
                 spaces.append(line + text.count(b"\n", 0, at))
                 text = re.sub(rb"(?m)^ $", _EMPTY_ROW, text)
             try:

@@ -7,12 +7,14 @@ import numpy as np
 from torch import Tensor
 
 from jitsparse._ops import structure
-from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.rows.stack import FACTS, Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import cuda, memory
 from jitsparse._runtime.interop import SIGNED, to_torch
 
-kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
+kernels = cuda.Kernels(
+    Path(__file__).with_name("kernels.cu"), lambda: f"enum {{ FACTS = {FACTS} }};"
+)
 
 
 class Plan(NamedTuple):

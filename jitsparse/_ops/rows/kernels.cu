@@ -2,7 +2,7 @@
 // copies the rows of one kind of member, whose types the two unused pointers carry.
 
 enum { MEMBER, START, OFFSET, SPAN };
-enum { INDICES, VALUES, KIND, WIDTH, FACTS = 9 };
+enum { INDICES, VALUES, KIND, WIDTH };  // and more, up to FACTS, which cuda.py defines
 
 template <typename Index, typename Value>
 struct Row {

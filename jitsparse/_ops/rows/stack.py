@@ -23,8 +23,9 @@ from jitsparse._runtime.interop import index_dtype as index_for
 from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.simd import load, pointer, prefetch, store
 
+FACTS = 9
 #: The columns of `Stack.members`. A packed member's offsets and data stand for the first two.
-INDICES, VALUES, KIND, WIDTH, NNZ, INDPTR_SIZE, INDEX_SIZE, VALUE_SIZE, PACKED_BYTES = range(9)
+INDICES, VALUES, KIND, WIDTH, NNZ, INDPTR_SIZE, INDEX_SIZE, VALUE_SIZE, PACKED_BYTES = range(FACTS)
 #: The columns of spans: a row's member, its first entry there (if it is packed, its number there),
 #: and the entries of the rows before.
 MEMBER, START, OFFSET = range(3)
