@@ -29,6 +29,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=torch.__version__ < "2.10")
+def sizes_that_depend_on_data(monkeypatch):
+    """Later versions capture them under `fullgraph=True` without being told."""
+    monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
+    monkeypatch.setattr("torch._dynamo.config.capture_scalar_outputs", True)
+
+
 def _device(kind):
     if kind == "emulated":
         if emulator.COMPILER is None:

@@ -150,12 +150,16 @@ def test_a_plain_loader_gathers_a_batch_at_once(monkeypatch):
     assert sizes == [20, 20]
 
 
+def unchanged(samples):
+    return samples
+
+
 def test_a_foreign_collate_function_gets_samples():
     loader = DataLoader(numbered(), 3, collate_fn=lambda samples: [name for *_, name in samples])
     assert next(iter(loader)) == NAMES[:3]
     loader = DataLoader(numbered(), 3, collate_fn=lambda samples: samples[0][2])
     assert next(iter(loader)) == NAMES[0]
-    samples = next(iter(DataLoader(numbered(), 3, collate_fn=lambda s: s, num_workers=1)))
+    samples = next(iter(DataLoader(numbered(), 3, collate_fn=unchanged, num_workers=1)))
     assert [name for *_, name in samples] == NAMES[:3]
 
 

@@ -217,5 +217,9 @@ def test_convert_refuses_what_would_lose_data(path, capsys):
         assert run(*arguments) == 1
         assert message in capsys.readouterr().err
     assert path.read_bytes() == before
+
+
+@needs_posix
+def test_convert_may_replace_one_of_its_inputs(path):
     assert run(path, path, path, "--force") == 0
     assert js.load(path).fields[1].tolist() == [*range(500)] * 2

@@ -13,6 +13,8 @@ from tests.support import random_csr, run
 
 
 def torchrun(*arguments):
+    if sys.platform == "win32":
+        pytest.skip("needs POSIX: torchrun asks for libuv, which torch's Windows builds lack")
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"

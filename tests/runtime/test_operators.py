@@ -118,14 +118,6 @@ MEMBERS = {
 each_member = pytest.mark.parametrize("name", MEMBERS)
 
 
-@pytest.fixture(autouse=True)
-def sizes_that_depend_on_data(monkeypatch):
-    """Later versions capture them under `fullgraph=True` without being told."""
-    if torch.__version__ < "2.9":
-        monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
-        monkeypatch.setattr("torch._dynamo.config.capture_scalar_outputs", True)
-
-
 def functions(name, device="cpu"):
     (ours, theirs), A = MEMBERS[name], M.to(device)
     return lambda values: ours(A.with_values(values)), lambda values: theirs(densely(values))
