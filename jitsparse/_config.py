@@ -1,5 +1,6 @@
 """`show_config`: what decides jitsparse's speed on this machine."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -64,5 +65,7 @@ def _version(*distributions: str) -> str:
 
 
 def _find(path: str, pattern: str) -> str | None:
-    found = re.search(pattern, Path(path).read_text()) if os.access(path, os.R_OK) else None
-    return found[1] if found else None
+    with contextlib.suppress(OSError):
+        if found := re.search(pattern, Path(path).read_text()):
+            return found[1]
+    return None

@@ -30,10 +30,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=torch.__version__ < "2.10")
-def sizes_that_depend_on_data(monkeypatch):
+def sizes_that_depend_on_data():
     """Later versions capture them under `fullgraph=True` without being told."""
-    monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
-    monkeypatch.setattr("torch._dynamo.config.capture_scalar_outputs", True)
+    settings = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
+    with torch._dynamo.config.patch(settings):
+        yield
 
 
 def _device(kind):

@@ -40,7 +40,8 @@ def test_a_missing_peer_is_skipped_and_named():
         "import sys; sys.modules.update(polars=None, fastremap=None, pandas=None)\n"
         "from benchmarks.__main__ import main; main(['unique', '--quick'])"
     )
-    assert "need fastremap, pandas, polars: not installed" in run("-c", code)
+    printed = run("-c", code, PYTHONIOENCODING="ascii:replace")
+    assert "need fastremap, pandas, polars: not installed" in printed
 
 
 def test_the_manual_shows_the_saved_results_and_no_targets():

@@ -39,8 +39,9 @@ def test_the_code_on_each_page_runs(page):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_each_docstring_has_examples_that_hold(name):
-    if needed := {"load": "sklearn", "from_anndata": "anndata"}.get(name):
-        pytest.importorskip(needed)
+    needs = {"load": "sklearn", "from_anndata": "anndata", "SparseDataset": "anndata"}
+    if name in needs:
+        pytest.importorskip(needs[name])
     names = {"js": js, "np": np, "scipy": scipy, "torch": torch, "Path": Path}
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(PUBLIC[name], name, globs=names):

@@ -4,7 +4,7 @@ import pytest
 
 import jitsparse as js
 from jitsparse._cli import main
-from tests.support import DATA, needs_data, run, run_code
+from tests.support import DATA, needs_data, needs_posix, run, run_code
 
 
 def accuracy(printed):
@@ -104,6 +104,7 @@ def test_info(capsys):
 
 
 @pytest.mark.slow
+@needs_posix  # the kernels that read ahead run nowhere else
 def test_warmup_caches_every_kernel_that_a_job_and_the_check_need():
     code = """
         import gc

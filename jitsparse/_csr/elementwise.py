@@ -14,7 +14,7 @@ from jitsparse._ops.entries import filter_entries, look_up, merge_entries
 from jitsparse._ops.stacking import join_values
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
-from jitsparse._runtime.interop import as_operand, as_signed, check_dtype, gathered
+from jitsparse._runtime.interop import as_operand, as_signed, check_dtype, gathered, reinterpreted
 from jitsparse._runtime.operators import is_certain, is_plain
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Elementwise(MatrixBase):
         ours, theirs = self._paired(other)
         values = theirs.values.to(torch.promote_types(self.dtype, other.dtype))
         negated = as_signed(values).neg()
-        negated = negated if negated.dtype is values.dtype else negated.view(values.dtype)
+        negated = reinterpreted(negated, values.dtype)
         return self._like(_merged(ours, theirs._replace(values=negated)))
 
     def __rsub__(self, other: Any) -> "CSRMatrix":

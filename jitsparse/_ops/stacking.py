@@ -9,7 +9,7 @@ from jitsparse._ops import rearranging
 from jitsparse._ops.rows.operators import take_rows
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import ValueAndRuntimeError
-from jitsparse._runtime.interop import as_signed, common_dtype, index_dtype
+from jitsparse._runtime.interop import as_signed, common_dtype, index_dtype, reinterpreted
 
 
 def join_values(arrays: Sequence[Tensor]) -> Tensor:
@@ -18,7 +18,7 @@ def join_values(arrays: Sequence[Tensor]) -> Tensor:
     if any(array.dtype is not dtype for array in arrays):
         dtype = common_dtype([array.dtype for array in arrays])
     joined = torch.cat([as_signed(array.to(dtype)) for array in arrays])
-    return joined if joined.dtype is dtype else joined.view(dtype)
+    return reinterpreted(joined, dtype)
 
 
 def concatenate(matrices: Sequence[Csr], dim: int) -> Csr:

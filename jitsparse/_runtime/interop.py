@@ -79,6 +79,11 @@ def as_signed(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def reinterpreted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """View a tensor as `dtype`, unless it is that: autograd and `vmap` stop at such a view."""
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
 def gathered(tensor: Tensor, positions: Tensor) -> Tensor:
     """Return the elements, or rows, of a tensor of any type at `positions`."""
     if tensor.dtype in _WIDE_UNSIGNED:

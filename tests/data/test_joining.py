@@ -216,6 +216,8 @@ def test_classes_that_the_user_names_are_merged():
 @pytest.mark.parametrize("store", ["h5ad", "backed", "zarr", "memory"])
 @pytest.mark.parametrize("kind", [sp.csr_matrix, sp.csc_matrix, sp.csr_matrix.toarray])
 def test_every_place_of_an_anndata(store, kind, tmp_path):
+    if store == "zarr":
+        pytest.importorskip("zarr")
     adata = cells(A, [*"abc"], type=[*"TBT"])
     adata.X = kind(adata.X)
     adata.layers["raw"], adata.obsm["pca"] = 2 * adata.X, np.eye(3, 2)

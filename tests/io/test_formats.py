@@ -411,9 +411,9 @@ def test_multi_label_shards_join_with_one_that_has_single_labels(write, tmp_path
         assert array(dataset, 1).tolist() == [[1, 1, 0], [0, 0, 1]]
 
 
-@pytest.mark.parametrize("store", [np.zeros, sp.coo_array])
-def test_a_matrix_market_file_of_no_rows(store, tmp_path):
-    scipy.io.mmwrite(tmp_path / "a.mtx", store((0, 5)))
+@pytest.mark.parametrize(("format", "sizes"), [("array", "0 5"), ("coordinate", "0 5 0")])
+def test_a_matrix_market_file_of_no_rows(format, sizes, tmp_path):
+    (tmp_path / "a.mtx").write_text(f"%%MatrixMarket matrix {format} real general\n{sizes}\n")
     assert js.load(tmp_path / "a.mtx").fields[0].shape == (0, 5)
 
 

@@ -86,6 +86,7 @@ def test_importing_compiles_nothing_and_threads_change_nothing():
 
 
 @pytest.mark.slow
+@needs_posix
 def test_no_writable_cache_folder(tmp_path):
     package = shutil.copytree(
         Path(js.__file__).parent, tmp_path / "jitsparse", ignore=lambda *_: ["__pycache__"]

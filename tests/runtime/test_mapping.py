@@ -52,6 +52,7 @@ def test_mapped_files_hold_no_descriptors(tmp_path):
     assert run_code(code).split() == ["6000"]
 
 
+@needs_posix
 def test_a_dense_field_larger_than_memory_opens(tmp_path, monkeypatch):
     path, width = tmp_path / "huge.npz", 2 * memory.host_capacity() // 3000
 

@@ -2,6 +2,7 @@
 
 import io
 import operator
+import shutil
 
 import numpy as np
 import pytest
@@ -274,6 +275,8 @@ def batches():
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.slow
 def test_a_model_compiles_once_for_any_number_of_entries(backend):
+    if backend == "inductor" and not any(map(shutil.which, ("g++", "clang++", "cl"))):
+        pytest.skip("needs a C++ compiler")
     torch.compiler.reset()
     model = Model()
     compiled = torch.compile(model, fullgraph=True, backend=backend)

@@ -13,7 +13,7 @@ from torch import Tensor
 from jitsparse._ops.combinations.space import ADVICE, Space, space_of
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
-from jitsparse._runtime.interop import SIGNED, to_numpy, to_torch
+from jitsparse._runtime.interop import SIGNED, reinterpreted, to_numpy, to_torch
 from jitsparse._runtime.lanes import add
 from jitsparse._runtime.simd import load, move, store
 
@@ -31,7 +31,7 @@ def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], outer
     words = words.reshape(outer, space.n, -1)
     rows = out.reshape(outer, -1, space.r * words.shape[2])
     _fill(words, _tails(words, space, rows.shape[1]), space, start, rows)
-    return to_torch(out) if items.dtype is word else to_torch(out).view(items.dtype)
+    return reinterpreted(to_torch(out), items.dtype)
 
 
 def _fill(items: np.ndarray, tails: np.ndarray, space: Space, start: int, out: np.ndarray) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import Addresses
 from jitsparse._runtime.cpu import In, Out, kernel, locate, parallel, parts_for, share
-from jitsparse._runtime.interop import DTYPES, SIGNED, lender_of, literal, to_torch
+from jitsparse._runtime.interop import DTYPES, SIGNED, lender_of, literal, reinterpreted, to_torch
 from jitsparse._runtime.simd import load, move, pointer, prefetch, store
 
 AHEAD = 32  # rows
@@ -50,7 +50,7 @@ class DenseStack:
         among = members_of(self._starts, rows) if len(rows) < len(self._starts) else None
         out, addresses = memory.empty((words,), word), self._addresses.current(among)
         _take(parts_for(words // 2), self._starts, addresses, self._strides, rows, out)
-        batch = to_torch(out) if word is self._dtype else to_torch(out).view(self._dtype)
+        batch = reinterpreted(to_torch(out), self._dtype)
         return batch.view(shape) if self._row_shape else batch
 
     def extents(self, rows: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from jitsparse._ops import rearranging, sums
 from jitsparse._ops.statistics import cpu, portable
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.backends import choose, widest_float
-from jitsparse._runtime.interop import as_signed
+from jitsparse._runtime.interop import as_signed, reinterpreted
 from jitsparse._runtime.operators import Call, is_tracked, operator
 
 Blocks = Iterable[Csr]
@@ -59,7 +59,7 @@ def extreme(blocks: Blocks, dim: int | None, count: int, kind: str) -> Tensor:
         best = own if best is None else portable.better(best, own, kind)
         stored = stored + number
     clamped = portable.better(best, torch.zeros_like(best), kind)
-    best = as_signed(clamped).where(stored < count, as_signed(best)).view(best.dtype)
+    best = reinterpreted(as_signed(clamped).where(stored < count, as_signed(best)), best.dtype)
     if best.is_floating_point() and is_tracked(block.values):  # which no block of several is
         return _with_gradient(best, block, dim, (count - stored) * (best == 0))
     return best
