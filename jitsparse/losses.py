@@ -114,7 +114,7 @@ def _loss(name: str, target: Any, reduction: str, **given: Any) -> Tensor:
     for own in operands:
         dtype = torch.promote_types(dtype, own.dtype)
     wide, arrays = torch.promote_types(dtype, torch.float32), arrays_of(target)
-    result = losses_by_row(name, arrays._replace(values=arrays.values.to(wide)), *operands)
+    result = losses_by_row(name, arrays.with_values(arrays.values.to(wide)), *operands)
     if reduction != "rows":
         count = target.shape[0] * (1 if name == "Categorical" else target.shape[1])
         result = result.sum() / count if reduction == "mean" else result.sum()

@@ -55,7 +55,7 @@ class Elementwise(MatrixBase):
             return self._loaded()._scaled(torch.mul, other)
         ours, theirs = self._paired(other)
         factors, is_shared = look_up(*theirs, sums.row_indices(*ours[:2]), ours.indices)
-        products = ours._replace(values=ours.values * factors)
+        products = ours.with_values(ours.values * factors)
         return self._like(
             Csr(*rearranging.apply(filter_entries, products, is_shared), ours.n_columns)
         )
@@ -82,7 +82,7 @@ class Elementwise(MatrixBase):
         values = theirs.values.to(torch.promote_types(self.dtype, other.dtype))
         negated = as_signed(values).neg()
         negated = reinterpreted(negated, values.dtype)
-        return self._like(_merged(ours, theirs._replace(values=negated)))
+        return self._like(_merged(ours, theirs.with_values(negated)))
 
     def __rsub__(self, other: Any) -> "CSRMatrix":
         return (self + other).neg()
@@ -135,7 +135,7 @@ class Elementwise(MatrixBase):
                 raise DenseResultError(instead_of("A == B").replace("==", symbol, 1))
             pair = self._paired(other)
             flags = [
-                own._replace(values=torch.ones_like(own.indices, dtype=torch.bool)) for own in pair
+                own.with_values(torch.ones_like(own.indices, dtype=torch.bool)) for own in pair
             ]
             matrix = self._like(_merged(*flags))
             places = matrix.row_indices(), matrix.indices
@@ -189,7 +189,7 @@ class Elementwise(MatrixBase):
 
 
 def _merged(first: Csr, second: Csr) -> Csr:
-    both = first._replace(values=join_values([first.values, second.values]))
+    both = first.with_values(join_values([first.values, second.values]))
     arrays = rearranging.apply(merge_entries, both, second.indptr, second.indices)
     return Csr(*arrays, first.n_columns)
 

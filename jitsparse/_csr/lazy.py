@@ -205,7 +205,7 @@ def lazy_product(
     with torch.autocast(dense.device.type, enabled=False):
         for block in _Blocks(_sources[int(handle)]):
             rows = slice(first, first := first + block.shape[0])
-            block = block._replace(values=block.values.to(wide))
+            block = block.with_values(block.values.to(wide))
             if transposed:
                 out += multiply(block, operand[rows], True, True)
             else:

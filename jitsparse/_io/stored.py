@@ -26,6 +26,12 @@ def _is_hdf5(node: Any) -> bool:
     return hasattr(node, "file")
 
 
+def _codecs(array: Any) -> list[Any]:
+    """Return the codecs of an array of zarr 3, or of zarr 2, which anndata 0.11 needs."""
+    compressors = array.compressors if hasattr(array, "compressors") else [array.compressor]
+    return [*(array.filters or ()), *compressors]
+
+
 def checked(node: Any) -> Any:
     """Return an array or group, unless something in it cannot, or must not, be decoded."""
     if is_group(node):
@@ -33,7 +39,7 @@ def checked(node: Any) -> Any:
             checked(node[name])
     elif _is_hdf5(node):
         hdf5.check(node)
-    elif any(getattr(c, "codec_id", None) == "pickle" for c in (*node.filters, *node.compressors)):
+    elif any(getattr(codec, "codec_id", None) == "pickle" for codec in _codecs(node)):
         raise ValueError(f"{node.name} holds pickled objects, which are never loaded")
     return node
 

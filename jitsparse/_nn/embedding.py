@@ -86,7 +86,7 @@ class SparseEmbeddingBag(nn.EmbeddingBag):
                 True,
             )
         if torch.is_autocast_enabled(kind) and arrays.values.is_floating_point():
-            arrays = arrays._replace(values=arrays.values.to(weight.dtype))
+            arrays = arrays.with_values(arrays.values.to(weight.dtype))
         with torch.autocast(kind, enabled=False):  # it would copy the whole weight
             out = (multiply_rows if self.sparse else multiply)(arrays, weight, transposed, trusted)
         return per_entry(out, arrays.indptr) if self.mode == "mean" else out

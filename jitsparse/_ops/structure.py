@@ -37,6 +37,9 @@ class Csr(NamedTuple):
     def nnz(self) -> int:
         return self.indices.shape[0]
 
+    def with_values(self, values: Tensor) -> "Csr":
+        return Csr(self.indptr, self.indices, values, self.n_columns)
+
     def raise_invalid(self) -> NoReturn:
         """Raise the error for a fault that a kernel met in a matrix that should have none."""
         raise_invalid(self.indptr, self.indices, self.shape, trusted=True)

@@ -222,6 +222,7 @@ def test_an_unknown_encoding_names_the_file(place, h5ad):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(zarr.__version__ < "3", reason="writes with zarr 3")
 def test_zarr_members_are_opened_only_when_needed_and_sized_first(tmp_path):
     cells().write_zarr(path := tmp_path / "a.zarr")
     (path / "uns" / "odd").mkdir()

@@ -25,7 +25,7 @@ def losses_by_row(
     """Return each row's sum, in the type of the target's values, which is the one to compute in."""
     if is_transformed() or is_tracked(target.values):
         return portable.row_losses(name, target, [own for own in (x, a, b) if own is not None])
-    return _Loss.apply(*target[:3], name, x, a, b)
+    return _Loss.apply(target.indptr, target.indices, target.values, name, x, a, b)
 
 
 class _Loss(torch.autograd.Function):
