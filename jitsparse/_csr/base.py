@@ -84,7 +84,8 @@ class MatrixBase:
 
     def row_indices(self) -> Tensor:
         """Return the row of each entry, as int64."""
-        return sums.row_indices(*self._arrays()[:2])
+        arrays = self._arrays()
+        return sums.row_indices(arrays.indptr, arrays.indices)
 
     def with_values(self, values: Any) -> "CSRMatrix":
         """Return a matrix that shares this one's structure, and holds `values` at its entries.

@@ -54,7 +54,9 @@ class Elementwise(MatrixBase):
         if not isinstance(other, MatrixBase):
             return self._loaded()._scaled(torch.mul, other)
         ours, theirs = self._paired(other)
-        factors, is_shared = look_up(*theirs, sums.row_indices(*ours[:2]), ours.indices)
+        factors, is_shared = look_up(
+            *theirs, sums.row_indices(ours.indptr, ours.indices), ours.indices
+        )
         products = ours.with_values(ours.values * factors)
         return self._like(
             Csr(*rearranging.apply(filter_entries, products, is_shared), ours.n_columns)

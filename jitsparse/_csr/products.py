@@ -97,7 +97,8 @@ def canonical_operand(arrays: Csr, transposed: bool, trusted: bool) -> Csr:
     if trusted:
         return arrays
     shape = arrays.shape[::-1] if transposed else arrays.shape
-    return building.from_compressed(*arrays[:3], shape, transposed)[0]
+    indptr, indices, values, _ = arrays
+    return building.from_compressed(indptr, indices, values, shape, transposed)[0]
 
 
 def apply_product(product: Callable[..., Tensor], sparse: Any, dense: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def topk(scores: Any, k: int, *, exclude: Any = None) -> tuple[Tensor, Tensor]:
     if exclude is None:
         indptr, indices = (scores.new_zeros(n, dtype=torch.int32) for n in (scores.shape[0] + 1, 0))
     else:
-        indptr, indices = arrays_of(_fitting(exclude, scores))[:2]
+        indptr, indices, _, _ = arrays_of(_fitting(exclude, scores))
     columns = top_columns(scores.detach(), k, indptr, indices)
     if is_certain(scores.shape[1] == 0):
         return scores.new_full(columns.shape, -torch.inf), columns

@@ -245,6 +245,8 @@ def test_every_operator_passes_opcheck():
 @each_member
 @pytest.mark.slow
 def test_each_member_compiles_whole(name):
+    if torch.__version__ < "2.9" and name in ("cat", "functions", "from_csr"):
+        pytest.skip("torch 2.8 traces neither -A nor the backward of from_csr")
     torch.compiler.reset()
     ours, values = MEMBERS[name][0], some_values().requires_grad_()
     results = [
@@ -296,7 +298,8 @@ def test_a_model_exports(strict):
     torch.export.save(
         torch.export.export(model, (first,), dynamic_shapes=shapes, strict=strict), file
     )
-    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    options = {"check_guards": False} if "2.9" <= torch.__version__ < "2.10" else {}
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module(**options)
     for x in *others, first[:4]:
         assert_close(loaded(x), model(x))
 
