@@ -54,9 +54,8 @@ class Elementwise(MatrixBase):
         if not isinstance(other, MatrixBase):
             return self._loaded()._scaled(torch.mul, other)
         ours, theirs = self._paired(other)
-        factors, is_shared = look_up(
-            *theirs, sums.row_indices(ours.indptr, ours.indices), ours.indices
-        )
+        rows = sums.row_indices(ours.indptr, ours.indices)
+        factors, is_shared = look_up(*theirs, rows, ours.indices)
         products = ours.with_values(ours.values * factors)
         return self._like(
             Csr(*rearranging.apply(filter_entries, products, is_shared), ours.n_columns)

@@ -245,8 +245,8 @@ def test_every_operator_passes_opcheck():
 @each_member
 @pytest.mark.slow
 def test_each_member_compiles_whole(name):
-    if torch.__version__ < "2.9" and name in ("cat", "functions", "from_csr"):
-        pytest.skip("torch 2.8 traces neither -A nor the backward of from_csr")
+    if torch.__version__ < "2.9" and name in ("cat", "functions", "from_coo", "from_csr"):
+        pytest.skip("torch 2.8 traces neither -A nor the backward of building a matrix")
     torch.compiler.reset()
     ours, values = MEMBERS[name][0], some_values().requires_grad_()
     results = [
