@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from jitsparse._runtime.cpu import cache_folder
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    warnings.filterwarnings("ignore", r"Sparse \w+ tensor support is in beta")
     try:
         return options.run(options) or 0
     except (ImportError, OSError, TypeError, ValueError) as error:
