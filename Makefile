@@ -14,7 +14,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# Whatever compiles kernels for the rarer types, runs a compiler of its own, or trains a model.
+# Whatever compiles for the rarer types or the stand-in GPU, starts a process, or trains a model.
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
 

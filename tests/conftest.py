@@ -15,12 +15,13 @@ REAL_PORTABLE = pytest.param("cuda-portable", marks=pytest.mark.gpu)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Leave to `make test-slow` what compiles for a rarer type, or starts another interpreter."""
+    """Leave to `make test-slow` what compiles for a rarer type, or starts another process."""
     for item in items:
         given = getattr(item, "callspec", None) and item.callspec.params.values()
         types = {own for own in given or () if isinstance(own, torch.dtype)}
         starts = "run_code" in item.function.__code__.co_names or "job" in item.fixturenames
-        if starts or types - {torch.float32, torch.int64}:
+        builds = "log" in item.fixturenames or "emulated" in item.name  # for the stand-in GPU
+        if starts or builds or types - {torch.float32, torch.int64}:
             item.add_marker(pytest.mark.slow)
 
 
