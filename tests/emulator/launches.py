@@ -43,6 +43,7 @@ def sanitizing_environment():
 def install(patches):
     streams = SimpleNamespace(from_external=_on_stream)
     cupy = SimpleNamespace(RawModule=RawModule, cuda=SimpleNamespace(Stream=streams))
+    cupy.ndarray = type("ndarray", (), {})  # SciPy looks for it in any module named cupy
     patches.setitem(sys.modules, "cupy", cupy)
     launch = cuda.Kernels.launch
 
