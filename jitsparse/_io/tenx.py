@@ -65,4 +65,4 @@ def keep_type(matrix: Blocks, names: Names, wanted: str | None) -> tuple[Blocks,
 
 def _strings(group: Any, *names: str) -> list[str] | None:
     present = [name for name in names if name in group]
-    return stored.element(group[present[0]]).tolist() if present else None
+    return stored.checked(group[present[0]]).asstr("utf-8")[()].tolist() if present else None

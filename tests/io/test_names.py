@@ -276,3 +276,11 @@ def test_chunks_inflate_as_h5py_reads_them(options, h5ad, monkeypatch):
         layout = {"chunks": (64,), "compression": "gzip", "fillvalue": 7, "dtype": "f4"} | options
         file.create_dataset("X/data", (X.nnz,), **layout)[64:] = X.data[64:]
     assert_array_equal(array(js.load(h5ad)), X.toarray())
+
+
+def test_numbers_are_refused_as_the_names_of_a_10x_file(tmp_path):
+    arrays = {"data": [1, 2], "indices": [0, 1], "indptr": [0, 1, 2], "shape": [2, 2]}
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_group("matrix").update(arrays | {"barcodes": [b"a", b"b"], "genes": [7, 8]})
+    with pytest.raises(ValueError, match=r"a\.h5: .*string"):
+        js.load(path)
