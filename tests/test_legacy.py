@@ -23,16 +23,28 @@ def test_what_release_0_1_pickled_still_opens():
     assert (y.tolist(), names) == ([4, 5, 6], ["a", "b", "c"])
 
 
-@pytest.fixture(params=["as stored", "pickled again"])
-def stored(request, tmp_path, monkeypatch):
-    """Return release 0.2's objects. The mapped ones know their files by name, size and time."""
+def load_objects(name, mapped_files, state, folder):
+    """Return a release's objects. The mapped ones know their files by name, size and time."""
     if os.name != "posix":
         pytest.skip("the pickles hold POSIX paths")
-    for name in "mapped2.npz", "version2.npz":
-        os.utime(shutil.copy(STORED / name, tmp_path), ns=(0, 0))
+    for file in mapped_files:
+        os.utime(shutil.copy(STORED / file, folder), ns=(0, 0))
+    objects = torch.load(STORED / name, weights_only=False)
+    return objects if state == "as stored" else pickle.loads(pickle.dumps(objects))
+
+
+@pytest.fixture(params=["as stored", "pickled again"])
+def stored(request, tmp_path, monkeypatch):
+    """Return the objects of release 0.2."""
     monkeypatch.chdir(tmp_path)
-    objects = torch.load(STORED / "objects2.pt", weights_only=False)
-    return objects if request.param == "as stored" else pickle.loads(pickle.dumps(objects))
+    return load_objects("objects2.pt", ["mapped2.npz", "version2.npz"], request.param, tmp_path)
+
+
+@pytest.fixture(params=["as stored", "pickled again"])
+def release_3(request, tmp_path, monkeypatch):
+    """Return the objects of release 0.3."""
+    monkeypatch.chdir(tmp_path)
+    return load_objects("objects3.pt", ["mapped3.npz"], request.param, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +100,63 @@ def test_layers_of_release_0_2_go_on_training(stored):
     step(bag, unbroken), step(bag, unbroken), step(stored["bag"], resumed)
     torch.testing.assert_close(stored["bag"].weight, bag.weight)
     torch.testing.assert_close(stored["linear"](stored["matrix"]), linear(stored["matrix"]))
+
+
+@pytest.mark.parametrize("name", ["matrix", "lazy_mapped"])
+def test_matrices_of_release_0_3(name, release_3):
+    assert_array_equal(release_3[name].to_dense(), A.toarray())
+
+
+def test_a_packed_dataset_of_release_0_3(release_3):
+    dataset = release_3["packed"]
+    batch = dataset[:]
+    assert_array_equal(dense(batch["X"]), A.toarray())
+    assert batch["type"].tolist() == [1, 0, 1]
+    assert dataset.row_names == ["a0", "a1", "a2"]
+    assert dataset.column_names == ["p", "q", "r"]
+    assert dataset.column_data["length"].tolist() == [10, 20, 30]
+
+
+def test_a_joined_view_of_release_0_3(release_3):
+    view = release_3["joined"]
+    counts = [[1, 2, 0], [0, 1, 2], [0, 0, 3], [0, 0, 0]]
+    batch = view[:]
+    assert dense(batch["X"]).tolist() == release_3["lazy"].to_dense().tolist() == counts
+    assert batch["sample"].tolist() == [1, 0, 1, 0]
+    assert view.row_names == release_3["joined_names"] == ["b0", "a0", "b2", "a2"]
+    assert view.categories == {"type": ["B", "T", "N"], "sample": ["first", "second"]}
+    assert view.column_data["length"].tolist() == [40, 10, 30]
+    assert view.column_data["measured"].tolist() == [[False, True], [True, True], [True, True]]
+
+
+def test_a_grouped_loader_of_release_0_3_goes_on_with_its_second_epoch(release_3):
+    batches = [rows.tolist() for _, rows in release_3["loader"]]
+    assert batches == [[4, 1], [7], [0, 3], [5, 8], [6], [2]]
+
+
+def test_combinations_and_samples_of_release_0_3(release_3):
+    triples = [[10, 20, 30], [10, 20, 40], [10, 30, 40], [20, 30, 40]]
+    assert release_3["triples"][:].tolist() == triples
+    assert release_3["collate"]([release_3["sample"]])["X"].tolist() == [[1, 0, 2]]
+
+
+def test_layers_of_release_0_3_go_on_training(release_3):
+    matrix = release_3["matrix"]
+
+    def step(bag, optimizer):
+        optimizer.zero_grad()
+        bag(matrix).square().sum().backward()
+        optimizer.step()
+
+    torch.manual_seed(0)
+    bag = js.SparseEmbeddingBag(3, 2, mode="mean")
+    linear = js.SparseLinear(3, 2)
+    optimizer = js.SparseAdam(bag.parameters(), 0.1, weight_decay=0.5)
+    step(bag, optimizer)
+    step(bag, optimizer)
+    step(release_3["bag"], release_3["optimizer"])
+    torch.testing.assert_close(release_3["bag"].weight, bag.weight)
+    torch.testing.assert_close(release_3["linear"](matrix), linear(matrix))
 
 
 def test_an_old_pickle_may_be_the_first_to_import_jitsparse():
