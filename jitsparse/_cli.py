@@ -12,7 +12,7 @@ from jitsparse._data.dataset import table_of
 from jitsparse._data.joining import JOINS
 from jitsparse._io import convert, load
 from jitsparse._runtime.backends import devices
-from jitsparse._runtime.cpu import cache_folder
+from jitsparse._runtime.compiling import cache_folder
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

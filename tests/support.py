@@ -46,10 +46,10 @@ def dense(tensor):
     return tensor.to_dense().double().numpy()
 
 
-def run(*arguments, timeout=300, **environment):
-    """Run Python with `arguments`, and return what it printed."""
+def run(*arguments, timeout=300, launcher=(), **environment):
+    """Run Python with `arguments`, through any `launcher` command, and return what it printed."""
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [*launcher, sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=timeout,

@@ -37,6 +37,8 @@ def choose(
     device: torch.device, cpu: ModuleType, portable: ModuleType, cuda: ModuleType | None = None
 ) -> Any:
     """Return the one of an operation's modules that serves `device`."""
+    if device == CPU and not _forced:  # spares the most common case a call
+        return cpu
     name = backend_of(device)
     return cpu if name is NUMBA else cuda if name is CUDA and cuda else portable
 

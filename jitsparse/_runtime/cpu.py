@@ -1,39 +1,51 @@
-"""Compiling and caching Numba kernels, and sharing out their work."""
+"""Numba kernels: how they are declared, how they get their arrays, and how they share out work."""
 
-import contextlib
 import functools
-import hashlib
 import inspect
 import os
-import re
-import sys
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from types import FunctionType
-from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Annotated, Any
 
 import numba
 import numpy as np
 import torch
-from numba import int64
+from llvmlite import ir
+from numba import int64, types
+from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+from torch import Tensor
 
 from jitsparse._runtime import threads
-from jitsparse._runtime.simd import choose
+from jitsparse._runtime.compiling import check_jit, compile_cached, source_digest
+from jitsparse._runtime.helpers import allocating_helper, helper, summing_helper
+from jitsparse._runtime.interop import DTYPES
+from jitsparse._runtime.simd import I64, Lowering, choose
 
-F = TypeVar("F", bound=Callable[..., Any])
-P = ParamSpec("P")
+__all__ = [
+    "In",
+    "Out",
+    "allocating_helper",
+    "helper",
+    "kernel",
+    "locate",
+    "parallel",
+    "parts_for",
+    "share",
+    "share_rows",
+    "summing_helper",
+    "threading_layer",
+]
 
-#: A C-contiguous array that a kernel only reads. Writable arrays share its compiled code.
+#: An array that a kernel only reads. Its caller gives a C-contiguous array or any CPU tensor.
 In = Annotated[np.ndarray, "read"]
 #: A C-contiguous array that a kernel writes.
 Out = Annotated[np.ndarray, "write"]
 
 #: The work, in simple operations on one element, that pays for waking one more thread.
 GRAIN = 1 << 15
-
-_IMPORT = re.compile(rb"^from (jitsparse[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
 
 def _after_fork() -> None:
@@ -55,25 +67,21 @@ def parts_for(work: int) -> int:
     return 1 if work < 2 * GRAIN else min(work // GRAIN, torch.get_num_threads())
 
 
-def kernel(function: F) -> F:
+def kernel(function: Callable) -> Callable:
     """Compile `function` on first use, once for each combination of array dtypes.
 
     Arrays are annotated `In` or `Out`, and each parameter keeps one number of dimensions.
     """
-    return cast(F, _Kernel(cast(FunctionType, function)))
+    return _Kernel(function)
 
 
-def parallel(function: Callable[Concatenate[int, P], None]) -> Callable[P, None]:
+def parallel(function: Callable[..., bool | None]) -> Callable[..., bool]:
     """Make a `kernel` of a function that does one `part` of `parts`. A call gives only `parts`.
 
-    They run on threads when that is safe and pays, and otherwise in turn, with the same result.
+    The parts run on threads when that is safe and pays, and otherwise in turn, with the same
+    result. A part that meets broken input returns False, and then so does the call.
     """
-    return cast(Callable[P, None], _ParallelKernel(cast(FunctionType, function)))
-
-
-def helper(function: F) -> F:
-    """Make `function` callable from kernels."""
-    return cast(F, numba.njit(error_model="numpy", no_cpython_wrapper=True)(function))
+    return _ParallelKernel(function)
 
 
 @helper
@@ -103,132 +111,155 @@ def share_rows(indptr: np.ndarray, part: int, parts: int) -> tuple[int, int]:
 
 
 class _Kernel:
-    def __init__(self, function: FunctionType, skipped: int = 0) -> None:
+    def __init__(self, function: Callable, skipped_parameters: int = 0) -> None:
         functools.update_wrapper(self, function)
         self.function = function
-        parameters = list(inspect.signature(function).parameters.values())[skipped:]
+        parameters = list(inspect.signature(function).parameters.values())[skipped_parameters:]
         self.annotations = [parameter.annotation for parameter in parameters]
-        self.arrays = [i for i, kind in enumerate(self.annotations) if kind in (In, Out)]
+        self.array_positions = [i for i, kind in enumerate(self.annotations) if kind in (In, Out)]
         self.builds: dict[tuple, Callable] = {}
 
     def __call__(self, *args: Any) -> Any:
-        return self.build(args)(*args)
+        """Find the build for the arrays' dtypes, and hand it each tensor as address and shape.
 
-    def build(self, args: tuple) -> Callable:
-        key = tuple([args[i].dtype for i in self.arrays])
+        That takes a third of the time of viewing the tensor as a NumPy array.
+        """
+        lowered = list(args)
+        dtypes = []
+        copies = []  # they must live until the kernel returns
+        for position in self.array_positions:
+            array = args[position]
+            dtypes.append(array.dtype)
+            if type(array) is not np.ndarray and isinstance(array, Tensor):
+                address = array.data_ptr()
+                if not (address and array.is_cpu and array.is_contiguous()) or array.is_neg():
+                    copies.append(_plain_copy(array))
+                    address = copies[-1].data_ptr()
+                lowered[position] = (address, *array.shape)
+        key = tuple(dtypes)
         if (build := self.builds.get(key)) is None:
-            signature = tuple(
-                numba.types.Array(numba.from_dtype(arg.dtype), arg.ndim, "C", readonly=kind == In)
-                if kind in (In, Out)
-                else numba.typeof(arg)
-                for arg, kind in zip(args, self.annotations, strict=True)
-            )
-            build = self.builds[key] = self.compile(signature)
-        return build
+            build = self.builds[key] = self.compile(args)
+        return self.run(build, tuple(lowered))
 
-    def compile(self, signature: tuple) -> Callable:
-        return _compile(self.function, signature, self.function, self.function.__globals__)
+    def run(self, build: Callable, lowered: tuple) -> Any:
+        return build(lowered)
+
+    def entry_point(self, lowered: types.Type) -> tuple[Callable, tuple]:
+        """Return the function that Python calls, and its signature."""
+        return _call_body, (lowered,)
+
+    def compile(self, args: tuple) -> Callable:
+        pairs = [_types_of(*pair) for pair in zip(args, self.annotations, strict=True)]
+        lowered, received = (types.Tuple(column) for column in zip(*pairs, strict=True))
+        template, signature = self.entry_point(lowered)
+        names = globals() | {"body": allocating_helper(self.function), "received": received}
+        function = FunctionType(template.__code__, names, self.function.__name__)
+        module = self.function.__module__
+        identity = module, source_digest(module), source_digest(__name__), lowered, received
+        jit = functools.partial(
+            numba.njit, [signature], nogil=True, error_model="numpy", no_cfunc_wrapper=True
+        )
+        return compile_cached(function, self.function.__name__, identity, jit)
 
 
 class _ParallelKernel(_Kernel):
-    def __init__(self, function: FunctionType) -> None:
-        super().__init__(function, skipped=1)
+    def __init__(self, function: Callable) -> None:
+        super().__init__(function, skipped_parameters=1)
         self.launcher = threads.Launcher()
 
-    def __call__(self, *args: Any) -> None:
-        if self.launcher.launch(self.build(args), args, _driver) == threads.FAILED:
+    def run(self, build: Callable, lowered: tuple) -> bool:
+        if lowered[0] == 1:
+            outcome = build(0, 0, lowered)
+        else:
+            outcome = self.launcher.launch(build, lowered, _driver_address)
+        if outcome == threads.RAISED:
             raise MemoryError(f"{self.function.__name__} could not allocate its scratch memory")
+        return outcome != threads.FAULTY
 
-    def compile(self, signature: tuple) -> Callable:
-        names = {"run_parts": threads.run_parts, "one_part": helper(self.function)}
-        given = int64, int64, numba.types.Tuple(signature)
-        return _compile(cast(FunctionType, _all_parts), given, self.function, globals() | names)
-
-
-def _all_parts(driver: int, clock: int, args: tuple) -> int:
-    return run_parts(one_part, driver, clock, args)  # type: ignore[name-defined]  # noqa: F821
+    def entry_point(self, lowered: types.Type) -> tuple[Callable, tuple]:
+        return _call_parts, (int64, int64, lowered)
 
 
-def _driver() -> int:
-    return _compiled_driver().address
+# The two entry points. Each build gets a copy of one, in whose globals `body` is the kernel's
+# function and `received` is the type of its arguments.
+body: Any = None
+received: Any = None
+
+
+def _call_body(lowered: tuple) -> Any:
+    return body(*_as_arrays(lowered, received))
+
+
+def _call_parts(driver: int, clock: int, lowered: tuple) -> int:
+    return threads.run_parts(body, driver, clock, _as_arrays(lowered, received))
+
+
+def _plain_copy(tensor: Tensor) -> Tensor:
+    """Return a copy whose memory holds a tensor's elements in order."""
+    if not tensor.is_cpu:
+        raise ValueError(f"a CPU kernel cannot read a tensor on {tensor.device}")
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _types_of(argument: Any, annotation: Any) -> tuple[types.Type, types.Type]:
+    """Return the Numba types in which an argument leaves Python and reaches the kernel."""
+    if annotation not in (In, Out):
+        return numba.typeof(argument), numba.typeof(argument)
+    is_tensor = annotation == In and isinstance(argument, Tensor)
+    dtype = numba.from_dtype(DTYPES[argument.dtype] if is_tensor else argument.dtype)
+    array = types.Array(dtype, argument.ndim, "C", readonly=annotation == In)
+    return types.UniTuple(int64, 1 + argument.ndim) if is_tensor else array, array
+
+
+@intrinsic
+def _as_arrays(_: Any, lowered: Any, received: Any) -> Lowering:
+    """Return the arguments with each address and shape as an array. None counts references."""
+    result = received.instance_type
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        values = cgutils.unpack_tuple(builder, args[0])
+        for position, kind in enumerate(result):
+            if not isinstance(kind, types.Array):
+                continue
+            if isinstance(lowered[position], types.Array):
+                array = context.make_array(kind)(context, builder, values[position])
+                array.meminfo = array.meminfo.type(None)
+            else:
+                array = _array_at(context, builder, kind, values[position])
+            values[position] = array._getvalue()
+        return context.make_tuple(builder, result, values)
+
+    return result(lowered, received), generate
+
+
+def _array_at(context: Any, builder: ir.IRBuilder, kind: types.Array, place: ir.Value) -> Any:
+    """Generate the C-contiguous array that a tuple of an address and a shape describes."""
+    address, *shape = cgutils.unpack_tuple(builder, place)
+    itemsize = I64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+    strides = [itemsize]
+    for size in reversed(shape[1:]):
+        strides.insert(0, builder.mul(strides[0], size))
+    array = context.make_array(kind)(context, builder)
+    data = builder.inttoptr(address, array.data.type)
+    populate_array(array, data, shape, strides, itemsize, meminfo=None)
+    return array
 
 
 @functools.cache
 def _compiled_driver() -> Any:
-    _check_jit()
+    check_jit()
     threads.start()
-    drive = cast(FunctionType, threads.drive)
-    return _compile(drive, (int64,) * 4, drive, drive.__globals__, is_driver=True)
+    function = FunctionType(threads.drive.__code__, vars(threads), "drive")
+    jit = functools.partial(numba.cfunc, int64(int64, int64, int64, int64), parallel=True)
+    return compile_cached(function, "drive", source_digest(threads.__name__), jit)
 
 
-def _compile(
-    code: FunctionType, signature: tuple, source: FunctionType, names: dict, is_driver: bool = False
-) -> Any:
-    """Compile `code`, with `names` as its globals, in a cache entry that is named for `source`."""
-    _check_jit()
-    # Numba names cache files after the function. Builds that shared a name would share an index,
-    # which processes compiling at the same time corrupt.
-    clone = FunctionType(code.__code__, names, source.__name__)
-    identity = repr((signature, source.__module__, _source_digest(source.__module__))).encode()
-    clone.__qualname__ = f"{source.__name__}_{hashlib.sha256(identity).hexdigest()[:16]}"
-
-    def build(cache: bool) -> Any:
-        if is_driver:
-            return numba.cfunc(int64(*signature), cache=cache, parallel=True)(clone)
-        options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-        return numba.njit([signature], cache=cache, **options)(clone)
-
-    try:
-        return build(cache_folder() is not None)
-    except Exception as error:  # a damaged entry can raise anything; a real fault will recur
-        if cache_folder() is None:
-            raise
-        folder = numba.njit(cache=True)(clone).stats.cache_path
-        for file in Path(folder).glob(f"*{clone.__qualname__}*"):
-            with contextlib.suppress(OSError):
-                file.unlink()
-        if isinstance(error, OSError):
-            warnings.warn(f"cannot cache compiled code in {folder}: {error.strerror}", stacklevel=1)
-        return build(cache=False)
-
-
-def _check_jit() -> None:
-    if numba.config.DISABLE_JIT:
-        raise RuntimeError("jitsparse's kernels run only when compiled: unset NUMBA_DISABLE_JIT")
+def _driver_address() -> int:
+    return _compiled_driver().address
 
 
 def threading_layer() -> str:
     """Return the name of Numba's threading layer, starting it if need be."""
-    _check_jit()
+    check_jit()
     threads.start()
     return numba.threading_layer()
-
-
-@functools.cache
-def cache_folder() -> str | None:
-    """Return where Numba keeps this module's compiled code, or None if nowhere is writable."""
-    _check_jit()
-    try:
-        return numba.njit(cache=True)(parts_for).stats.cache_path
-    except RuntimeError:
-        return None
-
-
-@functools.cache
-def _source_digest(module: str) -> str:
-    """Hash a module and all that it imports from jitsparse. Numba watches only the module."""
-    sources, waiting = dict[Path, bytes](), [_source_file(module)]
-    while waiting:
-        if (file := waiting.pop()) is not None and file not in sources:
-            sources[file] = file.read_bytes()
-            for origin, names in _IMPORT.findall(sources[file]):
-                for name in re.findall(r"\w+", names.decode()):  # a module, or something within one
-                    package = origin.decode()
-                    waiting.append(_source_file(f"{package}.{name}") or _source_file(package))
-    return hashlib.sha256(b"".join(map(sources.__getitem__, sorted(sources)))).hexdigest()
-
-
-@functools.cache
-def _source_file(module: str) -> Path | None:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return None if file is None else Path(file)

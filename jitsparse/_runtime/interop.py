@@ -29,6 +29,10 @@ DTYPES: dict[torch.dtype, np.dtype] = HALVES | {
     getattr(torch, name): np.dtype(name) for name in ("bool", *_INTEGERS, "float32", "float64")
 }
 
+#: For each floating type, the dtype in which kernels add it up.
+SUMMED_IN = dict.fromkeys([*HALVES, torch.float32], DTYPES[torch.float32])
+SUMMED_IN[torch.float64] = DTYPES[torch.float64]
+
 #: By size in bytes, an integer type that all of torch's operations accept.
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

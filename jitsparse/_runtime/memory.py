@@ -29,6 +29,8 @@ LINE, HUGE_PAGE = 64, 2 << 20  # bytes
 LARGE = 32 << 20
 #: Smaller blocks are left to `malloc`, which keeps their pages by itself.
 RECYCLED = 128 << 10
+#: Finding the start of a cache line takes longer than it saves in a smaller block.
+UNALIGNED = 16 << 10
 #: The most that is kept of dropped blocks, beyond as many bytes as are in use.
 IDLE_BYTES, IDLE_BLOCKS = 128 << 20, 32
 
@@ -51,6 +53,8 @@ def host_capacity() -> int:
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.ndarray:
     """Allocate on the host. `advice` ends the error for a result that does not fit."""
+    if math.prod(shape) * dtype.itemsize < RECYCLED:
+        return np.empty(shape, DTYPES[dtype])
     return recycled(shape, dtype, advice)[0]
 
 
@@ -84,6 +88,8 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.nd
 def cache_aligned(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
     """Allocate from the start of a cache line, so that threads and vectors straddle none."""
     size = math.prod(shape) * dtype.itemsize
+    if not UNALIGNED <= size < RECYCLED:  # the pool's blocks are aligned
+        return empty(shape, dtype)
     return _aligned(empty((size + LINE,), torch.uint8), LINE, shape, dtype)
 
 

@@ -19,16 +19,18 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.callconv import RETCODE_NONE, RETCODE_OK
+from numba.core.callconv import RETCODE_OK
 from numba.extending import intrinsic
 from torch.utils.data import get_worker_info
 
 from jitsparse._runtime.simd import I8, I32, I64, Lowering
 
-#: Threads may save a kernel up to `CREDIT` ahead, and lose it `DEBT` before it goes without them.
-#: That pause grows to `PAUSE` while they go on losing. All are in nanoseconds.
+#: A kernel runs serially for a while once threading has cost it `DEBT` more than it saved. Savings
+#: count up to `CREDIT`, and the pause grows up to `PAUSE` while threads go on losing. All three are
+#: in nanoseconds.
 CREDIT, DEBT, PAUSE = 20_000_000, 4_000_000, 256_000_000
-FAILED = -1  # a part raised an error, which in a kernel can only be for lack of memory
+#: How a part can go wrong: it returned False, or it raised, which can only be for lack of memory.
+FAULTY, RAISED = -1, -2
 
 _ADDRESS = I8.as_pointer()
 _PART = ir.FunctionType(I32, [_ADDRESS, _ADDRESS, I64, I64])  # Numba's calling convention
@@ -67,7 +69,7 @@ class Launcher:
                     shortest = build(address, _CLOCK, args)
                 finally:
                     numba.set_num_threads(theirs)
-        if _CLOCK:
+        if _CLOCK and shortest >= 0:
             self.note(args[0] * shortest, began, time.perf_counter_ns())
         return shortest
 
@@ -97,42 +99,43 @@ def start() -> None:
 
 
 def drive(run_part: int, arguments: int, parts: int, clock: int) -> int:
-    """Run all parts. Return the nanoseconds of the shortest, or `FAILED`."""
-    times = np.empty(parts, np.int64)
+    """Run all parts. Return the nanoseconds of the shortest, or `FAULTY` or `RAISED`."""
+    outcomes = np.empty(parts, np.int64)
     for part in numba.prange(parts):
         begin = _now(clock) if clock else 0
-        failed = _call_part(run_part, arguments, np.int64(part))
-        times[part] = FAILED if failed else _now(clock) - begin if clock else 0
-    return int(min(times))
+        outcome = _call_part(run_part, arguments, np.int64(part))
+        if clock and not outcome:
+            outcome = _now(clock) - begin
+        outcomes[part] = outcome
+    least = outcomes[0]
+    for part in range(parts):
+        if outcomes[part] < least:
+            least = outcomes[part]
+    return least
 
 
 @intrinsic
 def run_parts(typing: Any, function: Any, driver: Any, clock: Any, args: Any) -> Lowering:
-    """Call `function(part, *args)` for each of `args[0]` parts: by `drive`, or for 0 in turn."""
+    """Call `function(part, *args)` for each of `args[0]` parts, and return what `drive` does.
+
+    `driver` is the address of a compiled `drive`, or 0 to run the parts in turn.
+    """
     signature = typing.resolve_function_type(function, (types.int64, *args), {})
+    if signature.return_type not in (types.none, types.boolean):
+        raise TypeError(f"a part returns a bool on every path, or nothing; got {signature}")
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
         _, driver, clock, arguments = values
-        kind = context.call_conv.get_function_type(types.none, [types.int64] * 2)
-        run_part = ir.Function(builder.module, kind, builder.module.get_unique_name("run_part"))
-        run_part.linkage = "internal"
-        run_part.attributes.add("noinline")
-        inner = ir.IRBuilder(run_part.append_basic_block())
-        address, part = run_part.args[-2:]
-        given = inner.load(inner.inttoptr(address, arguments.type.as_pointer()))
-        pairs = zip(args, cgutils.unpack_tuple(inner, given), strict=True)
-        borrowed = [_uncounted(context, inner, *pair) for pair in pairs]
-        context.get_function(function, signature)(inner, [part, *borrowed])
-        context.call_conv.return_native_none(inner)
-
+        run_part = _define_run_part(context, builder.module, function, signature, arguments.type)
         stored = cgutils.alloca_once_value(builder, arguments)
         pointers = builder.ptrtoint(run_part, I64), builder.ptrtoint(stored, I64)
         parts = builder.extract_value(arguments, 0)
         result = cgutils.alloca_once_value(builder, I64(0))
         with builder.if_else(cgutils.is_null(builder, driver)) as (in_turn, at_once):
             with in_turn, cgutils.for_range(builder, parts) as loop:
-                failed = _call(builder, *pointers, loop.index)
-                builder.store(builder.select(failed, I64(FAILED), builder.load(result)), result)
+                outcome = _call(builder, *pointers, loop.index)
+                is_worse = builder.icmp_signed("<", outcome, builder.load(result))
+                builder.store(builder.select(is_worse, outcome, builder.load(result)), result)
             with at_once:
                 callee = builder.inttoptr(driver, _DRIVER.as_pointer())
                 builder.store(builder.call(callee, [*pointers, parts, clock]), result)
@@ -141,24 +144,39 @@ def run_parts(typing: Any, function: Any, driver: Any, clock: Any, args: Any) ->
     return types.int64(function, types.int64, types.int64, args), generate
 
 
-def _uncounted(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value) -> ir.Value:
-    """Return an array without its reference count, for whose cache line the threads would fight."""
-    if not isinstance(kind, types.Array):
-        return value
-    array = context.make_array(kind)(context, builder, value)
-    array.meminfo = array.meminfo.type(None)
-    return array._getvalue()
+def _define_run_part(
+    context: Any, module: ir.Module, function: Any, signature: Any, arguments_type: ir.Type
+) -> ir.Function:
+    """Define `run_part(address of the arguments, part)`, which returns 0 or `FAULTY`."""
+    kind = context.call_conv.get_function_type(types.int64, [types.int64] * 2)
+    run_part = ir.Function(module, kind, module.get_unique_name("run_part"))
+    run_part.linkage = "internal"
+    run_part.attributes.add("noinline")
+    builder = ir.IRBuilder(run_part.append_basic_block())
+    address, part = run_part.args[-2:]
+    stored = builder.load(builder.inttoptr(address, arguments_type.as_pointer()))
+    arguments = cgutils.unpack_tuple(builder, stored)
+    for position, argument_type in enumerate(signature.args[1:]):
+        if isinstance(argument_type, types.Array):  # threads would fight over a reference count
+            array = context.make_array(argument_type)(context, builder, arguments[position])
+            array.meminfo = array.meminfo.type(None)
+            arguments[position] = array._getvalue()
+    returned = context.get_function(function, signature)(builder, [part, *arguments])
+    is_sound = returned if signature.return_type == types.boolean else cgutils.true_bit
+    context.call_conv.return_value(builder, builder.select(is_sound, I64(0), I64(FAULTY)))
+    return run_part
 
 
 def _call(
     builder: ir.IRBuilder, run_part: ir.Value, arguments: ir.Value, part: ir.Value
 ) -> ir.Value:
-    """Call the function of one part, and tell whether it raised."""
-    slots = [builder.bitcast(cgutils.alloca_once(builder, _ADDRESS), _ADDRESS) for _ in range(2)]
+    """Generate a call of `run_part`, which gives 0, `FAULTY` or `RAISED`."""
+    returned = cgutils.alloca_once(builder, I64)
+    exception = cgutils.alloca_once(builder, _ADDRESS)
+    slots = [builder.bitcast(slot, _ADDRESS) for slot in (returned, exception)]
     status = builder.call(builder.inttoptr(run_part, _PART.as_pointer()), [*slots, arguments, part])
-    return builder.and_(
-        *(builder.icmp_signed("!=", status, ok) for ok in (RETCODE_OK, RETCODE_NONE))
-    )
+    has_returned = builder.icmp_signed("==", status, RETCODE_OK)
+    return builder.select(has_returned, builder.load(returned), I64(RAISED))
 
 
 @intrinsic
@@ -166,7 +184,7 @@ def _call_part(_: Any, run_part: Any, arguments: Any, part: Any) -> Lowering:
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
         return _call(builder, *values)
 
-    return types.boolean(types.int64, types.int64, types.int64), generate
+    return types.int64(types.int64, types.int64, types.int64), generate
 
 
 @intrinsic

@@ -1,6 +1,7 @@
 """The ways in which Numba, DLPack and torch go wrong together."""
 
 import concurrent.futures
+import os
 import re
 import shutil
 import time
@@ -14,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import jitsparse as js
 from jitsparse._ops.rows import cpu as rows
-from jitsparse._runtime import cpu, threads
+from jitsparse._runtime import compiling, cpu, threads
 from jitsparse._runtime.interop import as_tensor, to_numpy
 from tests.support import A, dense, needs_posix, random_csr, run_code
 
@@ -95,12 +96,66 @@ def test_no_writable_cache_folder(tmp_path):
         (folder / "__pycache__").touch()  # a file in the folder's place stops even root
     blocked = str(package / "__pycache__")
     code = """
-        from jitsparse._runtime.cpu import cache_folder
+        from jitsparse._runtime.compiling import cache_folder
         print(cache_folder(), js.select_rows(np.eye(2), [1], layout="dense").tolist())
     """
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], blocked)
     printed = run_code(code, PYTHONSAFEPATH="1", PYTHONPATH=str(tmp_path), **homes)
     assert printed.strip() == "None [[0.0, 1.0]]"
+
+
+FIRST_CALL = """
+    import sys
+    sys.stderr = sys.stdout
+    print(js.as_csr(scipy.sparse.eye_array(2).tocsr()).sum(1).tolist())
+"""
+
+
+def test_a_process_says_once_that_it_compiles_and_nothing_with_a_warm_cache(tmp_path):
+    notice, result = run_code(FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()
+    assert re.fullmatch("jitsparse: compiling .* The result is kept.*", notice)
+    assert run_code(FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)).splitlines() == [result]
+
+
+def test_the_notice_of_compiling_can_be_silenced(tmp_path):
+    silence = "\n    import logging; logging.getLogger('jitsparse').setLevel('ERROR')"
+    assert run_code(silence + FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path)) == "[1.0, 1.0]\n"
+
+
+@needs_posix
+def test_a_warm_cache_is_used_where_it_is_read_only(tmp_path):
+    without_privileges = []
+    if os.geteuid() == 0:  # root writes anywhere, unless it gives up that capability
+        if not shutil.which("setpriv"):
+            pytest.skip("needs setpriv, to make a folder read-only for root")
+        without_privileges = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-all"]
+    run_code(FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path / "built"))
+    image = (tmp_path / "built").rename(tmp_path / "image")
+    (image / "jitsparse").chmod(0o555)
+    environment = {"NUMBA_CACHE_DIR": str(image), "NUMBA_DEBUG_CACHE": "1"}
+    code = f"{FIRST_CALL}    js.show_config()"
+    package = shutil.copytree(PACKAGE, tmp_path / "jitsparse", ignore=lambda *_: ["__pycache__"])
+    environment |= {"PYTHONSAFEPATH": "1", "PYTHONPATH": str(package.parent)}
+    printed = run_code(code, launcher=without_privileges, **environment)
+    assert f"{image / 'jitsparse'} (read-only)" in printed
+    assert f"data loaded from '{image}" in printed
+    assert not re.search("compiling|data saved", printed)
+
+
+@cpu.kernel
+def _last_element(matrix: cpu.In) -> float:
+    return matrix[matrix.shape[0] - 1, matrix.shape[1] - 1] + matrix[0, 1]
+
+
+def test_a_kernel_reads_any_cpu_tensor():
+    matrix = torch.arange(6.0).view(2, 3)
+    negated = torch.complex(matrix, matrix).conj().imag
+    views = [matrix, matrix.T, matrix[:, 1:], negated, torch._efficientzerotensor(2, 3)]
+    assert [_last_element(view) for view in views] == [6, 8, 7, -6, 0]
+    with pytest.raises(ValueError, match="cannot read a tensor on meta"):
+        _last_element(matrix.to("meta"))
+    with pytest.raises(TypeError):
+        _last_element(matrix[0])
 
 
 def test_each_build_has_its_own_cache_entry():
@@ -237,7 +292,7 @@ def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
     ],
 )
 def test_a_kernels_cache_key_covers_what_it_imports_and_no_more(edited, recompiles, monkeypatch):
-    digest, edited, read = cpu._source_digest.__wrapped__, PACKAGE / edited, Path.read_bytes
+    digest, edited, read = compiling.source_digest.__wrapped__, PACKAGE / edited, Path.read_bytes
     before = digest(rows.__name__)
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == edited))
     assert (digest(rows.__name__) != before) == recompiles
@@ -246,7 +301,7 @@ def test_a_kernels_cache_key_covers_what_it_imports_and_no_more(edited, recompil
 def test_every_import_has_the_form_that_cache_keys_follow():
     for path in (*PACKAGE.glob("_ops/**/*.py"), *PACKAGE.glob("_runtime/*.py")):
         found = re.findall(r"(?m)^\s*(?:from|import) (?:jitsparse|\.)", path.read_text("utf-8"))
-        assert len(found) == len(cpu._IMPORT.findall(path.read_bytes())), path
+        assert len(found) == len(compiling._IMPORT.findall(path.read_bytes())), path
 
 
 def test_a_disabled_jit_is_named():
@@ -257,6 +312,15 @@ def test_a_disabled_jit_is_named():
             print(error)
     """
     assert "NUMBA_DISABLE_JIT" in run_code(code, NUMBA_DISABLE_JIT="1")
+
+
+def test_a_helper_that_counts_no_references_may_not_return_an_array():
+    @cpu.helper
+    def same(array):
+        return array
+
+    with pytest.raises(Exception, match="allocating_helper"):
+        numba.njit(lambda array: same(array))(np.ones(1))
 
 
 def test_an_empty_result_has_ordinary_strides():

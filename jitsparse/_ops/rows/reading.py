@@ -28,13 +28,14 @@ from jitsparse._ops.rows.stack import (
 )
 from jitsparse._ops.structure import is_canonical_row
 from jitsparse._runtime.cpu import helper, parts_for
+from jitsparse._runtime.helpers import overload_options
 from jitsparse._runtime.interop import DTYPES
 from jitsparse._runtime.simd import load, pointer, prefetch, store
 
 FAR, NEAR = 8, 2  # rows ahead whose offsets, and whose bytes, are fetched
 
 _OFFSETS, _BYTES = np.empty(0, np.int64), np.empty(0, np.uint8)
-_INLINED = {"jit_options": {"error_model": "numpy", "forceinline": True}, "strict": False}
+_INLINED = {"jit_options": overload_options(allocates=False), "strict": False}
 
 
 def launch(
@@ -44,10 +45,10 @@ def launch(
     """Run a kernel once for each kind of member, and raise if it meets a fault."""
     parts, members, fault = parts_for(work), stack.members(spans), np.array([-1])
     for number, kind in enumerate(stack.kinds):
-        own = if_packed if kind.is_packed and if_packed else function
-        own(parts, members, spans, number, *_types_of(kind), fault, *out)
-    if fault[0] >= 0:
-        stack.raise_invalid(fault[0])
+        kernel = if_packed if kind.is_packed and if_packed else function
+        kernel(parts, members, spans, number, *_types_of(kind), fault, *out)
+    if (member := fault.item()) >= 0:
+        stack.raise_invalid(member)
 
 
 @functools.cache
@@ -85,7 +86,7 @@ def is_sound(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple, indi
     """Tell whether the columns that `read` gave for row `i` are canonical."""
 
 
-@overload(reader_for, **_INLINED)
+@overload(reader_for, jit_options=overload_options(allocates=True), strict=False)
 def _reader_for(spans: Any, first: Any, last: Any, index_type: Any, value_type: Any) -> Callable:
     if not isinstance(index_type.dtype, types.Record):
         return lambda spans, first, last, index_type, value_type: (index_type, value_type)

@@ -1,6 +1,5 @@
 """Numba kernels of the reductions. They read each value once, and allocate only their results."""
 
-import numba
 import numpy as np
 from numba import int32
 from torch import Tensor
@@ -8,7 +7,16 @@ from torch import Tensor
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.sums.cpu import parts_by_column
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share, share_rows
+from jitsparse._runtime.cpu import (
+    In,
+    Out,
+    helper,
+    parallel,
+    parts_for,
+    share,
+    share_rows,
+    summing_helper,
+)
 from jitsparse._runtime.interop import as_array, index_type, to_numpy, to_torch
 from jitsparse._runtime.lanes import extreme
 from jitsparse._runtime.simd import load, store
@@ -36,7 +44,7 @@ def reduce(
     return to_torch(combine(out, 0)).to(start.dtype), to_torch(stored.sum(0, np.int64))
 
 
-@numba.njit(fastmath={"reassoc", "contract"}, no_cpython_wrapper=True)
+@summing_helper
 def _squares(values: np.ndarray, start: int, stop: int, center: float) -> float:
     total = 0.0
     for entry in range(start, stop):

@@ -1,6 +1,5 @@
 """Numba kernels of the sums. They read each value once, so a mapped matrix needs no memory."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, parallel, parts_for, share, share_rows
+from jitsparse._runtime.cpu import In, Out, parallel, parts_for, share, share_rows, summing_helper
 from jitsparse._runtime.interop import DTYPES, as_words, to_numpy, to_torch
 from jitsparse._runtime.simd import load, store
 
@@ -50,7 +49,7 @@ def _addends(values: Tensor, dtype: torch.dtype) -> np.ndarray:
     return as_words(array) if signed else array
 
 
-@numba.njit(fastmath={"reassoc"}, no_cpython_wrapper=True)
+@summing_helper
 def add_up(values: np.ndarray, start: int, stop: int, total: float) -> float:
     for entry in range(start, stop):
         total += load(values, entry)

@@ -6,7 +6,7 @@ __global__ void add_up_rows(const Offset* indptr, const Value* values, int64 n_r
   FOR_EACH(thread, n_rows * WARP) {
     const int64 row = thread / WARP, lane = thread % WARP;
     int64 start = indptr[row], stop = indptr[row + 1];
-    if (start < 0 || stop < start || stop > nnz) *alarm = 1, start = stop = 0;
+    if (start < 0 || stop < start || stop > nnz) *alarm = BROKEN_MATRIX, start = stop = 0;
     Total total = 0;
     for (int64 i = start + lane; i < stop; i += WARP) total += converted<Total>(values[i]);
     total = team_sum<WARP>(total);

@@ -12,7 +12,7 @@ from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._runtime.arguments import axis
 from jitsparse._runtime.backends import check_device, choose
 from jitsparse._runtime.interop import as_operand, as_signed
-from jitsparse._runtime.operators import Call, dynamic_size, is_tracked, operator
+from jitsparse._runtime.operators import Call, dynamic_size, operator
 
 LEADING = 8  # columns that are compared first, since they often tell long rows apart
 
@@ -59,10 +59,13 @@ def unique(
     x = as_operand(input, "input")
     if x.dtype not in CODES:
         raise NotImplementedError(f"unique takes integers, bools and real floats; got {x.dtype}")
-    check_device(x.device)
+    if not x.is_cpu:
+        check_device(x.device)
+    if x.is_floating_point():
+        x = x.detach()
     wanted = bool(return_inverse), bool(return_counts), bool(return_index)
     dim = None if dim is None else axis(dim, x.ndim)
-    results = distinct(x.detach() if is_tracked(x) else x, dim, bool(equal_nan), *wanted)
+    results = distinct(x, dim, bool(equal_nan), *wanted)
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -87,17 +90,16 @@ def distinct(
     return_inverse: bool, return_counts: bool, return_index: bool,
 ) -> list[Tensor]:  # fmt: skip
     """Return the distinct elements or slices, and then what else is asked for."""
-    backend = choose(x.device, cpu, portable)
     if dim is None:
         wanted = Wanted(return_inverse or return_index, return_counts)
         values, inverse, counts = _elements(x, wanted, equal_nan)
         if return_index:
-            index = backend.first_positions(inverse, len(values))
+            index = choose(x.device, cpu, portable).first_positions(inverse, len(values))
         if return_inverse and x.ndim != 1:
             inverse = inverse.view(x.shape)
     else:
         labels, inverse, counts = _slices(x, dim, Wanted(True, return_counts), equal_nan)
-        index = backend.first_positions(inverse, len(labels))
+        index = choose(x.device, cpu, portable).first_positions(inverse, len(labels))
         values = as_signed(x).index_select(dim, index).view(x.dtype)
     results = [values]
     if return_inverse:

@@ -10,7 +10,15 @@ from jitsparse._ops.unique import bitmap, counting, hashing, ordered, sorting
 from jitsparse._ops.unique.keys import CODES, Code, Found, Wanted, encode
 from jitsparse._ops.unique.sample import take_sample
 from jitsparse._runtime.cpu import In, Out, kernel, parallel, parts_for, share
-from jitsparse._runtime.interop import DTYPES, SIGNED, to_numpy, to_torch
+from jitsparse._runtime.interop import (
+    DTYPES,
+    SIGNED,
+    from_numpy,
+    literal,
+    reinterpreted,
+    to_numpy,
+    to_torch,
+)
 from jitsparse._runtime.simd import load, store
 
 SMALL = 1 << 15  # elements; below this, a look at the data costs more than it saves
@@ -20,11 +28,14 @@ BITS_PER_ELEMENT, MOST_BITS = 256, 9 << 20  # the same for a bitmap
 
 def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
     """Return a vector's distinct values, NaNs merged, and its inverse and counts or None."""
-    elements = to_numpy(flat)
-    bits = elements.view(DTYPES[SIGNED[elements.itemsize]])
-    values, inverse, counts = _unique(bits, CODES[flat.dtype], wanted)
+    dtype = flat.dtype
+    bits = reinterpreted(literal(flat) if dtype.is_floating_point else flat, SIGNED[dtype.itemsize])
+    if bits.numel() < SMALL:
+        values, inverse, counts = sorting.unique_small(bits, CODES[dtype], wanted)
+    else:
+        values, inverse, counts = _unique(to_numpy(bits), CODES[dtype], wanted)
     return (
-        to_torch(values.view(elements.dtype)),
+        to_torch(values.view(DTYPES[dtype])),
         to_torch(inverse) if wanted.inverse else None,
         to_torch(counts) if wanted.counts else None,
     )
@@ -33,14 +44,14 @@ def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
 def first_positions(inverse: Tensor, size: int) -> Tensor:
     """Return where each of `size` ranks first occurs."""
     out = np.empty(size, np.int64)
-    _first_positions(to_numpy(inverse), out)
+    _first_positions(inverse, out)
     return to_torch(out)
 
 
 def _unique(bits: np.ndarray, code: Code, wanted: Wanted, may_hash: bool = True) -> Found:
     n = len(bits)
     if n < SMALL:
-        return sorting.unique_small(bits, code, wanted)
+        return sorting.unique_small(from_numpy(bits), code, wanted)
     sample = take_sample(bits, code)
     for grid in _small_grids(parts_for(n), bits, code, sample.keys):
         method = counting if grid[2] <= SLOTS_PER_ELEMENT * n else bitmap
@@ -55,7 +66,7 @@ def _unique(bits: np.ndarray, code: Code, wanted: Wanted, may_hash: bool = True)
     if may_hash and (buckets := hashing.buckets_for(sample, n)):
         return hashing.unique(bits, wanted, buckets, sort)
     if n < 2 * SMALL:
-        return sorting.unique_small(bits, code, wanted)
+        return sorting.unique_small(from_numpy(bits), code, wanted)
     return sorting.unique(bits, code, wanted, sample.keys)
 
 

@@ -14,7 +14,7 @@ from jitsparse._ops.unique.counting import look_up
 from jitsparse._ops.unique.keys import CODES, Found, Wanted, scramble
 from jitsparse._ops.unique.sample import Sample
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, allocating_helper, parallel, parts_for, share
 from jitsparse._runtime.interop import DTYPES, SIGNED, index_dtype
 from jitsparse._runtime.simd import choose, load, matches, prefetch, store, trailing_zeros
 
@@ -65,7 +65,7 @@ def _reusable(slots: np.ndarray, index: torch.dtype) -> np.ndarray:
     return slots if slots.itemsize >= index.itemsize else memory.empty(slots.shape, index)
 
 
-@helper
+@allocating_helper
 def _insert_run(
     bits: np.ndarray, start: int, stop: int, buckets: int, table: int, spill: int,
     slots: np.ndarray, tallies: np.ndarray, inverse: np.ndarray,

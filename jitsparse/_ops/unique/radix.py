@@ -5,7 +5,7 @@ from numba import int64
 
 from jitsparse._ops.unique.keys import digit
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import helper
+from jitsparse._runtime.cpu import allocating_helper, helper
 from jitsparse._runtime.interop import SIGNED, index_dtype
 from jitsparse._runtime.memory import LINE
 from jitsparse._runtime.simd import bit_length, choose, load, store
@@ -14,16 +14,20 @@ MOST_BITS = 16  # of one digit
 LEAF = 24  # a group this small is left to the insertion sort
 
 
+def integers_needed(size: int) -> int:
+    """Return the room for two sets of places, the cursors and the stack, to sort `size` keys."""
+    return 2 * size + min(2 * size, 1 << MOST_BITS) + 1 + 2 * (size // LEAF + 1)
+
+
 def workspace(parts: int, size: int, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Allocate the keys and the integers that each part needs to sort up to `size` keys."""
-    integers = 2 * size + min(2 * size, 1 << MOST_BITS) + 1 + 2 * (size // LEAF + 1)
     return (
         memory.empty((parts, size + LINE), SIGNED[keys.itemsize]),
-        memory.empty((parts, integers + LINE), index_dtype(size)),
+        memory.empty((parts, integers_needed(size) + LINE), index_dtype(size)),
     )
 
 
-@helper
+@allocating_helper
 def _carve(size: int, spare_keys: np.ndarray, integers: np.ndarray) -> tuple:
     """Cut one part's workspace into its arrays."""
     stack = 2 * size + min(2 * size, 1 << MOST_BITS) + 1
@@ -101,7 +105,7 @@ def _insertion_sort(keys: np.ndarray, places: np.ndarray) -> None:
     keys[size - 2], places[size - 2], keys[size - 1], places[size - 1] = b, b_place, c, c_place
 
 
-@helper
+@allocating_helper
 def rank_run(
     keys: np.ndarray, ranks: np.ndarray, counts: np.ndarray, spare_keys: np.ndarray,
     integers: np.ndarray,

@@ -9,10 +9,10 @@ import torch
 from numba import int64
 
 from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
-from jitsparse._ops.unique.radix import rank_run, workspace
+from jitsparse._ops.unique.radix import integers_needed, rank_run, workspace
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, parts_for, share, share_rows
-from jitsparse._runtime.interop import SIGNED, index_dtype
+from jitsparse._runtime.interop import DTYPES, SIGNED, index_dtype
 from jitsparse._runtime.simd import choose, load, prefetch, store
 
 BUCKET = 1 << 12  # keys, if that needs no more than `MOST_BUCKETS`
@@ -23,13 +23,16 @@ SPARE = 16  # empty buckets at the end, which keep the counters of threads in li
 #: The keys are clamped to `[lowest, highest]` and cut into bins of `1 << shift` values.
 Bins = tuple[int, int, int]
 
+_NOT_WANTED = np.empty(0, np.int64)
 
-def unique_small(bits: np.ndarray, code: Code, wanted: Wanted) -> Found:
+
+def unique_small(bits: torch.Tensor, code: Code, wanted: Wanted) -> Found:
     """Sort all keys as one bucket, in one kernel call."""
-    n = len(bits)
-    values = np.empty(n, bits.dtype)
-    inverse, counts = np.empty(n * wanted.inverse, np.int64), np.empty(n * wanted.counts, np.int64)
-    size = _sort_whole(bits, code, values, inverse, counts, *workspace(1, n, bits))
+    n = bits.numel()
+    values = np.empty(n, DTYPES[bits.dtype])
+    inverse = np.empty(n, np.int64) if wanted.inverse else _NOT_WANTED
+    counts = np.empty(n, np.int64) if wanted.counts else _NOT_WANTED
+    size = _sort_whole(bits, code, values, inverse, counts)
     return values[:size], inverse, counts[:size]
 
 
@@ -91,13 +94,17 @@ def _bucket(key: int, splitters: np.ndarray, bins: Bins, bucket_of: np.ndarray) 
     return int64(bucket)
 
 
+_integers_needed = helper(integers_needed)
+
+
 @kernel
-def _sort_whole(
-    bits: In, code: Code, values: Out, inverse: Out, counts: Out, spare: Out, integers: Out
-) -> int:
+def _sort_whole(bits: In, code: Code, values: Out, inverse: Out, counts: Out) -> int:
+    """Write the distinct values of fewer than 2**31 elements, and return how many there are."""
+    spare_keys = np.empty(len(bits), bits.dtype)
+    integers = np.empty(_integers_needed(len(bits)), np.int32)
     for i in range(len(bits)):
         store(values, i, encode(load(bits, i), code))
-    size = rank_run(values, inverse, counts, spare[0], integers[0])
+    size = rank_run(values, inverse, counts, spare_keys, integers)
     for i in range(size):
         store(values, i, decode(load(values, i), code))
     return size

@@ -1,0 +1,207 @@
+"""Compiling a function with Numba, and keeping its machine code on the disk.
+
+Each build has a cache entry of its own, because processes that write to a shared one can corrupt
+it. The entry's name covers all that the code depends on, so an entry that exists can be used.
+"""
+
+import contextlib
+import functools
+import gc
+import hashlib
+import logging
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import llvmlite.binding
+import numba
+from numba.core.caching import CacheImpl
+from numba.core.compiler_lock import global_compiler_lock
+from numba.misc.appdirs import AppDirs
+
+_IMPORT = re.compile(rb"^from (jitsparse[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+
+
+def compile_cached(
+    function: FunctionType, name: str, identity: object, jit: Callable[..., Callable]
+) -> Any:
+    """Return `jit(cache=...)(function)`, from the cache if it is there.
+
+    `name` and `identity` tell this build from all others. `function` is renamed to say so.
+    """
+    check_jit()
+    digest = hashlib.sha256(repr((identity, _platform())).encode()).hexdigest()
+    entry = function.__qualname__ = f"{name}_{digest[:16]}"
+    folder = _folder_that_holds(entry)
+    if folder is None:
+        _announce_compiling()
+        folder = cache_folder()
+    vars(function)["jitsparse_cache_folder"] = folder
+    with global_compiler_lock, _without_garbage_collection():
+        if folder is None:
+            return jit(cache=False)(function)
+        try:
+            return jit(cache=True)(function)
+        except Exception as error:  # a damaged entry can raise anything; a real fault will recur
+            _drop_entry(folder, entry, error)
+            _announce_compiling()
+            return jit(cache=False)(function)
+
+
+def check_jit() -> None:
+    """Raise if Numba has been told not to compile."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("jitsparse's kernels run only when compiled: unset NUMBA_DISABLE_JIT")
+
+
+def cache_folder() -> Path | None:
+    """Return the folder that gets newly compiled code, or None if none is writable."""
+    return _cache_folders().writable
+
+
+def read_only_cache_folders() -> list[Path]:
+    """Return the folders that hold compiled code but take no more, as in a container's image."""
+    return _cache_folders().read_only
+
+
+class _Folders(NamedTuple):
+    writable: Path | None
+    read_only: list[Path]
+
+
+@functools.cache
+def _cache_folders() -> _Folders:
+    """Look where Numba would: in `NUMBA_CACHE_DIR`, in the package, and in the user's cache."""
+    candidates = [
+        Path(__file__).parents[1] / "__pycache__" / "kernels",
+        Path(AppDirs(appname="numba", appauthor=False).user_cache_dir, "jitsparse"),
+    ]
+    if numba.config.CACHE_DIR:
+        candidates.insert(0, Path(numba.config.CACHE_DIR, "jitsparse").absolute())
+    writable, read_only = None, []
+    for folder in candidates:
+        if writable is None:
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+        if _is_writable(folder):
+            writable = writable or folder
+        elif any(_entries_in(folder, "*")):
+            read_only.append(folder)
+    return _Folders(writable, read_only)
+
+
+def _is_writable(folder: Path) -> bool:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+def _entries_in(folder: Path, pattern: str) -> list[Path]:
+    """Return the index files of the entries whose names match. Numba adds to both ends of one."""
+    try:
+        return list(folder.glob(f"*.{pattern}-*.nbi"))
+    except OSError:
+        return []
+
+
+def _folder_that_holds(entry: str) -> Path | None:
+    for folder in cache_folder(), *read_only_cache_folders():
+        if folder is not None and _entries_in(folder, entry):
+            return folder
+    return None
+
+
+def _drop_entry(folder: Path, entry: str, error: Exception) -> None:
+    """Delete an entry that could not be read or written."""
+    for file in folder.glob(f"*.{entry}-*"):
+        with contextlib.suppress(OSError):
+            file.unlink()
+    if isinstance(error, OSError):
+        warnings.warn(f"cannot cache compiled code in {folder}: {error.strerror}", stacklevel=1)
+
+
+class _Locator(NamedTuple):
+    """Tells Numba the folder of one of our functions. Its own locators skip a read-only one."""
+
+    folder: Path
+
+    @classmethod
+    def from_function(cls, function: Callable, file: str) -> "_Locator | None":
+        folder = getattr(function, "jitsparse_cache_folder", None)
+        return None if folder is None else cls(folder)
+
+    def ensure_cache_path(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def get_cache_path(self) -> str:
+        return str(self.folder)
+
+    def get_source_stamp(self) -> int:
+        return 0  # the entry's name covers the source
+
+    def get_disambiguator(self) -> str:
+        return "0"
+
+
+# Numba has no public way to add a locator. Without this one, it caches in its usual places.
+getattr(CacheImpl, "_locator_classes", []).insert(0, _Locator)
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    """Say, once in a process, why the user is waiting."""
+    if cache_folder() is None:
+        outcome = "To keep the result, set NUMBA_CACHE_DIR to a folder that is writable."
+    else:
+        outcome = "The result is kept, so later runs start at once."
+    logging.getLogger("jitsparse").warning(f"jitsparse: compiling kernels for this CPU. {outcome}")
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Numba makes so many objects that looking through all of torch's takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@functools.cache
+def _platform() -> tuple:
+    """Return what, besides the source, decides whether machine code can be used."""
+    processor = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
+    features = numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
+    return sys.implementation.cache_tag, numba.__version__, processor, features
+
+
+@functools.cache
+def source_digest(module: str) -> str:
+    """Hash a module and all that it imports from jitsparse. Numba would watch only the module."""
+    sources: dict[Path, bytes] = {}
+    waiting = [_source_file(module)]
+    while waiting:
+        file = waiting.pop()
+        if file is None or file in sources:
+            continue
+        sources[file] = file.read_bytes()
+        for origin, names in _IMPORT.findall(sources[file]):
+            package = origin.decode()
+            for name in re.findall(r"\w+", names.decode()):  # a module, or something within one
+                waiting.append(_source_file(f"{package}.{name}") or _source_file(package))
+    return hashlib.sha256(b"".join(sources[file] for file in sorted(sources))).hexdigest()
+
+
+@functools.cache
+def _source_file(module: str) -> Path | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return None if file is None else Path(file)
