@@ -16,16 +16,13 @@ if TYPE_CHECKING:
 
 
 class MatrixBase:
-    _indptr: Tensor
-    _indices: Tensor
-    _values: Tensor
-    _n_columns: int
+    _csr: Csr
     _read_only = False  # the arrays are not ours to write, so torch and SciPy must not either
     _protected = (False, False, False)  # the arrays in which a write could kill the process
     _file: str | None = None  # the file that they map; its indices are checked as they are read
 
     def _arrays(self) -> Csr:
-        return Csr(self._indptr, self._indices, self._values, self._n_columns)
+        return self._csr
 
     def _loaded(self) -> "CSRMatrix":
         """Return a matrix with the same entries that has arrays of its own."""
@@ -52,7 +49,7 @@ class MatrixBase:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._indptr.shape[0] - 1, self._n_columns
+        return self._csr.indptr.shape[0] - 1, self._csr.n_columns
 
     @property
     def ndim(self) -> int:
@@ -60,15 +57,15 @@ class MatrixBase:
 
     @property
     def nnz(self) -> int:
-        return self._values.shape[0]
+        return self._csr.values.shape[0]
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._values.dtype
+        return self._csr.values.dtype
 
     @property
     def device(self) -> torch.device:
-        return self._values.device
+        return self._csr.values.device
 
     @property
     def indptr(self) -> Tensor:

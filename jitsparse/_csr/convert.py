@@ -62,9 +62,11 @@ def as_csr(
 
 def is_sparse(source: object) -> bool:
     """Tell whether `source` is a sparse matrix of any library that `as_csr` takes."""
+    if isinstance(source, CSRMatrix):
+        return True
     if isinstance(source, Tensor):
         return source.layout is not torch.strided
-    return isinstance(source, CSRMatrix) or _is_scipy_like(source)
+    return _is_scipy_like(source)
 
 
 def _is_scipy_like(source: object) -> bool:

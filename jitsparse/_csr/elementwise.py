@@ -116,7 +116,7 @@ class Elementwise(MatrixBase):
             raise ValueError(f"{name} is on {device}, but the matrix is on {self.device}")
 
     def _scaled(self, apply: Callable, scale: Any) -> "CSRMatrix":
-        values, (factors, is_ours) = self._values, self._by_entry(scale)
+        values, (factors, is_ours) = self._csr.values, self._by_entry(scale)
         reuse = is_ours and values.is_floating_point() and factors.dtype is values.dtype
         if reuse and not torch.compiler.is_compiling() and is_plain(values) and is_plain(factors):
             return self.with_values(apply(values, factors, out=factors))  # it is still in the cache
@@ -128,7 +128,7 @@ class Elementwise(MatrixBase):
         _check_zeros(name, apply, self.dtype, *operands)
         matrix = self._loaded()
         spread = [None if own is None else matrix._by_entry(own)[0] for own in operands]
-        return matrix.with_values(apply(matrix._values, *spread))
+        return matrix.with_values(apply(matrix._csr.values, *spread))
 
     def _compared(self, compare: Callable[..., Tensor], symbol: str, other: Any) -> "CSRMatrix":
         if isinstance(other, MatrixBase):
@@ -145,7 +145,7 @@ class Elementwise(MatrixBase):
             dtype = _comparable(torch.zeros((), dtype=self.dtype, device="cpu")).dtype
             _check_zeros(f"A {symbol} s, with this s,", compare, dtype, other)
             matrix = self._loaded()
-            ours, theirs = _comparable(matrix._values), matrix._by_entry(other)[0]
+            ours, theirs = _comparable(matrix._csr.values), matrix._by_entry(other)[0]
         is_true = compare(ours, theirs)
         return matrix.with_values(is_true).filter(is_true)
 
@@ -170,12 +170,12 @@ class Elementwise(MatrixBase):
         self._check_device(operand.device, "the operand")
         check_dtype(operand.dtype, "the operand's dtype")
         if not by_column:
-            return sums.repeat_along_rows(self._indptr, self._indices, operand[:, 0]), True
+            return sums.repeat_along_rows(self._csr.indptr, self._csr.indices, operand[:, 0]), True
         torch._check(width == n_columns)
         if not by_row:
-            return gathered(operand.flatten(), self._indices), True
+            return gathered(operand.flatten(), self._csr.indices), True
         torch._check(height == n_rows)
-        return operand[self.row_indices(), self._indices], True
+        return operand[self.row_indices(), self._csr.indices], True
 
     __radd__, __rmul__, __hash__ = __add__, __mul__, object.__hash__
     __eq__, __ne__ = _comparison(torch.eq, "=="), _comparison(torch.ne, "!=")

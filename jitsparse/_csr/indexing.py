@@ -23,11 +23,11 @@ ALL = slice(None)
 
 def split_key(key: Any) -> tuple[Any, Any]:
     """Return the index of the rows and that of the columns."""
-    parts = [ALL if part is ... else part for part in (key if isinstance(key, tuple) else (key,))]
+    parts = key if isinstance(key, tuple) else (key,)
     if not 1 <= len(parts) <= 2:
         raise IndexError(f"a matrix takes one or two indices; got {len(parts)}. Use A[[0, 1, 2]]")
     rows, columns = (*parts, ALL)[:2]
-    return rows, columns
+    return ALL if rows is ... else rows, ALL if columns is ... else columns
 
 
 def picks_elements(rows: Any, columns: Any) -> bool:
@@ -81,14 +81,14 @@ def as_vector(array: Any, name: str, if_empty: torch.dtype) -> Tensor:
     return torch.tensor(array, dtype=None if len(array) else if_empty, device=CPU)
 
 
-def select(matrix: Csr, rows: Any, columns: Any) -> Csr:
-    """Return a copy of some rows and columns."""
-    takes_columns = not is_all(columns)
-    if not (is_all(rows) and takes_columns):
-        index = as_selection(rows, shape_of(matrix)[0], "row")
-        matrix = Csr(*apply(take_rows, matrix, index), matrix.n_columns)
-    if not takes_columns:
-        return matrix
+def select_rows(matrix: Csr, rows: Any) -> Csr:
+    """Return a copy of some rows."""
+    index = as_selection(rows, shape_of(matrix)[0], "row")
+    return Csr(*apply(take_rows, matrix, index), matrix.n_columns)
+
+
+def select_columns(matrix: Csr, columns: Any) -> Csr:
+    """Return a copy of some columns."""
     if isinstance(columns, slice):
         chosen = range(matrix.n_columns)[columns]
         span = [chosen.start, chosen.stop, chosen.step]

@@ -202,14 +202,14 @@ def lazy_product(
     wide = torch.promote_types(dense.dtype, torch.float32)  # so that blocks add up precisely
     out, first = dense.new_zeros(height, dense.shape[1], dtype=wide), 0
     operand = dense.detach().to(wide).contiguous()
-    with torch.autocast(dense.device.type, enabled=False):
-        for block in _Blocks(_sources[int(handle)]):
-            rows = slice(first, first := first + block.shape[0])
-            block = block.with_values(block.values.to(wide))
-            if transposed:
-                out += multiply(block, operand[rows], True, True)
-            else:
-                out[rows] = multiply(block, operand, False, True)
+    for block in _Blocks(_sources[int(handle)]):
+        rows = slice(first, first + block.shape[0])
+        first = rows.stop
+        block = block.with_values(block.values.to(wide))
+        if transposed:
+            out += multiply(block, operand[rows], transposed=True, trusted=True, autocast=False)
+        else:
+            out[rows] = multiply(block, operand, transposed=False, trusted=True, autocast=False)
     return out.to(dense.dtype)
 
 

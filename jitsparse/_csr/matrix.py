@@ -10,9 +10,10 @@ from jitsparse._csr import building, dispatch, indexing
 from jitsparse._csr.advice import INSTEAD, instead_of
 from jitsparse._csr.elementwise import Elementwise
 from jitsparse._csr.reductions import Reductions
-from jitsparse._ops import structure
+from jitsparse._ops import rearranging, structure
 from jitsparse._ops.matmul import multiply
 from jitsparse._ops.padding import pad_rows
+from jitsparse._ops.rows import Request, gather_batch
 from jitsparse._ops.rows.operators import to_dense
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.stacking import concatenate
@@ -20,19 +21,22 @@ from jitsparse._ops.structure import Csr
 from jitsparse._ops.tensors import csr_tensor
 from jitsparse._ops.unique import unique
 from jitsparse._runtime import arguments, mapping
-from jitsparse._runtime.arguments import ValueAndRuntimeError, integer
+from jitsparse._runtime.arguments import ValueAndRuntimeError, integer, is_scalar, positions
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.interop import (
     HALVES,
     as_operand,
     check_dtype,
+    is_wrapper,
     lasting_view,
 )
-from jitsparse._runtime.operators import is_certain
+from jitsparse._runtime.operators import is_certain, is_plain, is_watched
 from jitsparse._runtime.torch_internals import pytree
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
+
+_AS_MATRIX = Request("matrix")
 
 
 class CSRMatrix(Elementwise, Reductions):
@@ -155,8 +159,25 @@ class CSRMatrix(Elementwise, Reductions):
     def __getitem__(self, key: Any) -> Any:
         rows, columns = indexing.split_key(key)
         if indexing.picks_elements(rows, columns):
-            return indexing.elements(self._arrays(), rows, columns)
-        return trusted(indexing.select(self._arrays(), rows, columns))
+            return indexing.elements(self._csr, rows, columns)
+        if indexing.is_all(columns):
+            return trusted(self._rows(rows))
+        chosen = self._csr if indexing.is_all(rows) else self._rows(rows)
+        return trusted(indexing.select_columns(chosen, columns))
+
+    def _rows(self, rows: Any) -> Csr:
+        """Copy some rows. Unless something watches, the matrix's own stack serves every call."""
+        arrays = self._csr
+        is_tensor = isinstance(rows, Tensor)
+        if is_watched() or not is_plain(arrays.values) or (is_tensor and is_wrapper(rows)):
+            return indexing.select_rows(arrays, rows)
+        stack = stack_of(self)
+        numbers = positions([rows] if is_scalar(rows) else rows, stack.n_rows)
+        batch = gather_batch(stack, numbers, _AS_MATRIX)
+        if arrays.indptr.dtype is arrays.indices.dtype:
+            return batch
+        # The operator promises the wider of the two index types.
+        return batch._replace(indptr=batch.indptr.long(), indices=batch.indices.long())
 
     def filter(self, mask: Any) -> "CSRMatrix":
         """Return the entries at which `mask`, a vector of `nnz` bools, is true.
@@ -211,7 +232,7 @@ class CSRMatrix(Elementwise, Reductions):
         return self._product(dense, True) if dense.ndim == 1 else self._product(dense.mT, True).mT
 
     def _product(self, dense: Tensor, transposed: bool) -> Tensor:
-        return multiply(self._arrays(), dense, transposed, True)
+        return multiply(self._csr, dense, transposed, trusted=True)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -330,7 +351,7 @@ class CSRMatrix(Elementwise, Reductions):
 def trusted(arrays: Csr) -> CSRMatrix:
     """Return the matrix of arrays that are known to be canonical, without looking at them."""
     matrix = object.__new__(CSRMatrix)
-    matrix._indptr, matrix._indices, matrix._values, matrix._n_columns = arrays
+    matrix._csr = arrays
     return matrix
 
 
@@ -359,7 +380,7 @@ def packed_state(matrix: CSRMatrix) -> tuple:
 def stack_of(matrix: CSRMatrix) -> Stack:
     """Return the stack through which kernels read the rows of a matrix."""
     if matrix._stack is None:
-        matrix._stack = Stack([arrays_of(matrix)])
+        matrix._stack = Stack([rearranging.plain(*matrix._csr)])
     return matrix._stack
 
 
@@ -388,7 +409,7 @@ def register_container(kind: type[CSRMatrix], name: str) -> None:
 
     def flatten(matrix: CSRMatrix) -> tuple[list[Tensor], int]:
         loaded = matrix._loaded()
-        return [loaded.indptr, loaded.indices, loaded.values], loaded._n_columns
+        return [loaded.indptr, loaded.indices, loaded.values], loaded._csr.n_columns
 
     def with_keys(matrix: CSRMatrix) -> tuple[list, int]:
         (arrays, width), keys = flatten(matrix), map(pytree.GetAttrKey, Csr._fields)

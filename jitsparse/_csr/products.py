@@ -44,19 +44,20 @@ def matmul(sparse: Any, dense: Any, *, reduce: str = "sum") -> Tensor:
     >>> js.matmul(A, torch.tensor([1.0, 2, 3]))
     tensor([7., 6.])
     """
-    if reduce not in ("sum", "mean", "amax", "amin"):
+    dense = as_dense_operand(dense)
+    if reduce == "sum" and isinstance(sparse, CSRMatrix):
+        return sparse._product(dense, transposed=False)
+    if reduce == "sum":
+        return apply_product(multiply, sparse, dense)
+    if reduce not in ("mean", "amax", "amin"):
         raise ValueAndRuntimeError(
             f"reduce must be 'sum', 'mean', 'amax' or 'amin'; got {reduce!r}"
         )
-    if reduce == "sum" and isinstance(sparse, CSRMatrix):
-        return sparse.__matmul__(dense)
-    if reduce == "sum":
-        return apply_product(multiply, sparse, as_dense_operand(dense))
 
     def product(arrays: Csr, dense: Tensor, transposed: bool, trusted: bool) -> Tensor:
         return multiply_and_reduce(canonical_operand(arrays, transposed, trusted), dense, reduce)
 
-    return apply_product(product, sparse, as_dense_operand(dense))
+    return apply_product(product, sparse, dense)
 
 
 def sampled_matmul(pattern: Any, left: Any, right: Any, *, sparse_grad: bool = False) -> CSRMatrix:

@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from jitsparse._ops.adam import Constants, moment_dtype, update_rows
 from jitsparse._runtime import memory
+from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.interop import uncompiled
 
 #: What a state of torch's optimizers may bring along, and is then obeyed.
@@ -98,27 +99,40 @@ class SparseAdam(torch.optim.Optimizer):
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update all parameters that have gradients, and return what `closure` does."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        work = [(g, p) for g in self.param_groups for p in g["params"] if p.grad is not None]
-        for group, parameter in work:  # an error must not leave the model half updated
-            _check(group, parameter)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:  # an error must not leave the model half updated
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    _check(group, parameter)
         with torch.no_grad():
             for group in self.param_groups:
-                trained = [p for p in group["params"] if p.grad is not None]
-                for parameter in trained:
-                    self._prepare(group, parameter)
-                    if parameter.grad.is_sparse:
-                        self._step_rows(group, parameter)
-                self._step_dense(group, [p for p in trained if not p.grad.is_sparse])
+                self._step_group(group)
         return loss
 
-    def _prepare(self, group: dict[str, Any], parameter: Tensor) -> None:
+    def _step_group(self, group: dict[str, Any]) -> None:
+        dense = []
+        for parameter in group["params"]:
+            if parameter.grad is None:
+                continue
+            if not self.state[parameter]:
+                self._start_state(group, parameter)
+            if parameter.grad.is_sparse:
+                self._step_rows(group, parameter)
+            else:
+                dense.append(parameter)
+        if dense:
+            self._step_dense(group, dense)
+
+    def _start_state(self, group: dict[str, Any], parameter: Tensor) -> None:
         state = self.state[parameter]
-        if not state:
-            state["step"] = _count(0)
-            for name in "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]:
-                state[name] = _zeros(parameter)
+        state["step"] = _count(0)
+        state["exp_avg"] = _zeros(parameter)
+        state["exp_avg_sq"] = _zeros(parameter)
+        if group["amsgrad"]:
+            state["max_exp_avg_sq"] = _zeros(parameter)
 
     def _step_rows(self, group: dict[str, Any], parameter: Any) -> None:
         state, (beta1, beta2) = self.state[parameter], map(float, group["betas"])
@@ -127,50 +141,70 @@ class SparseAdam(torch.optim.Optimizer):
         sign, decay = -1 if group["maximize"] else 1, float(group["lr"]) * group["weight_decay"]
         constants = Constants(1 - beta1, 1 - beta2, group["eps"], size, sign, decay)
         update_rows(parameter, state["exp_avg"], state["exp_avg_sq"], parameter.grad, constants)
-        state["step"] += 1
+        state["step"].fill_(step)
 
-    def _step_dense(self, group: dict[str, Any], given: list[Any]) -> None:
-        states = [self.state[p] for p in given]
-        parameters = [p.to(moment_dtype(p.dtype)) for p in given]
-        grads = [p.grad.to(moment_dtype(p.dtype)) for p in given]
-        moments = [
-            [state[name] for state in states if name in state]
-            for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-        ]
-        has_complex = any(p.is_complex() for p in parameters)
-        # On the CPU torch does not choose its fused kernel, which needs one layout throughout.
-        plain = all(t.is_cpu and t.is_contiguous() for t in (*parameters, *grads, *moments[0]))
+    def _step_dense(self, group: dict[str, Any], originals: list[Any]) -> None:
+        states = [self.state[parameter] for parameter in originals]
+        parameters = [_in_moment_dtype(parameter) for parameter in originals]
+        grads = [_in_moment_dtype(parameter.grad) for parameter in originals]
+        first_moments = [state["exp_avg"] for state in states]
+        has_complex = any(parameter.is_complex() for parameter in parameters)
+        # torch does not choose its fused kernel by itself. It needs one layout throughout.
+        is_fused = not has_complex and all(map(_can_be_fused, parameters + grads + first_moments))
+        for parameter, state in zip(parameters, states, strict=True):
+            wanted = parameter.device if is_fused else CPU  # where each kernel keeps its count
+            if state["step"].device != wanted:
+                state["step"] = state["step"].to(wanted)
         adam(
-            parameters, grads, moments[0], moments[1], moments[2], [s["step"] for s in states],
-            fused=(plain and not has_complex) or None,
+            parameters,
+            grads,
+            first_moments,
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states if "max_exp_avg_sq" in state],
+            [state["step"] for state in states],
+            fused=is_fused or None,
             has_complex=has_complex,
             decoupled_weight_decay=group["decoupled_weight_decay"],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             **{name: group[name] for name in ("lr", "eps", *_INHERITED)},
-        )  # fmt: skip
-        for own, updated in zip(given, parameters, strict=True):
-            if updated is not own:
-                own.copy_(updated)
+        )
+        for original, updated in zip(originals, parameters, strict=True):
+            if updated is not original:
+                original.copy_(updated)
+
+
+def _can_be_fused(tensor: Tensor) -> bool:
+    return (tensor.is_cpu or tensor.is_cuda) and tensor.is_contiguous()
 
 
 def _check(group: dict[str, Any], parameter: Any) -> None:
     grad = parameter.grad
     if grad.layout is torch.strided:
         return
-    described = f"a parameter of shape {tuple(parameter.shape)}"
     if not (grad.is_sparse and grad.sparse_dim() and parameter.layout is torch.strided):
         raise ValueError(
-            f"SparseAdam takes dense and COO gradients of dense parameters, but {described} has "
-            f"a {grad.layout} one"
+            "SparseAdam takes dense and COO gradients of dense parameters, but "
+            f"{_described(parameter)} has a {grad.layout} one"
         )
     if not parameter.is_floating_point():
-        raise TypeError(f"sparse gradients must be real floats, but {described} is {grad.dtype}")
+        raise TypeError(
+            f"sparse gradients must be real floats, but {_described(parameter)} is {grad.dtype}"
+        )
     if group["amsgrad"]:
         raise ValueError(
-            f"amsgrad needs dense gradients, but {described} has a sparse one; put it in a group "
-            "without that"
+            f"amsgrad needs dense gradients, but {_described(parameter)} has a sparse one; put it "
+            "in a group without that"
         )
+
+
+def _described(parameter: Tensor) -> str:
+    return f"a parameter of shape {tuple(parameter.shape)}"
+
+
+def _in_moment_dtype(tensor: Tensor) -> Tensor:
+    dtype = moment_dtype(tensor.dtype)
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _count(step: Any) -> Tensor:

@@ -74,19 +74,20 @@ class SparseEmbeddingBag(nn.EmbeddingBag):
                 f"got {type(input).__name__}"
             )
         weight = self.weight
-        out = apply_product(self._multiply, as_batch(input, self, weight.shape[0]), weight)
-        return out if len(input.shape) == 2 else out[0]
+        batch = as_batch(input, self, weight.shape[0])
+        out = apply_product(self._multiply, batch, weight)
+        return out if batch is input else out[0]
 
     def _multiply(self, arrays: Csr, weight: Tensor, transposed: bool, trusted: bool) -> Tensor:
-        kind = weight.device.type
         if self.mode == "mean":
-            arrays, transposed, trusted = (
-                canonical_operand(arrays, transposed, trusted),
-                False,
-                True,
-            )
-        if torch.is_autocast_enabled(kind) and arrays.values.is_floating_point():
-            arrays = arrays.with_values(arrays.values.to(weight.dtype))
-        with torch.autocast(kind, enabled=False):  # it would copy the whole weight
-            out = (multiply_rows if self.sparse else multiply)(arrays, weight, transposed, trusted)
+            arrays = canonical_operand(arrays, transposed, trusted)
+            transposed, trusted = False, True
+        values = arrays.values
+        is_other_float = values.dtype is not weight.dtype and values.is_floating_point()
+        if is_other_float and torch.is_autocast_enabled(weight.device.type):
+            arrays = arrays.with_values(values.to(weight.dtype))  # and not the whole weight
+        if self.sparse:
+            out = multiply_rows(arrays, weight, transposed, trusted)
+        else:
+            out = multiply(arrays, weight, transposed, trusted, autocast=False)
         return per_entry(out, arrays.indptr) if self.mode == "mean" else out

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from jitsparse import _legacy
-from jitsparse._csr import CSRMatrix, arrays_of, is_sparse, matmul
+from jitsparse._csr import CSRMatrix, LazyMatrix, arrays_of, is_sparse, matmul
 from jitsparse._nn.inputs import as_batch
 from jitsparse._ops.matmul import alike
 from jitsparse._ops.rows.operators import to_dense
 
 #: By device and bytes of an element, the elements for each entry up to which dense products win.
-DENSE_UP_TO = {("cpu", 4): 4, ("cpu", 8): 4, ("cuda", 2): 64, ("cuda", 4): 16}
+DENSE_UP_TO = {("cpu", 4): 3, ("cpu", 8): 3, ("cuda", 2): 64, ("cuda", 4): 16}
 LEAST_DENSE_WIDTH = 32  # outputs, to pay for spreading the entries
 
 
@@ -37,8 +37,9 @@ class SparseLinear(nn.Linear):
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
             if is_sparse(input):
                 weight = self.weight
-                out = _linear(as_batch(input, self, weight.shape[1]), weight, self.bias)
-                return out if len(input.shape) == 2 else out[0]
+                batch = as_batch(input, self, weight.shape[1])
+                out = _linear(batch, weight, self.bias)
+                return out if batch is input else out[0]
         return nn.functional.linear(input, self.weight, self.bias)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -51,14 +52,21 @@ class SparseLinear(nn.Linear):
 
 
 def _linear(batch: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
-    is_wide = not torch.compiler.is_compiling() and weight.shape[0] >= LEAST_DENSE_WIDTH
-    if is_wide and isinstance(batch, CSRMatrix):
+    is_in_memory = isinstance(batch, CSRMatrix) and not isinstance(batch, LazyMatrix)
+    if is_in_memory and not torch.compiler.is_compiling():
         indptr, indices, values, n_columns = arrays_of(batch)
-        values, weight = alike(values, weight, ("sparse", "dense"))
-        most = len(values) * DENSE_UP_TO.get((values.device.type, values.itemsize), 0)
-        if (len(indptr) - 1) * n_columns < most:
+        values, weight = alike(values, weight)
+        if _is_faster_densely(batch.shape, values, weight):
             dense = to_dense(indptr, indices, values, n_columns)
             bias = bias if bias is None else bias.to(weight.dtype)
             return nn.functional.linear(dense, weight, bias)
     out = matmul(batch, weight.t())
-    return out if bias is None else out + bias.to(out.dtype)
+    if bias is None:
+        return out
+    return out + (bias if bias.dtype is out.dtype else bias.to(out.dtype))
+
+
+def _is_faster_densely(shape: tuple[int, int], values: Tensor, weight: Tensor) -> bool:
+    elements_per_entry = DENSE_UP_TO.get((values.device.type, values.itemsize), 0)
+    is_nearly_dense = shape[0] * shape[1] < values.numel() * elements_per_entry
+    return is_nearly_dense and weight.shape[0] >= LEAST_DENSE_WIDTH

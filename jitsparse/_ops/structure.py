@@ -112,6 +112,12 @@ def recheck(indptr: Tensor, indices: Tensor, n_columns: int) -> None:
     _checked.put(indices, n_columns, writes)
 
 
+def check_one_value_each(indices: Tensor, values: Tensor) -> None:
+    """Raise if the values of a matrix have been resized."""
+    if values.shape != indices.shape:
+        raise ValueError("the matrix changed after as_csr: its indices and values differ in number")
+
+
 def check_bounds(indptr: Tensor, indices: Tensor, n_columns: int, trusted: bool) -> None:
     """Raise if the arrays point outside each other or the matrix. Rows may be in any order."""
     try:
@@ -138,6 +144,12 @@ def is_canonical_row(indices: np.ndarray, start: int, stop: int, n_columns: int)
 
 
 @kernel
+def ascends_within(numbers: In, size: int) -> bool:
+    """Tell whether a vector ascends strictly within `range(size)`."""
+    return is_canonical_row(numbers, 0, len(numbers), size)
+
+
+@kernel
 def _all_canonical(indptr: In, indices: In, n_columns: int) -> bool:
     """Tell whether every row is canonical. `indptr` must be sound."""
     good = True
@@ -146,19 +158,26 @@ def _all_canonical(indptr: In, indices: In, n_columns: int) -> bool:
     return good
 
 
-@kernel
-def _is_sound(indptr: In, nnz: int) -> bool:
-    """Tell whether a non-empty `indptr` rises from 0 to `nnz`."""
-    good = indptr[0] == 0 and indptr[len(indptr) - 1] == nnz
+@helper
+def is_sound_indptr(indptr: np.ndarray, nnz: int) -> bool:
+    """Tell whether `indptr` rises from 0 to `nnz`."""
+    if not len(indptr):
+        return False
+    good = load(indptr, 0) == 0 and load(indptr, len(indptr) - 1) == nnz
     for row in range(len(indptr) - 1):
         good &= load(indptr, row) <= load(indptr, row + 1)
     return good
 
 
+@kernel
+def _is_sound(indptr: In, nnz: int) -> bool:
+    return is_sound_indptr(indptr, nnz)
+
+
 def sound_indptr(indptr: Tensor, indices: Tensor, trusted: bool = True) -> np.ndarray:
     """Return `indptr` for a kernel that relies on it. Kernels check the columns themselves."""
-    array = to_numpy(indptr)
-    if not (len(array) and _is_sound(array, len(indices))):
+    array = to_numpy(indptr.contiguous())
+    if not _is_sound(array, indices.numel()):
         raise_invalid(indptr, indices, (max(len(array) - 1, 0), 0), trusted)
     return array
 
@@ -206,7 +225,7 @@ def check_compressed(
     """Raise if the arrays are broken. Return whether the rows are sorted and free of repeats."""
     check_indptr(indptr, shape[0], len(indices))
     if backend_of(indices.device) is NUMBA:
-        if _all_canonical(to_numpy(indptr), to_numpy(indices), shape[1]):
+        if _all_canonical(indptr, indices, shape[1]):
             return True
         check_range(indices, shape[1], axis)
         return False

@@ -1,9 +1,13 @@
-"""Making a function of tensors an operator that torch can compile, export and transform.
+"""Making a function of tensors an operator that torch can differentiate, compile and transform.
 
-torch needs two registrations for that. `torch.compile` and `torch.export` take a `torch.library`
-operator, but its gradient fails under `torch.func.grad` and is silently zero under `jvp`. Those
-take an `autograd.Function`, which Dynamo refuses. Each costs tens of microseconds, so a call that
-nothing is watching goes straight to the function.
+A call pays only for what watches it:
+
+- If nothing does, it goes straight to the function.
+- Plain autograd takes an `autograd.Function` of the old style, which is the cheapest.
+- `torch.func` and forward-mode autograd need one with `setup_context`, whose every call binds its
+  signature afresh.
+- `torch.compile`, `torch.export`, dispatch modes and tensor subclasses take a `torch.library`
+  operator. Its gradient would fail under `torch.func.grad`, and be silently zero under `jvp`.
 """
 
 import contextvars
@@ -15,19 +19,21 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from jitsparse._runtime.interop import is_wrapper, uncompiled
 from jitsparse._runtime.torch_internals import (
     are_transforms_active,
     count_dispatch_modes,
     is_forward_ad_active,
+    is_jit_tracing,
     pytree,
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("jitsparse", "DEF")
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None)])
 _dispatched = contextvars.ContextVar("dispatched", default=False)
 
 
@@ -67,11 +73,24 @@ def is_dispatched() -> bool:
     return _dispatched.get()
 
 
+def is_watched() -> bool:
+    """Tell whether anything but plain autograd follows the calls that are made now."""
+    return bool(
+        is_compiling()
+        or are_transforms_active()
+        or is_forward_ad_active()
+        or count_dispatch_modes()
+        or is_jit_tracing()
+    )
+
+
 def operator(
     fake: Callable[[Call], Any],
     gradients: Mapping[str, Gradient] | None = None,
     batching: Batching | None = None,
+    *,
     capturable: bool = True,
+    check: Callable[[Call], None] | None = None,
 ) -> Callable[[F], F]:
     """Register a function as `torch.ops.jitsparse.<its name>`. It is called by position only.
 
@@ -79,10 +98,15 @@ def operator(
     arguments that `gradients` names, and the others must not depend on them. A gradient sees those
     arguments as None, unless it belongs to another of them. An operator that waits for the GPU, or
     keeps memory there, is not `capturable` in a CUDA graph.
+
+    The function trusts its callers in this package. When torch calls it, as from an exported
+    program that may be given anything, `check` sees the arguments first.
     """
 
     def register(function: F) -> F:
-        return cast(F, _Operator(function, fake, gradients or {}, batching, capturable).entry)
+        return cast(
+            F, _Operator(function, fake, gradients or {}, batching, capturable, check).entry
+        )
 
     return register
 
@@ -95,95 +119,131 @@ class _Operator:
         gradients: Mapping[str, Gradient],
         batching: Batching | None,
         capturable: bool,
+        check: Callable[[Call], None] | None,
     ) -> None:
-        parameters, name = inspect.signature(function).parameters, function.__name__
-        self.names, self.gradients, self.batching = list(parameters), gradients, batching
+        parameters = inspect.signature(function).parameters
+        self.function, self.fake, self.check = function, fake, check
+        self.gradients, self.batching = gradients, batching
+        self.names = list(parameters)
+        #: The positions of the differentiable arguments, and of all that are tensors.
         self.linear = [self.names.index(name) for name in gradients]
-        kinds = (parameter.annotation for parameter in parameters.values())
-        self.tensors = [i for i, kind in enumerate(kinds) if kind in (Tensor, Tensor | None)]
-        self.function = function
+        self.tensors = [
+            position
+            for position, parameter in enumerate(parameters.values())
+            if parameter.annotation in (Tensor, Tensor | None)
+        ]
+        self.op = self.register(capturable)
+        backward = uncompiled(self.backward)  # as when a compiled function calls `backward()`
+        self.plain_autograd = self.autograd_function(forward=self.forward, backward=backward)
+        self.transformable = self.autograd_function(
+            forward=lambda *args: _detached(self.run(args)),
+            setup_context=self.save_for_both_modes,
+            backward=backward,
+            jvp=self.jvp,
+            vmap=self.vmap,
+        )
+        self.entry = self.make_entry()
 
-        tags = () if capturable else (torch.Tag.cudagraph_unsafe,)
-        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=tags)
+    def register(self, capturable: bool) -> Callable:
+        """Define the `torch.library` operator, and return it."""
+        name = self.function.__name__
+        schema = torch.library.infer_schema(self.function, mutates_args=())
+        _LIBRARY.define(name + schema, tags=() if capturable else (torch.Tag.cudagraph_unsafe,))
         _LIBRARY.impl(name, uncompiled(self.dispatched), "CompositeExplicitAutograd")
-        self.op = op = getattr(torch.ops.jitsparse, name).default
-        torch.library.register_fake(op, lambda *args: fake(self.bind(args)), lib=_LIBRARY)
+        op = getattr(torch.ops.jitsparse, name).default
+        torch.library.register_fake(op, lambda *args: self.fake(self.bind(args)), lib=_LIBRARY)
         torch.library.register_vmap(op, self.vmap, lib=_LIBRARY)
-        if gradients:
+        if self.gradients:
             torch.library.register_autograd(
                 op, self.backward, setup_context=self.save, lib=_LIBRARY
             )
-        methods: dict[str, Callable] = {
-            "forward": lambda *args: self.forward(args),
-            "setup_context": self.save,
-            "backward": uncompiled(self.backward),  # as when a compiled function calls `backward()`
-            "jvp": self.jvp,
-            "vmap": self.vmap,
-        }
-        namespace = {key: staticmethod(method) for key, method in methods.items()}
-        self.autograd: Any = type(name, (torch.autograd.Function,), namespace)
-        eagerly = uncompiled(self.eagerly)
+        return op
+
+    def autograd_function(self, **methods: Callable) -> Any:
+        namespace = {name: staticmethod(method) for name, method in methods.items()}
+        return type(self.function.__name__, (torch.autograd.Function,), namespace)
+
+    def make_entry(self) -> Callable:
+        """Return the function that the package calls. Dynamo traces it."""
+        function, op, tensors, linear = self.function, self.op, self.tensors, self.linear
+        with_autograd, transformed = self.plain_autograd.apply, uncompiled(self.transformed)
 
         @functools.wraps(function)
         def entry(*args: Any) -> Any:
-            if torch.compiler.is_compiling() and not are_transforms_active():
-                return op(*args)
-            return eagerly(args)
+            if is_watched():
+                if is_compiling() and not are_transforms_active():
+                    return op(*args)
+                return transformed(args)
+            for position in tensors:
+                if type(args[position]) not in _PLAIN_TYPES:
+                    return transformed(args)
+            for position in linear:
+                if args[position].requires_grad and torch.is_grad_enabled():
+                    return with_autograd(*args)
+            return function(*args)
 
-        self.entry = entry
+        return entry
 
     def bind(self, args: Any) -> Call:
-        return Call(**dict(zip(self.names, args, strict=True)), operator=self.entry)
+        call = Call()
+        vars(call).update(zip(self.names, args, strict=True), operator=self.entry)
+        return call
 
     def dispatched(self, *args: Any) -> Any:
+        if self.check is not None:
+            self.check(self.bind(args))
         token = _dispatched.set(True)
         try:
             return self.function(*args)
         finally:
             _dispatched.reset(token)
 
-    def eagerly(self, args: tuple) -> Any:
-        for i in self.linear:
-            if is_tracked(args[i]):
-                return self.autograd.apply(*args)
+    def transformed(self, args: tuple) -> Any:
+        """Make an eager call that `torch.func`, a dispatch mode or a tensor subclass follows."""
+        if any(is_tracked(args[position]) for position in self.linear):
+            return self.transformable.apply(*args)
         return self.run(args)
 
     def run(self, args: tuple) -> Any:
         """Call the function, through torch's dispatcher if that has wrappers or modes to serve."""
-        if count_dispatch_modes() or are_transforms_active() or torch.jit.is_tracing():
-            return self.op(*args)
-        for i in self.tensors:
-            if type(args[i]) not in _PLAIN:
-                return self.op(*args)
-        return self.function(*args)
+        has_modes = count_dispatch_modes() or are_transforms_active() or is_jit_tracing()
+        has_subclass = any(type(args[position]) not in _PLAIN_TYPES for position in self.tensors)
+        return self.op(*args) if has_modes or has_subclass else self.function(*args)
 
-    def forward(self, args: tuple) -> Any:
-        result = self.run(args)  # a view would forbid the caller to change it in place
-        return result.detach() if isinstance(result, Tensor) else (result[0].detach(), *result[1:])
+    def forward(self, ctx: Any, *args: Any) -> Any:
+        result = _detached(self.function(*args))
+        self.save(ctx, args, result)
+        return result
 
     def save(self, ctx: Any, inputs: tuple, output: Any) -> None:
         """Keep the arguments, but of the linear ones only those that another's gradient needs."""
-        needed = [i for i in self.linear if ctx.needs_input_grad[i]]
-        idle = [i for i in self.linear if not set(needed) - {i}]
-        ctx.arguments = [None if i in self.tensors else arg for i, arg in enumerate(inputs)]
-        ctx.structures = 0 if isinstance(output, Tensor) else len(output) - 1
-        ctx.kept = [i for i in self.tensors if i not in idle]
-        ctx.save_for_backward(*(inputs[i] for i in ctx.kept))
-        ctx.save_for_forward(*(inputs[i] for i in self.tensors))
+        needed = [position for position in self.linear if ctx.needs_input_grad[position]]
+        unused = needed[0] if len(needed) == 1 else None
+        ctx.kept = [position for position in self.tensors if position != unused]
+        ctx.arguments = list(inputs)
+        for position in self.tensors:
+            ctx.arguments[position] = None
+        ctx.save_for_backward(*[inputs[position] for position in ctx.kept])
         ctx.set_materialize_grads(False)
 
-    def restore(self, ctx: Any, positions: list[int]) -> Call:
-        saved = dict(zip(positions, ctx.saved_tensors, strict=True))
-        return self.bind([saved.get(i, argument) for i, argument in enumerate(ctx.arguments)])
+    def save_for_both_modes(self, ctx: Any, inputs: tuple, output: Any) -> None:
+        self.save(ctx, inputs, output)
+        ctx.structures = 0 if isinstance(output, Tensor) else len(output) - 1
+        ctx.save_for_forward(*[inputs[position] for position in self.tensors])
 
-    def backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        call, grad = self.restore(ctx, ctx.kept), grads[0]
-        return tuple(
-            self.gradients[name](call, grad)
-            if needed and grad is not None and name in self.gradients
-            else None
-            for name, needed in zip(self.names, ctx.needs_input_grad, strict=True)
-        )
+    def restore(self, ctx: Any, positions: list[int]) -> Call:
+        arguments = ctx.arguments.copy()
+        for position, tensor in zip(positions, ctx.saved_tensors, strict=True):
+            arguments[position] = tensor
+        return self.bind(arguments)
+
+    def backward(self, ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        call = self.restore(ctx, ctx.kept)
+        grads: list[Tensor | None] = [None] * len(self.names)
+        for position, gradient in zip(self.linear, self.gradients.values(), strict=True):
+            if grad is not None and ctx.needs_input_grad[position]:
+                grads[position] = gradient(call, grad)
+        return tuple(grads)
 
     def jvp(self, ctx: Any, *tangents: Any) -> Any:
         call = self.restore(ctx, self.tensors)
@@ -216,6 +276,11 @@ class _Operator:
         return tuple(map(torch.stack, (values, *structure))), (0,) * len(results[0])
 
 
+def _detached(result: Any) -> Any:
+    """Return an operator's result so that it is no view, which autograd would not let change."""
+    return result.detach() if isinstance(result, Tensor) else (result[0].detach(), *result[1:])
+
+
 def first(result: Any) -> Tensor:
     """Return the only result of an operator, or the first of several."""
     return result if isinstance(result, Tensor) else result[0]
@@ -228,7 +293,7 @@ def dynamic_size(least: int = 0) -> Any:
 
 def is_certain(condition: Any) -> bool:
     """Tell whether a comparison of sizes holds, and not only for some data of a compiled graph."""
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active as are_transforms_active
+from torch._C import _is_tracing as is_jit_tracing
 from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree  # torch.export's only way to learn a container
 from torch.utils.data._utils import fetch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-__all__ = ["are_transforms_active", "count_dispatch_modes", "pytree"]
+__all__ = ["are_transforms_active", "count_dispatch_modes", "is_jit_tracing", "pytree"]
 
 #: The file of the code with which a `DataLoader` reads its dataset.
 FETCH_FILE = fetch._MapDatasetFetcher.fetch.__code__.co_filename

@@ -11,7 +11,6 @@ from numpy.testing import assert_array_equal
 from torch.testing import assert_close
 
 import jitsparse as js
-from jitsparse._ops import rearranging
 from jitsparse._ops.columns import choice
 from jitsparse._ops.columns import cpu as column_kernels
 from tests.support import DTYPES, A, dense, random_csr, run_code
@@ -91,9 +90,13 @@ def test_columns_past_32_bits(device):
     assert checked(wide[:, [2**40, 7, 3]]).tolist() == [[6, 0, 5]]
 
 
-def test_a_result_that_outgrows_its_indices_gets_wider_ones(monkeypatch):
-    monkeypatch.setattr(rearranging, "index_dtype", lambda *_: torch.int64)
-    result = js.as_csr(A)[[0, 0]]
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_a_result_that_outgrows_its_indices_gets_wider_ones(needs_gradients, monkeypatch):
+    for module in "rearranging", "rows":
+        monkeypatch.setattr(f"jitsparse._ops.{module}.index_dtype", lambda *_: torch.int64)
+    matrix = js.as_csr(A.copy())
+    matrix.values.requires_grad_(needs_gradients)
+    result = matrix[[0, 0]].detach()
     assert (result.indices.dtype, checked(result).tolist()) == (torch.int64, [[1, 0, 2]] * 2)
 
 

@@ -364,3 +364,26 @@ def test_blocked_products_match_dense_and_give_way_to_unsorted_rows(
     for column in -1, 1100:
         with pytest.raises(ValueError, match=f"column index {column}"):
             js.matmul(csr([0, 2], [0, column], torch.ones(2, dtype=dtype), (1, 1100)), dense)
+
+
+@pytest.mark.parametrize("width", [1, 3, 4, 9])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_few_entries_times_a_weight_that_is_stored_by_column(width, dtype, threads):
+    source = random_csr(width, 3, 50).sign()
+    weight = torch.randint(-2, 3, (width, 50)).to(dtype).requires_grad_()
+    grad = torch.randint(-2, 3, (3, width)).to(dtype)
+    result = js.matmul(js.as_csr(source, dtype=dtype), weight.T)
+    (found,) = torch.autograd.grad(result, weight, grad)
+    assert result.tolist() == (source @ weight.detach().double().numpy().T).tolist()
+    assert found.tolist() == (grad.double().numpy().T @ source).tolist()
+    assert found.is_contiguous()
+
+
+@pytest.mark.parametrize("by_column", [False, True])
+@pytest.mark.parametrize("name", ["indptr", "indices", "values"])
+def test_an_array_that_was_resized_after_as_csr_is_not_read_past_its_end(name, by_column):
+    matrix = js.as_csr(torch.eye(3, 9)).clone()
+    dense = torch.ones(2, 9).T if by_column else torch.ones(9, 2)
+    getattr(matrix, name).resize_(2)
+    with pytest.raises(ValueError, match="changed after as_csr"):
+        matrix @ dense

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import jitsparse as js
+from jitsparse._csr import arrays_of
 from jitsparse._io import archive
 from jitsparse._loader import plan
 from jitsparse._runtime import mapping, memory, readahead
@@ -30,7 +31,7 @@ def test_a_mapped_field_travels_as_its_path_wherever_it_is_put(mapped):
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}
     (batch,) = js.SparseLoader(Subset(relabelled, range(9)), 500, **options)
     assert_array_equal(dense(batch["x"]), X[:9].toarray())
-    assert not relabelled.fields["x"]._indices.is_shared()
+    assert not arrays_of(relabelled.fields["x"]).indices.is_shared()
 
 
 def test_labels_that_were_written_travel_by_value_and_leave_the_file_alone(mapped, tmp_path):
@@ -105,7 +106,11 @@ def prefetched(monkeypatch):
 def bytes_of(dataset, rows):
     matrix, labels = dataset.fields
     entries = np.concatenate([np.arange(X.indptr[r], X.indptr[r + 1]) for r in rows])
-    places = (matrix._indices, entries), (matrix._values, entries), (labels, np.asarray(rows))
+    places = (
+        (arrays_of(matrix).indices, entries),
+        (arrays_of(matrix).values, entries),
+        (labels, np.asarray(rows)),
+    )
     return {
         array.data_ptr() + at * array.itemsize + byte
         for array, positions in places

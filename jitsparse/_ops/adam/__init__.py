@@ -31,48 +31,53 @@ def update_rows(
 ) -> None:
     """Update a weight and its two moments in place, where a COO gradient has entries."""
     arrays = [as_tensor(array, "a parameter or its state") for array in (weight, first, second)]
-    dtypes = [weight.dtype, *[moment_dtype(weight.dtype)] * 2, weight.dtype]
-    everything = *arrays, grad
-    if (
-        len({(a.shape, a.device) for a in everything}) > 1
-        or [a.dtype for a in everything] != dtypes
-    ):
-        found = ", ".join(f"{tuple(a.shape)} {a.dtype} on {a.device}" for a in everything)
-        raise ValueError(
-            f"a parameter, its two moments and its gradient must be alike; got {found}"
-        )
-    backend, dims = choose(weight.device, cpu, portable, cuda), grad.sparse_dim()
-    places, values = _distinct_places(grad)
-    count, width = places.shape[1], math.prod(weight.shape[dims:])
-    values = literal(values).reshape(count, width).contiguous()
-    if all(array.is_contiguous() for array in arrays):
-        tables = [array.flatten(0, dims - 1) for array in arrays]
-        backend.update(tables, _rows(places, weight.shape), values, constants)
+    _check_alike(weight, first, second, grad)
+    backend = choose(weight.device, cpu, portable, cuda)
+    places, rows, values = _distinct_rows(grad)
+    sparse_dims = places.shape[0]
+    if values.ndim != 2:
+        values = values.reshape(rows.numel(), math.prod(weight.shape[sparse_dims:]))
+    values = literal(values).contiguous()
+    if weight.is_contiguous() and first.is_contiguous() and second.is_contiguous():
+        tables = arrays if sparse_dims == 1 else [a.flatten(0, sparse_dims - 1) for a in arrays]
+        backend.update(tables, rows, values, constants)
         torch.autograd.graph.increment_version(arrays)
         return
     touched = [array[tuple(places)].contiguous() for array in arrays]
-    backend.update(touched, torch.arange(count, device=places.device), values, constants)
+    backend.update(touched, torch.arange(rows.numel(), device=rows.device), values, constants)
     for array, updated in zip(arrays, touched, strict=True):
         array[tuple(places)] = updated
 
 
-def _rows(places: Tensor, shape: torch.Size) -> Tensor:
-    """Return the numbers of places, with all sparse dimensions read as one."""
-    rows = places[0]
-    for dim in range(1, len(places)):
-        rows = rows * shape[dim] + places[dim]
-    return rows.contiguous()
+def _check_alike(weight: Tensor, first: Tensor, second: Tensor, grad: Tensor) -> None:
+    shapes_agree = weight.shape == first.shape == second.shape == grad.shape
+    devices_agree = weight.device == first.device == second.device == grad.device
+    moments_fit = first.dtype is second.dtype is moment_dtype(weight.dtype)
+    if not (shapes_agree and devices_agree and moments_fit and grad.dtype is weight.dtype):
+        arrays = weight, first, second, grad
+        found = ", ".join(f"{tuple(a.shape)} {a.dtype} on {a.device}" for a in arrays)
+        raise ValueError(
+            f"a parameter, its two moments and its gradient must be alike; got {found}"
+        )
 
 
-def _distinct_places(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a gradient's indices and values, with repeats summed: the update is not linear."""
-    if grad.is_cpu:  # looking costs no wait here, and threads must never share a row
-        places = grad._indices()
-        for dim in range(len(places)):
-            structure.check_range(places[dim], grad.shape[dim], "column" if dim else "row")
-        rows = _rows(places, grad.shape)
-        if (rows[1:] > rows[:-1]).all():
-            return places, grad._values()
-        grad = torch.sparse_coo_tensor(places, grad._values(), grad.shape, check_invariants=False)
+def _distinct_rows(grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a gradient's indices, its row numbers and its values, with repeats summed.
+
+    The update is not linear, and threads must never share a row.
+    """
+    places, shape = grad._indices(), grad.shape
+    if grad.is_cpu:  # looking costs no wait here, so torch's mark of "coalesced" is not trusted
+        if places.shape[0] == 1:
+            rows = places.view(-1)
+            if structure.ascends_within(rows, shape[0]):
+                return places, rows, grad._values()
+        for dim, index in enumerate(places):
+            structure.check_range(index, shape[dim], "column" if dim else "row")
+        grad = torch.sparse_coo_tensor(places, grad._values(), shape, check_invariants=False)
     grad = grad.coalesce()
-    return grad.indices(), grad.values()
+    places = grad._indices()
+    rows = places[0]
+    for dim in range(1, places.shape[0]):  # all sparse dimensions are read as one
+        rows = rows * shape[dim] + places[dim]
+    return places, rows.contiguous(), grad._values()

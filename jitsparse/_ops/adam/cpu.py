@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._runtime.cpu import In, parallel, parts_for, share
-from jitsparse._runtime.interop import DTYPES, to_numpy
+from jitsparse._runtime.interop import DTYPES
 from jitsparse._runtime.memory import LINE
 from jitsparse._runtime.simd import load, pointer, prefetch, store
 
@@ -19,8 +19,8 @@ def update(arrays: list[Tensor], rows: Tensor, grad: Tensor, constants: Sequence
     """Update distinct, checked `rows` of a contiguous weight and its two moments."""
     typed = np.array(constants, np.float64 if grad.dtype is torch.float64 else np.float32)
     weight, first, second = map(Tensor.data_ptr, arrays)
-    given = to_numpy(rows), to_numpy(grad), np.empty(0, DTYPES[arrays[1].dtype]), typed
-    _update(parts_for(4 * grad.numel()), weight, first, second, *given)
+    moment_type = np.empty(0, DTYPES[arrays[1].dtype])
+    _update(parts_for(4 * grad.numel()), weight, first, second, rows, grad, moment_type, typed)
 
 
 @parallel

@@ -68,8 +68,9 @@ def _sorted_by_column(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[
     check_sortable(indices)
     keys = indices.to(torch.int16 if n_columns < 2**15 else index_dtype(n_columns))
     columns, order = keys.sort(stable=True)
-    rows = expand(indptr, len(indices), index_dtype(len(indices), len(indptr)))
-    return columns, rows.index_select(0, order), order
+    fits_int32 = index_dtype(len(indices), len(indptr)) is torch.int32
+    rows = torch.searchsorted(indptr[1:], order, right=True, out_int32=fits_int32)
+    return columns, rows, order
 
 
 def gather_columns(

@@ -8,7 +8,7 @@ from torch import Tensor
 from jitsparse._ops import structure
 from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
 from jitsparse._ops.rearranging import result_index
-from jitsparse._ops.structure import Csr, is_canonical_row
+from jitsparse._ops.structure import Csr, is_canonical_row, is_sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, kernel
 from jitsparse._runtime.interop import as_words, index_dtype, to_numpy, to_torch
@@ -54,27 +54,42 @@ def _transpose(indptr: In, indices: In, values: In, offsets: Out, rows: Out, out
 
 def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
     """Return the distinct columns, where each one's entries begin, and their rows and numbers."""
-    bounds, nnz = structure.sound_indptr(indptr, indices), len(indices)
-    index = torch.promote_types(indices.dtype, index_dtype(nnz, len(bounds)))
-    columns, offsets = np.empty(min(nnz, n_columns), np.int64), memory.empty((nnz + 1,), index)
-    rows, order, items = (
-        memory.empty((nnz,), index),
-        memory.empty((nnz,), index),
-        memory.empty((2 * nnz,), torch.int64),
-    )
-    count = _group(bounds, to_numpy(indices), n_columns, items, columns, offsets, rows, order)
+    n_rows, nnz = indptr.numel() - 1, indices.numel()
+    index = torch.int64 if indices.dtype is torch.int64 else index_dtype(nnz, n_rows + 1)
+    columns = np.empty(min(nnz, n_columns), np.int64)
+    offsets = memory.empty((nnz + 1,), index)
+    rows = memory.empty((nnz,), index)
+    order = memory.empty((nnz,), index)
+    items = memory.empty((2 * nnz,), torch.int64)
+    count = _group(indptr, indices, n_columns, items, columns, offsets, rows, order)
     if count < 0:
-        structure.raise_invalid(indptr, indices, (len(bounds) - 1, n_columns), trusted=False)
-    return tuple(map(to_torch, (columns[:count], offsets[: count + 1], rows, order)))
+        structure.raise_invalid(indptr, indices, (n_rows, n_columns), trusted=False)
+    return (
+        to_torch(columns[:count]),
+        to_torch(offsets[: count + 1]),
+        to_torch(rows),
+        to_torch(order),
+    )
 
 
 @kernel
 def _group(
-    indptr: In, indices: In, n_columns: int, items: Out, columns: Out, offsets: Out, rows: Out,
+    indptr: In,
+    indices: In,
+    n_columns: int,
+    items: Out,
+    columns: Out,
+    offsets: Out,
+    rows: Out,
     order: Out,
-) -> int:  # fmt: skip
-    """Return the number of distinct columns, or -1 if one is out of range."""
+) -> int:
+    """Sort the entries by column. Return the number of distinct ones, or -1 for a broken matrix.
+
+    `items` is scratch memory, in which each entry's column stands above its number.
+    """
     nnz, counts = len(indices), np.empty(1 << WIDEST_DIGIT, np.uint32)
+    if not is_sound_indptr(indptr, nnz):
+        return -1
     for entry in range(nnz):
         if not 0 <= load(indices, entry) < n_columns:
             return -1

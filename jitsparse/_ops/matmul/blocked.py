@@ -16,8 +16,17 @@ from jitsparse._ops import structure
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.matmul.tiles import TILE_BYTES, gather_block, scatter_block
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, locate, parallel, parts_for, share
-from jitsparse._runtime.interop import to_numpy, to_torch
+from jitsparse._runtime.cpu import (
+    In,
+    Out,
+    allocating_helper,
+    helper,
+    locate,
+    parallel,
+    parts_for,
+    share,
+)
+from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import load, move, prefetch, store
 
 BLOCK_ROWS = 512
@@ -28,59 +37,58 @@ LEAST_BYTES = 1 << 20  # of the wide operand; a smaller one is cached as it is
 AHEAD = 4  # rows
 
 
-def pays(pattern: Pattern, narrow: Tensor) -> bool:
-    """Tell whether blocks suit a product whose dense operands are as wide as `narrow`."""
-    (n_rows, n_columns), nnz, width = pattern.shape, len(pattern.indices), narrow.shape[1]
-    panel = _panel(narrow)
-    return (
-        n_columns * width * narrow.itemsize >= LEAST_BYTES
-        and nnz * BLOCK_ROWS >= LEAST_RUN * n_rows * n_columns
-        and nnz >= LEAST_USES * n_columns
-        and 3 * width >= 2 * panel * -(-width // panel)  # the last panel is padded
-    )
+def pays(pattern: Pattern, width: int, dtype: torch.dtype, by_column: bool) -> bool:
+    """Tell whether blocks suit a product whose dense operands have `width` columns.
+
+    If the wide one is stored `by_column`, packing its blocks turns it round at no further cost.
+    """
+    n_rows, n_columns = pattern.shape
+    if n_columns * width * dtype.itemsize < LEAST_BYTES and not by_column:
+        return False
+    nnz, panel = pattern.indices.numel(), _panel(dtype)
+    padded_width = panel * -(-width // panel)
+    has_long_runs = nnz * BLOCK_ROWS >= LEAST_RUN * n_rows * n_columns
+    return has_long_runs and nnz >= LEAST_USES * n_columns and 3 * width >= 2 * padded_width
 
 
-def product(pattern: Pattern, values: np.ndarray, dense: Tensor) -> Tensor | None:
+def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor | None:
     """Return `A @ dense`, for a `dense` that is contiguous or whose transpose is."""
     by_column = not dense.is_contiguous()
     out = memory.empty((pattern.shape[0], dense.shape[1]), dense.dtype)
-    wide = to_numpy(dense.t() if by_column else dense)
+    wide = dense.t() if by_column else dense
     done = _run(_gather, pattern, values, dense, min(len(out), SUMMED_ROWS), by_column, wide, out)
     return to_torch(out) if done else None
 
 
 def transposed_product(
-    pattern: Pattern, values: np.ndarray, dense: Tensor, by_column: bool
+    pattern: Pattern, values: Tensor, dense: Tensor, by_column: bool
 ) -> Tensor | None:
     """Return `A.T @ dense` for a contiguous `dense`, stored by row or `by_column`."""
     shape = pattern.shape[1], dense.shape[1]
     out = memory.empty(shape[::-1] if by_column else shape, dense.dtype)
-    if not _run(_scatter, pattern, values, dense, len(dense), by_column, to_numpy(dense), out):
+    if not _run(_scatter, pattern, values, dense, len(dense), by_column, dense, out):
         return None
     return to_torch(out).t() if by_column else to_torch(out)
 
 
-def _panel(dense: Tensor) -> int:
-    return TILE_BYTES // max(dense.itemsize, 4)
+def _panel(dtype: torch.dtype) -> int:
+    """Return the number of columns in a panel. 16-bit floats are packed as float32."""
+    return TILE_BYTES // max(dtype.itemsize, 4)
 
 
 def _run(
-    function: Callable, pattern: Pattern, values: np.ndarray, dense: Tensor, height: int,
+    function: Callable, pattern: Pattern, values: Tensor, dense: Tensor, height: int,
     *rest: object,
 ) -> bool:  # fmt: skip
     """Launch a kernel, with room for each part's block and `height` rows of its narrow operand."""
     indptr = structure.sound_indptr(pattern.indptr, pattern.indices, pattern.trusted)
-    parts, panel, stuck = (
-        parts_for(len(values) * dense.shape[1] // 4),
-        _panel(dense),
-        np.zeros(1, bool),
-    )
+    structure.check_one_value_each(pattern.indices, values)
+    parts, panel = parts_for(len(values) * dense.shape[1] // 4), _panel(dense.dtype)
     summed_in = torch.promote_types(dense.dtype, torch.float32)
     scratch = memory.cache_aligned((parts, BLOCK_ROWS + height, panel), summed_in)
     # Each panel is shared among a team, so that all parts get as many of these pieces.
     team = parts // math.gcd(parts, -(-dense.shape[1] // panel))
-    function(parts, team, indptr, to_numpy(pattern.indices), values, scratch, stuck, *rest)
-    return not stuck[0]
+    return function(parts, team, indptr, pattern.indices, values, scratch, *rest)
 
 
 @helper
@@ -121,9 +129,17 @@ def _look_ahead(indices: np.ndarray, values: np.ndarray, cursors: np.ndarray, i:
 
 @parallel
 def _gather(
-    part: int, parts: int, team: int, indptr: In, indices: In, values: In, scratch: Out,
-    stuck: Out, by_column: bool, wide: In, out: Out,
-) -> None:  # fmt: skip
+    part: int,
+    parts: int,
+    team: int,
+    indptr: In,
+    indices: In,
+    values: In,
+    scratch: Out,
+    by_column: bool,
+    wide: In,
+    out: Out,
+) -> bool:
     """Compute `A @ wide`. The members of a team share the rows."""
     (n_rows, width), panel = out.shape, scratch.shape[2]
     n_columns = wide.size // width
@@ -146,11 +162,12 @@ def _gather(
                     store(cursors, i, end)
             for i in range(len(cursors)):
                 if cursors[i] != indptr[first + i + 1]:
-                    stuck[0] = True
+                    return False
             _copy(sums, 0, (panel, 1), out, first * width + left, (width, 1), len(cursors), size)
+    return True
 
 
-@helper
+@allocating_helper
 def _search(indptr: np.ndarray, indices: np.ndarray, column: int, n_columns: int) -> np.ndarray:
     """Return each row's first entry at or after `column`. The two edges give the rows' own ends."""
     found = np.empty(len(indptr) - 1, np.int64)
@@ -167,9 +184,17 @@ def _search(indptr: np.ndarray, indices: np.ndarray, column: int, n_columns: int
 
 @parallel
 def _scatter(
-    part: int, parts: int, team: int, indptr: In, indices: In, values: In, scratch: Out,
-    stuck: Out, by_column: bool, narrow: In, out: Out,
-) -> None:  # fmt: skip
+    part: int,
+    parts: int,
+    team: int,
+    indptr: In,
+    indices: In,
+    values: In,
+    scratch: Out,
+    by_column: bool,
+    narrow: In,
+    out: Out,
+) -> bool:
     """Compute `A.T @ narrow`. The members of a team share the blocks, so none needs a copy."""
     (n_rows, width), panel = narrow.shape, scratch.shape[2]
     n_columns = out.size // width
@@ -195,4 +220,5 @@ def _scatter(
             _copy(block, 0, (panel, 1), out, at, steps, count, size)
         for i in range(n_rows):
             if cursors[i] != ends[i]:
-                stuck[0] = True
+                return False
+    return True

@@ -1,69 +1,78 @@
-"""Numba kernels of the product. They check each column as they read it."""
+"""Numba kernels of the product.
+
+They check `indptr` and each column in every call: the arrays are the caller's, and may have changed
+since the matrix was made, or between forward and backward.
+"""
 
 import math
-from collections.abc import Callable
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops import structure
-from jitsparse._ops.matmul import blocked
+from jitsparse._ops.matmul import blocked, by_column
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.matmul.tiles import AHEAD, TILE_BYTES, gather_tile, scatter_tile
-from jitsparse._ops.unique import unique
+from jitsparse._ops.structure import is_sound_indptr
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parallel, parts_for, share
-from jitsparse._runtime.interop import DTYPES, to_numpy, to_torch
+from jitsparse._runtime.cpu import (
+    In,
+    Out,
+    helper,
+    kernel,
+    locate,
+    parallel,
+    parts_for,
+    share,
+    summing_helper,
+)
+from jitsparse._runtime.interop import SUMMED_IN, to_torch
 from jitsparse._runtime.simd import load, move, prefetch, store
 
 ENTRIES_PER_SUM = 4  # the fewest for each row of the result that pay for one thread's own copy
+LEAST_TRANSPOSED = 1 << 16  # entries; fewer are scattered sooner than a transpose is looked up
+
+_NO_PIECES = {dtype: np.empty((0, 0), summed_in) for dtype, summed_in in SUMMED_IN.items()}
 
 
 def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     """Return `A @ dense`."""
-    width = dense.shape[1]
-    if blocked.pays(pattern, dense):
-        packable = dense if dense.t().is_contiguous() else _contiguous_tensor(dense)
-        if (result := blocked.product(pattern, _contiguous(values), packable)) is not None:
+    indptr, indices, (n_rows, _), _ = pattern
+    width, dtype = dense.shape[1], dense.dtype
+    is_by_column = False
+    if not dense.is_contiguous():
+        is_by_column = dense.t().is_contiguous()
+        if is_by_column and by_column.pays(pattern):
+            return by_column.product(pattern, values, dense)
+        dense = dense if is_by_column else _contiguous(dense)
+    if blocked.pays(pattern, width, dtype, is_by_column):
+        result = blocked.product(pattern, values, dense)
+        if result is not None:
             return result
-    if not dense.is_contiguous() and _touches_few(pattern):  # copy only the rows that are needed
-        columns, pattern = _compact(pattern)
-        dense = dense[columns]
-    out, parts = memory.empty((pattern.shape[0], width), dense.dtype), _parts(pattern, width)
-    ends = np.zeros((2 * parts, width), DTYPES[_summed_in(dense)])
-    end_rows = np.empty(2 * parts, np.int64)
-    _run(_product, parts, pattern, _contiguous(values), _contiguous(dense), ends, end_rows, out)
-    _add_ends(ends, end_rows, out)
+    if is_by_column:
+        dense = _contiguous(dense)
+    parts = parts_for(indices.numel() * (2 + width // 4))
+    out = memory.empty((n_rows, width), dtype)
+    pieces = _NO_PIECES[dtype] if parts == 1 else np.zeros((2 * parts - 2, width), SUMMED_IN[dtype])
+    if not _product(parts, indptr, indices, values, dense, pieces, out):
+        pattern.raise_invalid(values)
+    if parts > 1:
+        _add_pieces(indptr, pieces, out)
     return to_torch(out)
 
 
-def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor, by_column: bool) -> Tensor:
-    """Return `A.T @ dense`, stored `by_column` if that comes cheaper than a copy afterwards."""
-    if blocked.pays(pattern, dense):
-        operands = _contiguous(values), _contiguous_tensor(dense)
-        if (result := blocked.transposed_product(pattern, *operands, by_column)) is not None:
+def transposed_product(
+    pattern: Pattern, values: Tensor, dense: Tensor, is_by_column: bool
+) -> Tensor:
+    """Return `A.T @ dense`, stored by column if that is asked for and cheaper than a later copy."""
+    dense = _contiguous(dense)
+    if blocked.pays(pattern, dense.shape[1], dense.dtype, is_by_column):
+        result = blocked.transposed_product(pattern, values, dense, is_by_column)
+        if result is not None:
             return result
-    if not (by_column and _touches_few(pattern)):
-        return _scattered(pattern, values, dense)
-    columns, compact = _compact(pattern)
-    out = to_torch(np.zeros((dense.shape[1], pattern.shape[1]), DTYPES[dense.dtype]))
-    return out.index_copy_(1, columns, _scattered(compact, values, dense).t()).t()
-
-
-def _touches_few(pattern: Pattern) -> bool:
-    return 2 * len(pattern.indices) < pattern.shape[1]
-
-
-def _compact(pattern: Pattern) -> tuple[Tensor, Pattern]:
-    """Return the columns that have entries, and the pattern without the others."""
-    columns, indices = unique(pattern.indices, return_inverse=True)
-    if len(columns) and not (columns[0] >= 0 and columns[-1] < pattern.shape[1]):
-        pattern.raise_invalid()
-    structure.sound_indptr(pattern.indptr, pattern.indices, pattern.trusted)
-    shape = pattern.shape[0], len(columns)
-    return columns.long(), Pattern(pattern.indptr, indices.to(pattern.indices.dtype), shape, False)
+    if is_by_column and by_column.pays(pattern):
+        return by_column.transposed_product(pattern, values, dense)
+    return _scattered(pattern, values, dense)
 
 
 def _scattered(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
@@ -73,28 +82,34 @@ def _scattered(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     entries, and adds into its own copy. Where those copies would outweigh the work, as in a large
     graph, a matrix that is used again is transposed once instead.
     """
-    (_, n_columns), width, summed_in = pattern.shape, dense.shape[1], _summed_in(dense)
-    parts = _parts(pattern, width)
-    team = math.gcd(parts, max(width * summed_in.itemsize // TILE_BYTES, 1))
-    teams = min(parts // team, max(1, len(values) // (ENTRIES_PER_SUM * max(n_columns, 1))))
-    if teams * team < parts and pattern.trusted:
+    indptr, indices, (_, n_columns), _ = pattern
+    nnz, width, summed_in = indices.numel(), dense.shape[1], _summed_in(dense)
+    parts = parts_for(nnz * (2 + width // 4))
+    team_size = math.gcd(parts, max(width * summed_in.itemsize // TILE_BYTES, 1))
+    teams = min(parts // team_size, max(1, nnz // (ENTRIES_PER_SUM * max(n_columns, 1))))
+    if teams * team_size < parts and pattern.trusted and nnz >= LEAST_TRANSPOSED:
         transposed, order = pattern.transposed()
         return product(transposed, values.index_select(0, order), dense)
-    out = memory.cache_aligned((n_columns, width), summed_in)
+    sums = memory.cache_aligned((n_columns, width), summed_in)
     copies = memory.cache_aligned((teams - 1, n_columns, width), summed_in)
-    _run(_scatter, teams * team, pattern, _contiguous(values), _contiguous(dense), copies, out)
-    result = to_torch(out)
-    for copy in copies:
-        result += to_torch(copy)
-    return result.to(dense.dtype)
+    result, parts = to_torch(sums), teams * team_size
+    if parts == 1:  # torch's threads each clear the share that an optimizer has them read next
+        result.zero_()
+    if not _scatter(parts, indptr, indices, values, dense, copies, sums):
+        pattern.raise_invalid(values)
+    for team in range(1, teams):
+        result += to_torch(copies[team - 1])
+    return result if summed_in is dense.dtype else result.to(dense.dtype)
 
 
 def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """Return the elements of `left @ right.T` at the entries."""
-    out = memory.empty((len(pattern.indices),), left.dtype)
-    zero = np.zeros(1, DTYPES[_summed_in(left)])
-    parts = _parts(pattern, left.shape[1])
-    _run(_sample, parts, pattern, _contiguous(left), _contiguous(right), zero, out)
+    indptr, indices, _, _ = pattern
+    out = memory.empty((indices.numel(),), left.dtype)
+    zero = np.zeros(1, SUMMED_IN[left.dtype])
+    parts = parts_for(len(out) * (2 + left.shape[1] // 4))
+    if not _sample(parts, indptr, indices, _contiguous(left), _contiguous(right), zero, out):
+        pattern.raise_invalid()
     return to_torch(out)
 
 
@@ -102,27 +117,11 @@ def _summed_in(dense: Tensor) -> torch.dtype:
     return torch.float64 if dense.dtype is torch.float64 else torch.float32
 
 
-def _parts(pattern: Pattern, width: int) -> int:
-    return parts_for(len(pattern.indices) * (2 + width // 4))
-
-
-def _contiguous(dense: Tensor) -> np.ndarray:
-    return to_numpy(_contiguous_tensor(dense))
-
-
-def _contiguous_tensor(dense: Tensor) -> Tensor:
+def _contiguous(dense: Tensor) -> Tensor:
+    """Do `Tensor.contiguous`, into recycled memory."""
     if dense.is_contiguous():
         return dense
     return to_torch(memory.empty(tuple(dense.shape), dense.dtype)).copy_(dense.detach())
-
-
-def _run(function: Callable, parts: int, pattern: Pattern, *arrays: np.ndarray) -> None:
-    # Checked every time: the arrays are the caller's, and may change before backward.
-    indptr = structure.sound_indptr(pattern.indptr, pattern.indices, pattern.trusted)
-    fault = np.zeros(1, bool)
-    function(parts, indptr, to_numpy(pattern.indices), fault, *arrays)
-    if fault[0]:
-        pattern.raise_invalid()
 
 
 @helper
@@ -158,34 +157,48 @@ def _multiply(
 
 @parallel
 def _product(
-    part: int, parts: int, indptr: In, indices: In, fault: Out, values: In, dense: In, ends: Out,
-    end_rows: Out, out: Out,
-) -> None:  # fmt: skip
-    """Give each part as many entries. Its first and last rows may be shared, and go to `ends`."""
-    n_rows = len(out)
-    entries, end = share(len(indices), part, parts), 2 * part
-    first = locate(indptr, entries[0]) if part else 0
-    last = locate(indptr, entries[1])
-    end_rows[end], end_rows[end + 1] = first, last
-    head, tail = (first, min(first + 1, n_rows)), (max(last, first + 1), min(last + 1, n_rows))
-    if not (
-        _multiply(indptr, indices, values, dense, head, entries, ends, end)
-        and _multiply(indptr, indices, values, dense, (first + 1, last), entries, out, first + 1)
-        and _multiply(indptr, indices, values, dense, tail, entries, ends, end + 1)
-    ):
-        fault[0] = True
+    part: int, parts: int, indptr: In, indices: In, values: In, dense: In, pieces: Out, out: Out
+) -> bool:
+    """Write `A @ dense` into `out`. Each part takes as many entries, whichever rows they lie in.
+
+    So two neighbouring parts share a row. The first puts its sum for that row into
+    `pieces[2 * part]`, and the second into the next row of `pieces`.
+    """
+    n_rows, nnz = len(out), len(indices)
+    if not (len(indptr) == n_rows + 1 and len(values) == nnz and is_sound_indptr(indptr, nnz)):
+        return False
+    entries = share(nnz, part, parts)
+    first, last = locate(indptr, entries[0]), locate(indptr, entries[1])
+    is_sound = True
+    if part == 0:
+        first = 0
+    elif first < n_rows:
+        head = first, first + 1
+        is_sound &= _multiply(indptr, indices, values, dense, head, entries, pieces, 2 * part - 1)
+        first += 1
+    is_sound &= _multiply(indptr, indices, values, dense, (first, last), entries, out, first)
+    if first <= last < n_rows:
+        tail = last, last + 1
+        is_sound &= _multiply(indptr, indices, values, dense, tail, entries, pieces, 2 * part)
+    return is_sound
 
 
 @kernel
-def _add_ends(ends: Out, end_rows: In, out: Out) -> None:
-    """Write the rows that parts have shared."""
+def _add_pieces(indptr: In, pieces: Out, out: Out) -> None:
+    """Write the rows that the parts of `_product` have shared. A long row spans many parts."""
     n_rows, width = out.shape
-    for piece in range(len(ends)):
-        if end_rows[piece] < n_rows:
-            for k in range(width):
-                if piece and end_rows[piece] == end_rows[piece - 1]:
-                    ends[piece, k] += ends[piece - 1, k]
-                move(ends, piece * width + k, out, end_rows[piece] * width + k, 1)
+    parts = len(pieces) // 2 + 1
+    previous_row = -1
+    for piece in range(len(pieces)):
+        _, boundary = share(indptr[n_rows], piece // 2, parts)
+        row = locate(indptr, boundary)
+        if row == n_rows:
+            return
+        for k in range(width):
+            if row == previous_row:
+                pieces[piece, k] += pieces[piece - 1, k]
+            move(pieces, piece * width + k, out, row * width + k, 1)
+        previous_row = row
 
 
 @helper
@@ -193,11 +206,8 @@ def _scatter_entries(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, dense: np.ndarray,
     entries: tuple[int, int], strip: tuple[int, int], out: np.ndarray,
 ) -> bool:  # fmt: skip
-    """Write a strip of the columns of `out`, summed over a run of entries."""
+    """Add to a strip of the columns of `out` the terms of a run of entries."""
     (n_columns, width), nnz, (left, right) = out.shape, len(indices), strip
-    for column in range(n_columns):
-        for k in range(left, right):
-            store(out, column * width + k, 0)
     tile = _tile_size(right - left, dense.itemsize)
     rows = range(locate(indptr, entries[0]), min(locate(indptr, entries[1]) + 1, len(dense)))
     for first in range(left, right, tile):
@@ -214,27 +224,29 @@ def _scatter_entries(
 
 @parallel
 def _scatter(
-    part: int,
-    parts: int,
-    indptr: In,
-    indices: In,
-    fault: Out,
-    values: In,
-    dense: In,
-    copies: Out,
-    out: Out,
-) -> None:
-    """Sum the first team's entries into `out`, and each other team's into one of `copies`."""
+    part: int, parts: int, indptr: In, indices: In, values: In, dense: In, copies: Out, out: Out
+) -> bool:
+    """Sum `A.T @ dense` over the first team's entries into `out`, and each other's into a copy.
+
+    Each part clears its own strip first, unless it is the only one.
+    """
+    nnz = len(indices)
+    if not (len(indptr) == len(dense) + 1 and len(values) == nnz and is_sound_indptr(indptr, nnz)):
+        return False
     teams = len(copies) + 1
-    member, team = divmod(part, teams)
+    member, team = part // teams, part % teams
     target = copies[team - 1] if team else out
-    entries = share(len(indices), team, teams)
+    entries = share(nnz, team, teams)
     strip = share(out.shape[1], member, parts // teams)
-    if not _scatter_entries(indptr, indices, values, dense, entries, strip, target):
-        fault[0] = True
+    if parts > 1:
+        n_columns, width = out.shape
+        for column in range(n_columns):
+            for k in range(strip[0], strip[1]):
+                store(target, column * width + k, 0)
+    return _scatter_entries(indptr, indices, values, dense, entries, strip, target)
 
 
-@numba.njit(fastmath={"reassoc", "contract"}, no_cpython_wrapper=True)
+@summing_helper
 def _dot(left: np.ndarray, i: int, right: np.ndarray, j: int, width: int, total: float) -> float:
     for k in range(width):
         total += load(left, i + k) * load(right, j + k)
@@ -243,27 +255,23 @@ def _dot(left: np.ndarray, i: int, right: np.ndarray, j: int, width: int, total:
 
 @parallel
 def _sample(
-    part: int,
-    parts: int,
-    indptr: In,
-    indices: In,
-    fault: Out,
-    left: In,
-    right: In,
-    zero: In,
-    out: Out,
-) -> None:
-    (n_columns, width), line = right.shape, memory.LINE // right.itemsize
+    part: int, parts: int, indptr: In, indices: In, left: In, right: In, zero: In, out: Out
+) -> bool:
+    """Write for each entry the dot product of two rows. `zero` holds 0 in the type to sum in."""
+    if not (len(indptr) == len(left) + 1 and is_sound_indptr(indptr, len(indices))):
+        return False
+    n_columns, width = right.shape
+    line = memory.LINE // right.itemsize
     start, stop = share(len(indices), part, parts)
     row = locate(indptr, start)
     for entry in range(start, stop):
         while load(indptr, row + 1) <= entry:
             row += 1
-        later = load(indices, min(entry + AHEAD, stop - 1)) * width
+        upcoming = load(indices, min(entry + AHEAD, stop - 1)) * width
         for k in range(0, min(width + line - 1, 4 * line), line):
-            prefetch(right, later + k)
+            prefetch(right, upcoming + k)
         column = load(indices, entry)
-        if 0 <= column < n_columns:
-            store(out, entry, _dot(left, row * width, right, column * width, width, zero[0]))
-        else:
-            fault[0] = True
+        if not 0 <= column < n_columns:
+            return False
+        store(out, entry, _dot(left, row * width, right, column * width, width, zero[0]))
+    return True

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.matmul.pattern import Pattern
-from jitsparse._ops.structure import recheck
+from jitsparse._ops.structure import check_one_value_each, recheck
 from jitsparse._runtime import cuda, memory
 from jitsparse._runtime.interop import literal
 
@@ -20,11 +20,13 @@ TEAM = 8  # threads that share one sum, as in kernels.cu
 
 
 def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
+    check_one_value_each(pattern.indices, values)
     with _checking(pattern):
         return _product(pattern, values, dense)
 
 
 def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor, by_column: bool) -> Tensor:
+    check_one_value_each(pattern.indices, values)
     with _checking(pattern):  # before torch's operations index with it
         pass
     transposed, order = pattern.transposed()
@@ -41,7 +43,8 @@ def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _describe(pattern: Pattern) -> tuple:
-    return pattern.indptr, pattern.indices, *pattern.shape, len(pattern.indices)
+    indptr, indices = pattern.indptr.contiguous(), pattern.indices.contiguous()
+    return indptr, indices, *pattern.shape, indices.numel()
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -78,7 +81,7 @@ def _checking(pattern: Pattern) -> Iterator[None]:
 
 
 def _product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
-    n_rows, width, chunks = pattern.shape[0], dense.shape[1], len(values) // CHUNK
+    n_rows, width, chunks = pattern.shape[0], dense.shape[1], values.numel() // CHUNK
     dense, summed_in = _plain(dense), torch.promote_types(dense.dtype, torch.float32)
     packed = _is_packed(dense)
     threads = width // PACK if packed else TEAM if width == 1 else width  # for each row

@@ -71,7 +71,7 @@ struct Strip {
     Pack<Real, LANES> pack;
     for (int k = 0; k < LANES; ++k) pack.lanes[k] = Real(team_sum<MEMBERS>(sums[k]));
     if (!member) *(Pack<Real, LANES>*)(matrix + row * width + first) = pack;
-    if (strayed) *alarm = 1;
+    if (strayed) *alarm = BROKEN_MATRIX;
   }
 };
 
@@ -141,7 +141,7 @@ __global__ void sample(const Offset* __restrict__ indptr, const Index* __restric
   FOR_EACH(thread, nnz * TEAM) {
     const int64 entry = thread / TEAM, member = thread % TEAM;
     int64 column = indices[entry];
-    if (!in_range(column, n_columns)) *alarm = 1, column = 0;
+    if (!in_range(column, n_columns)) *alarm = BROKEN_MATRIX, column = 0;
     const Real *a = left + locate(indptr, n_rows, entry) * width, *b = right + column * width;
     const Sum sum = team_sum<TEAM>(packed ? dot<PACK, Sum>(a, b, width, member)
                                           : dot<1, Sum>(a, b, width, member));

@@ -44,61 +44,76 @@ def side_by_side(batch: Tensor) -> Tensor:
     return batch.movedim(-2, 0).reshape(height, math.prod([*counts, width]))
 
 
+def _check_product(call: Call) -> None:
+    inner = call.indptr.shape[0] - 1 if call.transposed else call.n_columns
+    _check(call.values.shape == call.indices.shape and call.values.dtype == call.dense.dtype)
+    _check(call.dense.ndim == 2 and call.dense.shape[0] == inner)
+
+
 @operator(
     _fake_product,
-    {
-        "values": _gradient_of_values,
-        "dense": _gradient_of_dense,
-    },
+    {"values": _gradient_of_values, "dense": _gradient_of_dense},
     _widen,
+    check=_check_product,
 )
 def product(
-    indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int,
-    dense: Tensor, transposed: bool, trusted: bool, dense_by_column: bool, by_column: bool,
-) -> Tensor:  # fmt: skip
+    indptr: Tensor,
+    indices: Tensor,
+    values: Tensor,
+    n_columns: int,
+    dense: Tensor,
+    transposed: bool,
+    trusted: bool,
+    dense_by_column: bool,
+    by_column: bool,
+) -> Tensor:
     """Return `A @ dense`, or `A.T @ dense`. `trusted` says that A comes from a `CSRMatrix`.
 
     `by_column` stores the result column by column, and `dense_by_column` the gradient of `dense`,
     so that the gradient of a transposed weight is born in the weight's own layout.
     """
-    pattern = _pattern(indptr, indices, n_columns, trusted)
-    _check(values.shape == indices.shape and values.dtype == dense.dtype and dense.ndim == 2)
-    _check(dense.shape[0] == pattern.shape[not transposed])
+    pattern = Pattern(indptr, indices, (indptr.numel() - 1, n_columns), trusted)
     backend = choose(dense.device, cpu, portable, cuda)
     if transposed:
         out = backend.transposed_product(pattern, values, dense, by_column)
     else:
         out = backend.product(pattern, values, dense)
-    return out.t().contiguous().t() if by_column else out
+    return out.t().contiguous().t() if by_column and out.stride() != (1, len(out)) else out
+
+
+def _gradient_of_left(call: Call, grad: Tensor) -> Tensor:
+    return _product_with(call, grad, call.right, transposed=False)
+
+
+def _gradient_of_right(call: Call, grad: Tensor) -> Tensor:
+    return _product_with(call, grad, call.left, transposed=True)
+
+
+def _product_with(call: Call, values: Tensor, dense: Tensor, transposed: bool) -> Tensor:
+    """Multiply the matrix that has `values` at the entries of a sampled product's pattern."""
+    matrix = call.indptr, call.indices, values, call.n_columns
+    return product(*matrix, dense, transposed, call.trusted, False, False)
+
+
+def _check_sampled_product(call: Call) -> None:
+    left, right = call.left, call.right
+    _check(left.ndim == 2 and left.shape[0] == call.indptr.shape[0] - 1)
+    _check(right.shape == (call.n_columns, left.shape[1]) and left.dtype == right.dtype)
 
 
 @operator(
-    lambda a: a.left.new_empty(a.indices.shape[0]),
-    {
-        "left": lambda a, grad: product(
-            a.indptr, a.indices, grad, a.n_columns, a.right, False, a.trusted, False, False
-        ),
-        "right": lambda a, grad: product(
-            a.indptr, a.indices, grad, a.n_columns, a.left, True, a.trusted, False, False
-        ),
-    },
+    lambda call: call.left.new_empty(call.indices.shape[0]),
+    {"left": _gradient_of_left, "right": _gradient_of_right},
+    check=_check_sampled_product,
 )
 def sampled_product(
     indptr: Tensor, indices: Tensor, n_columns: int, left: Tensor, right: Tensor, trusted: bool
 ) -> Tensor:
     """Return the elements of `left @ right.T` at the entries."""
-    pattern = _pattern(indptr, indices, n_columns, trusted)
-    _check(left.ndim == 2 and left.shape[0] == pattern.shape[0] and left.dtype == right.dtype)
-    _check(right.shape == (n_columns, left.shape[1]))
+    pattern = Pattern(indptr, indices, (indptr.numel() - 1, n_columns), trusted)
     return choose(left.device, cpu, portable, cuda).sampled_product(pattern, left, right)
 
 
-def _pattern(indptr: Tensor, indices: Tensor, n_columns: int, trusted: bool) -> Pattern:
-    shape = indptr.shape[0] - 1, n_columns
-    return Pattern(indptr.contiguous(), indices.contiguous(), shape, trusted)
-
-
 def _check(fitting: bool) -> None:
-    """Stop what the public functions' checks did not see, such as an exported program's input."""
     if not fitting:
         raise ValueError("the shapes or types of a product's operands do not fit each other")

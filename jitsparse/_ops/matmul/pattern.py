@@ -26,8 +26,10 @@ class Pattern(NamedTuple):
     shape: tuple[int, int]
     trusted: bool
 
-    def raise_invalid(self) -> NoReturn:
-        """Raise the error for a fault that a kernel met."""
+    def raise_invalid(self, values: Tensor | None = None) -> NoReturn:
+        """Raise the error for a fault that a kernel met here, or in the number of `values`."""
+        if values is not None:
+            structure.check_one_value_each(self.indices, values)
         structure.raise_invalid(*self)
 
     def transposed(self) -> tuple["Pattern", Tensor]:

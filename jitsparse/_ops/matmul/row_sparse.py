@@ -17,10 +17,13 @@ from jitsparse._runtime.operators import is_transformed
 
 
 def multiply_rows(sparse: Csr, weight: Tensor, transposed: bool, trusted: bool) -> Tensor:
-    """Return the product. Under `torch.func`, which has no sparse gradients, its own is dense."""
-    return (_multiply_rows if _is_trained(weight) else multiply)(
-        sparse, weight, transposed, trusted
-    )
+    """Return the product in the type of `weight`, which autocast would copy whole.
+
+    Under `torch.func`, which has no sparse gradients, the gradient is dense.
+    """
+    if _is_trained(weight):
+        return _multiply_rows(sparse, weight, transposed, trusted)
+    return multiply(sparse, weight, transposed, trusted, autocast=False)
 
 
 def sample_rows(pattern: Csr, left: Tensor, weight: Tensor) -> Tensor:
@@ -47,12 +50,18 @@ def _multiply_rows(sparse: Csr, weight: Tensor, transposed: bool, trusted: bool)
 class _RowSparse(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int,
-        weight: Tensor, trusted: bool,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        indptr: Tensor,
+        indices: Tensor,
+        values: Tensor,
+        n_columns: int,
+        weight: Tensor,
+        trusted: bool,
+    ) -> Tensor:
         ctx.shape, ctx.trusted = weight.shape, trusted
         ctx.save_for_backward(indptr, indices, values, weight if values.requires_grad else None)
-        return multiply(Csr(indptr, indices, values, n_columns), weight, False, trusted)
+        matrix = Csr(indptr, indices, values, n_columns)
+        return multiply(matrix, weight, transposed=False, trusted=trusted, autocast=False)
 
     @staticmethod
     @uncompiled
@@ -71,11 +80,9 @@ def _sample_rows(pattern: Csr, left: Tensor, weight: Tensor) -> Tensor:
             "sparse_grad needs right to be a parameter itself, since most of torch's operations "
             "cannot pass a sparse gradient back; got a tensor that was computed from one"
         )
-    kind = weight.device.type
-    if torch.is_autocast_enabled(kind) and left.is_floating_point():
-        left = left.to(weight.dtype)
-    with torch.autocast(kind, enabled=False):  # it would copy the whole weight
-        return _SampledRowSparse.apply(pattern, left, weight)
+    if torch.is_autocast_enabled(weight.device.type) and left.is_floating_point():
+        left = left.to(weight.dtype)  # autocast would copy the whole weight
+    return _SampledRowSparse.apply(pattern, left, weight)
 
 
 class _SampledRowSparse(torch.autograd.Function):
@@ -83,7 +90,7 @@ class _SampledRowSparse(torch.autograd.Function):
     def forward(ctx: Any, pattern: Csr, left: Tensor, weight: Tensor) -> Tensor:
         ctx.shape = weight.shape
         ctx.save_for_backward(pattern.indptr, pattern.indices, left, weight)
-        return sample(pattern, left, weight)
+        return sample(pattern, left, weight, autocast=False)
 
     @staticmethod
     @uncompiled
@@ -91,17 +98,15 @@ class _SampledRowSparse(torch.autograd.Function):
         (grad,), (indptr, indices, left, weight) = grads, ctx.saved_tensors
         matrix, for_left = Csr(indptr, indices, grad, len(weight)), None
         if ctx.needs_input_grad[1]:
-            with torch.autocast(grad.device.type, enabled=False):
-                for_left = multiply(matrix, weight, False, True)
+            for_left = multiply(matrix, weight, transposed=False, trusted=True, autocast=False)
         return None, for_left, _row_sparse_gradient(ctx, matrix, left)
 
 
 def _row_sparse_gradient(ctx: Any, matrix: Csr, dense: Tensor) -> Tensor:
     """Return `matrix.T @ dense` as a coalesced COO tensor of the rows that have any terms."""
     columns, transpose = group_by_column(matrix)
-    with torch.autocast(dense.device.type, enabled=False):
-        rows = multiply(transpose, dense, False, True)
+    rows = multiply(transpose, dense, transposed=False, trusted=True, autocast=False)
     # Autograd would take over a gradient that nobody else holds, forget that it is coalesced, and
     # fail to resize NumPy's memory when it adds the next one. This way it makes a copy.
-    ctx.held = coo_tensor(columns[None], rows, ctx.shape)
+    ctx.held = coo_tensor(columns.unsqueeze(0), rows, ctx.shape)
     return ctx.held

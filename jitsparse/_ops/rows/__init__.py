@@ -62,9 +62,7 @@ def gather_rows(
     else:
         index_bytes = 16 if request.layout == "coo" else stack.index_dtype.itemsize
         ends, most = entries, GROUP_BYTES // (index_bytes + dtype.itemsize)
-    allocator, first = Allocator(stack.device, pinned), 0
-    backend: Any = cpu if stack.has_packed else choose(stack.device, cpu, portable, cuda)
-    plan = None if backend is cpu else backend.Plan.of(stack, spans)
+    allocator, plan, first = Allocator(stack.device, pinned), _plan(stack, spans), 0
     while first < len(bounds) - 1:
         last = max(bisect.bisect_right(ends, ends[first] + most) - 1, first + 1)
         group = _Group(
@@ -84,7 +82,18 @@ def gather_batch(stack: Stack, rows: np.ndarray, request: Request) -> Any:
     """Return `rows` as one batch, for a caller that did not know them ahead."""
     if stack.is_mapped:
         readahead.prefetch_if_needed(stack.extents, rows)
-    return next(gather_rows(stack, rows, len(rows), request))
+    spans = stack.measure(rows)
+    size, entries = max(len(rows), 1), [0, spans.item(-1, OFFSET)]
+    dtype, allocator = stack.dtype(request.dtype), Allocator(stack.device)
+    group = _Group(stack, spans, size, entries, dtype, allocator, _plan(stack, spans))
+    (batch,) = getattr(group, request.layout)()
+    return batch
+
+
+def _plan(stack: Stack, spans: np.ndarray) -> cuda.Plan | portable.Plan | None:
+    """Return what copies rows on the stack's device, or None if Numba does."""
+    backend = cpu if stack.has_packed else choose(stack.device, cpu, portable, cuda)
+    return None if backend is cpu else backend.Plan.of(stack, spans)
 
 
 class _Group(NamedTuple):

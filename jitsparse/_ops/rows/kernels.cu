@@ -18,7 +18,7 @@ struct Row {
     FOR_EACH_IN_BLOCK(i, length) {
       const int64 column = columns[i];
       if (in_range(column, width)) out[column] = converted<OutValue>(values[i]);
-      else *alarm = 1;
+      else *alarm = BROKEN_MATRIX;
     }
   }
 };
@@ -54,7 +54,7 @@ __global__ void copy_rows(const int64* spans, const int64* members, int64 count,
       out_values[at + i] = converted<OutValue>(source.values[i]);
       out_indices[columns + at + i] = good ? column : 0;
       if (coordinates) out_indices[numbers + at + i] = row - first;
-      if (!good) *alarm = 1;
+      if (!good) *alarm = BROKEN_MATRIX;
     }
   }
 }
@@ -76,7 +76,7 @@ __global__ void densify_matrix(const Offset* indptr, const Index* indices, const
                               int64 n_rows, int64 n_columns, int64 nnz, Key* out, Alarm* alarm) {
   FOR_EACH_BLOCK(row, n_rows) {
     int64 start = indptr[row], stop = indptr[row + 1];
-    if (start < 0 || stop < start || stop > nnz) *alarm = 1, start = stop = 0;
+    if (start < 0 || stop < start || stop > nnz) *alarm = BROKEN_MATRIX, start = stop = 0;
     const Row<Index, Key> source{indices + start, values + start, stop - start, n_columns};
     source.densify(out + row * n_columns, n_columns, alarm);
   }

@@ -46,10 +46,7 @@ class Kind(NamedTuple):
     def of(cls, matrix: Csr | Packed) -> "Kind":
         if isinstance(matrix, Packed):
             return cls(index_for(matrix.n_columns), matrix.dtype, True)
-        if matrix.values.shape != matrix.indices.shape:
-            raise ValueError(
-                "the matrix changed after as_csr: its indices and values differ in number"
-            )
+        structure.check_one_value_each(matrix.indices, matrix.values)
         return cls(matrix.indices.dtype, matrix.values.dtype)
 
 
@@ -64,7 +61,7 @@ class Stack:
     ) -> None:
         """Batches get `dtype` and `index_dtype`, by default those that hold all members'."""
         self.matrices: Sequence[Any] = matrices
-        self._dtype = dtype
+        self._dtype: Any = dtype
         kinds = list(map(Kind.of, matrices))
         indptrs, indices, values, widths = zip(*(matrix[:4] for matrix in matrices), strict=True)
         _check_not_capturing(values[0].device)
@@ -89,7 +86,9 @@ class Stack:
 
     def dtype(self, wanted: torch.dtype | None = None) -> torch.dtype:
         """Return `wanted`, or else the type that holds the values of all members."""
-        return wanted or self._dtype or common_dtype([kind.values for kind in self.kinds])
+        if wanted is None and self._dtype is None:
+            self._dtype = common_dtype([kind.values for kind in self.kinds])
+        return wanted or self._dtype
 
     def members(self, spans: np.ndarray) -> np.ndarray:
         """Return the table of members. The addresses for `spans` hold until the caller yields."""
