@@ -12,8 +12,9 @@ from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, arrays_of, as_csr, is_sparse
 from jitsparse._ops.losses import losses_by_row
+from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
-from jitsparse._runtime.interop import as_operand, check_dtype
+from jitsparse._runtime.interop import SUMMED_IN, as_operand, check_dtype
 from jitsparse._runtime.operators import is_certain
 
 __all__ = [
@@ -99,44 +100,56 @@ def negative_binomial_nll_loss(
     return _loss("ZeroInflated", target, reduction, **operands, zero_logits=zero_logits)
 
 
-def _loss(name: str, target: Any, reduction: str, **given: Any) -> Tensor:
+def _loss(name: str, target: Any, reduction: str, **named_operands: Any) -> Tensor:
     if reduction not in ("mean", "sum", "rows"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'rows'; got {reduction!r}")
-    if not isinstance(target, CSRMatrix):
-        if not is_sparse(target):
-            raise TypeError(
-                f"target must be sparse; got a dense {type(target).__name__}. Use torch's own "
-                "loss, or as_csr(target)"
-            )
-        target = as_csr(target)
-    operands = [_checked(own, key, target, i > 0) for i, (key, own) in enumerate(given.items())]
+    arrays = _target_arrays(target)
+    operands: list[Tensor] = []
+    for operand_name, operand in named_operands.items():
+        operands.append(_checked(operand, operand_name, arrays, may_be_row=bool(operands)))
     dtype = operands[0].dtype
-    for own in operands:
-        dtype = torch.promote_types(dtype, own.dtype)
-    wide, arrays = torch.promote_types(dtype, torch.float32), arrays_of(target)
-    result = losses_by_row(name, arrays.with_values(arrays.values.to(wide)), *operands)
-    if reduction != "rows":
-        count = target.shape[0] * (1 if name == "Categorical" else target.shape[1])
-        result = result.sum() / count if reduction == "mean" else result.sum()
-    return result if torch.is_autocast_enabled(target.device.type) else result.to(dtype)
+    for operand in operands[1:]:
+        dtype = torch.promote_types(dtype, operand.dtype)
+    computed_in = torch.float64 if dtype is torch.float64 else torch.float32
+    if arrays.values.dtype is not computed_in:
+        arrays = arrays.with_values(arrays.values.to(computed_in))
+
+    result = losses_by_row(name, arrays, *operands)
+    if reduction == "sum":
+        result = result.sum()
+    elif reduction == "mean":  # of the rows for a cross-entropy, and otherwise of all elements
+        result = result.mean() if name == "Categorical" else result.mean() / arrays.n_columns
+    if dtype is computed_in or torch.is_autocast_enabled(result.device.type):
+        return result
+    return result.to(dtype)
 
 
-def _checked(operand: Any, name: str, target: CSRMatrix, may_be_row: bool) -> Tensor:
-    """Return an operand as a matrix that has the target's shape, or one row of that."""
-    tensor, (n_rows, width) = as_operand(operand, name), target.shape
-    check_dtype(tensor.dtype, f"the dtype of {name}")
-    if not tensor.is_floating_point():
-        raise TypeAndRuntimeError(f"{name} must hold floats; got {tensor.dtype}")
-    if tensor.device != target.device:
-        raise ValueAndRuntimeError(
-            f"{name} is on {tensor.device} but target is on {target.device}; move one"
+def _target_arrays(target: Any) -> Csr:
+    if not is_sparse(target):
+        raise TypeError(
+            f"target must be sparse; got a dense {type(target).__name__}. Use torch's own loss, "
+            "or as_csr(target)"
         )
-    matrix = tensor[None] if may_be_row and tensor.ndim == 1 else tensor
+    return arrays_of(target if isinstance(target, CSRMatrix) else as_csr(target))
+
+
+def _checked(operand: Any, name: str, target: Csr, may_be_row: bool) -> Tensor:
+    """Return an operand as a matrix that has the target's shape, or one row of that."""
+    tensor = as_operand(operand, name)
+    if tensor.dtype not in SUMMED_IN:
+        check_dtype(tensor.dtype, f"the dtype of {name}")
+        raise TypeAndRuntimeError(f"{name} must hold floats; got {tensor.dtype}")
+    if tensor.device != target.values.device:
+        raise ValueAndRuntimeError(
+            f"{name} is on {tensor.device} but target is on {target.values.device}; move one"
+        )
+    n_rows, width = shape_of(target)
+    matrix = tensor.unsqueeze(0) if may_be_row and tensor.ndim == 1 else tensor
     if matrix.ndim == 2 and not is_certain(matrix.shape[1] != width):
         is_row = may_be_row and is_certain(matrix.shape[0] == 1)
         if is_row or not is_certain(matrix.shape[0] != n_rows):
             return matrix
-    shapes = f"{target.shape}, or ({width},)" if may_be_row else target.shape
+    shapes = f"{(n_rows, width)}, or ({width},)" if may_be_row else (n_rows, width)
     raise ValueAndRuntimeError(
         f"{name} must have the target's shape, {shapes}; got {tuple(tensor.shape)}"
     )

@@ -43,6 +43,7 @@ struct bfloat16 {
 };
 
 enum { WARP = 32 };
+enum { BROKEN_MATRIX = 1, NEGATIVE_COUNT = 2 };  // what an alarm tells, as in cuda.py
 
 // Shares range(count) among all threads of the grid.
 #define FOR_EACH(i, count)                                                  \

@@ -12,13 +12,17 @@ import torch
 from torch import Tensor
 
 from jitsparse._runtime.backends import CPU
-from jitsparse._runtime.interop import literal
 from jitsparse._runtime.torch_internals import is_bad_cuda_fork
 
 BLOCK = 256
 MAX_BLOCKS = 1 << 20  # kernels stride over the grid, so any amount of work fits
 MOST_SORTED = 2**31 - 1
 OPTIONS = ("--std=c++17",)
+#: What a kernel means by the number that it writes into its `Alarm`, as in common.cuh.
+ALARMS = {
+    1: "a matrix on the GPU changed after as_csr: an index is out of range",
+    2: "target must hold counts, but a loss on the GPU met a negative one",
+}
 
 
 def check_fork(device: torch.device) -> None:
@@ -92,27 +96,33 @@ class Kernels:
 
     def launch(self, name: str, threads: int, *args: Tensor | int, **types: str) -> None:
         """Run a kernel on up to `threads` threads, on its tensors' device and current stream."""
-        words, dtypes, device = list[int](), list[torch.dtype | None](), None
+        words: list[int] = []
+        dtypes: list[torch.dtype | None] = []
+        device = None
         for arg in args:  # one loop, since the host's time is what limits most calls
-            if isinstance(arg, Tensor):
-                device = device or arg.device
-                if arg.device != device or not arg.is_contiguous() or literal(arg) is not arg:
-                    raise ValueError(f"{name} needs plain, contiguous tensors on one device")
-                words.append(arg.data_ptr())
-                dtypes.append(arg.dtype)
-            else:
+            if not isinstance(arg, Tensor):
                 words.append(int(arg))
                 dtypes.append(None)
-        if threads and device is not None:
-            (alarm, address), blocks = _alarm(), min(-(-threads // BLOCK), MAX_BLOCKS)
-            words += [address] * (self.declarations[name][1][-1] == "Alarm*")
-            run(self, instantiate(self, name, *dtypes, **types), device.index, blocks, words)
-            if alarm[0]:
-                silence_alarm(device)
-                raise ValueError(
-                    "a matrix on the GPU changed after as_csr: an index is out of range. Nothing "
-                    "waits for the GPU, so the call that met it may be an earlier one"
-                )
+                continue
+            address, device = arg.data_ptr(), device or arg.device
+            is_plain = arg.is_contiguous() and not arg.is_neg() and (address or not arg.numel())
+            if not is_plain or arg.device != device:
+                raise ValueError(f"{name} needs plain, contiguous tensors on one device")
+            words.append(address)
+            dtypes.append(arg.dtype)
+        if not threads or device is None:
+            return
+        alarm, alarm_address = _alarm()
+        if self.declarations[name][1][-1] == "Alarm*":
+            words.append(alarm_address)
+        blocks = min(-(-threads // BLOCK), MAX_BLOCKS)
+        run(self, instantiate(self, name, *dtypes, **types), device.index, blocks, words)
+        if cause := alarm.item():
+            silence_alarm(device)
+            raise ValueError(
+                f"{ALARMS[cause]}. Nothing waits for the GPU, so the call that met it may be an "
+                "earlier one"
+            )
 
 
 def host_flag() -> tuple[np.ndarray, int]:

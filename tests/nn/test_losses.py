@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import jitsparse as js
 from jitsparse._ops.losses import portable
+from jitsparse._runtime import backends
 from tests.support import A, random_csr
 
 
@@ -219,3 +220,49 @@ def test_topk_without_exclusions_is_torchs_and_compiles():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(3, 3), js.as_csr(A))
+
+
+def test_a_vaes_step_never_waits_for_the_gpu(log):
+    counts = js.as_csr(random_csr(0), device="cuda")
+    encoder = js.SparseLinear(60, 60, device="cuda")
+    log_theta = torch.zeros(60, device="cuda", requires_grad=True)
+    log.clear()
+    log_mean = encoder(counts.log1p()).log_softmax(1) + counts.sum(1, keepdim=True).log1p()
+    js.losses.negative_binomial_nll_loss(log_mean, counts, log_theta).backward()
+    assert log.names("wait") == []
+
+
+def test_a_negative_count_on_the_gpu_raises_by_the_next_call(gpu):
+    counts, x = js.as_csr(A, device=gpu), torch.ones(3, 3, device=gpu)
+
+    def compute_and_go_on():
+        js.losses.poisson_nll_loss(x, -counts).item()  # the GPU has got this far
+        counts.to_dense()
+
+    with pytest.raises(ValueError, match="must hold counts"):
+        compute_and_go_on()
+    assert js.losses.mse_loss(x, -counts).isfinite()
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_portable_loss_takes_a_gpus_batch_whole_if_memory_allows(has_room, log, monkeypatch):
+    def evaluate(*arguments, evaluate=portable._evaluate):
+        run = arguments[-1]
+        if not has_room and run.stop - run.start > 10:
+            raise torch.OutOfMemoryError
+        return evaluate(*arguments)
+
+    def count_launches(n_rows):
+        source = random_csr(0, n_rows)
+        counts, x = js.as_csr(source, device="cuda"), torch.zeros(n_rows, 60, device="cuda")
+        log.clear()
+        total = js.losses.mse_loss(x.requires_grad_(), counts, reduction="sum")
+        total.backward()
+        launches = len(log.names("op"))
+        assert total.item() == source.power(2).sum()
+        return launches
+
+    monkeypatch.setattr(portable, "CHUNK", 600)
+    monkeypatch.setattr(portable, "_evaluate", evaluate)
+    with backends.forcing_portable():
+        assert (count_launches(40) == count_launches(10)) == has_room

@@ -6,172 +6,267 @@ places. So nothing has to be subtracted.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numba import int64
 from torch import Tensor
 
-from jitsparse._ops import structure
+from jitsparse._ops.losses.formulas import OF_COUNTS
 from jitsparse._ops.losses.functions import FEW
-from jitsparse._ops.losses.loops import STRIDE, TILE, loops_of, run_loop
-from jitsparse._ops.structure import Csr, is_canonical_row
+from jitsparse._ops.losses.loops import LANES, STRIDE, TILE, loops_of, run_loop
+from jitsparse._ops.losses.operands import check_counts, pad_to_three
+from jitsparse._ops.structure import Csr, check_one_value_each, is_canonical_row, is_sound_indptr
 from jitsparse._ops.sums.cpu import add_up
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
 from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
-from jitsparse._runtime.interop import to_numpy, to_torch
+from jitsparse._runtime.interop import DTYPES, to_torch
 from jitsparse._runtime.lanes import extreme
 from jitsparse._runtime.simd import load, move, store
 
+WORK_PER_ENTRY = 16  # in that for one zero
+
+#: For each floating type, what stands in for a gradient that the kernel is not to write.
+_NO_GRADIENT = {
+    dtype: np.empty((0, 0), DTYPES[dtype]) for dtype in DTYPES if dtype.is_floating_point
+}
+_NO_SUMS = np.empty((0, 0))
+
 
 def row_losses(name: str, target: Csr, operands: Sequence[Tensor]) -> Tensor:
-    sums = np.zeros(target.shape[0])
-    _run(name, "", target, operands, sums, [])
-    return to_torch(sums).to(target.values.dtype)
+    """Return the sum of a loss over each row."""
+    values = target.values
+    parts, loops, (x, a, b) = _prepare(name, target, operands, slopes=False)
+    row_sums = np.empty(x.shape[0], DTYPES[values.dtype])
+    gradients = _NO_GRADIENT[x.dtype], _NO_GRADIENT[a.dtype], _NO_GRADIENT[b.dtype]
+    options = len(operands), name in OF_COUNTS
+    if not _apply(
+        parts, loops, options, *target[:3], x, a, b, values, row_sums, *gradients, _NO_SUMS
+    ):
+        _raise_fault(name, target)
+    return to_torch(row_sums)
 
 
 def gradients(
     name: str, target: Csr, operands: Sequence[Tensor], grad: Tensor, wanted: Sequence[int]
 ) -> list[Tensor]:
-    return _run(name, "_slopes", target, operands, np.array(to_numpy(grad.double())), wanted)
+    """Return the gradients of the `wanted` operands, given that of each row's sum."""
+    parts, loops, padded = _prepare(name, target, operands, slopes=True)
+    n_rows, width = padded[0].shape
+    outputs = [_NO_GRADIENT[operand.dtype] for operand in padded]
+    shared_sums = _NO_SUMS
+    for index in wanted:
+        if padded[index].shape[0] == n_rows:
+            outputs[index] = memory.empty((n_rows, width), padded[index].dtype)
+        else:  # an operand that all rows share gets its gradient from per-thread sums
+            shared_sums = np.zeros((3 * parts, width))
+    no_row_sums = np.empty(0, DTYPES[target.values.dtype])
+    options = len(operands), False
+    if not _apply(
+        parts, loops, options, *target[:3], *padded, grad, no_row_sums, *outputs, shared_sums
+    ):
+        _raise_fault(name, target)
+    results = []
+    for index in wanted:
+        if padded[index].shape[0] == n_rows:
+            results.append(to_torch(outputs[index]))
+        else:
+            total = shared_sums[index::3].sum(0, keepdims=True)
+            results.append(to_torch(total).to(padded[index].dtype))
+    return results
 
 
-def _run(
-    name: str, suffix: str, target: Csr, operands: Sequence[Tensor], by_row: np.ndarray,
-    wanted: Sequence[int],
-) -> list[Tensor]:  # fmt: skip
-    (n_rows, width), fault = target.shape, np.zeros(1, bool)
-    parts = min(parts_for(n_rows * width + 16 * target.nnz), max(n_rows, 1))
-    given = [own.contiguous() for own in operands]
-    if name == "NegativeBinomial" and len(given[1]) < n_rows:
-        name, given = "GivenTheta", [*given, given[1].to(target.values.dtype).exp()]
-    given += given[:1] * (3 - len(given))
-    is_full = [i in wanted and len(own) == n_rows for i, own in enumerate(given)]
-    outs = [
-        memory.empty((n_rows * full, width), own.dtype)
-        for full, own in zip(is_full, given, strict=True)
-    ]
-    shared = np.zeros((3 * parts, width if sum(is_full) < len(wanted) else 0))
-    indptr = structure.sound_indptr(target.indptr, target.indices)
-    indices, values, *dense = map(to_numpy, (*target[1:3], *given))
-    loops = loops_of(name, suffix, values, dense)
-    arrays: Any = indptr, indices, values, *dense, by_row, *outs, shared, fault
-    _apply(parts, loops, len(operands), bool(suffix), *arrays)
-    if fault[0]:
-        target.raise_invalid()
-    return [
-        to_torch(outs[i] if is_full[i] else shared[i::3].sum(0)[None]).to(given[i].dtype)
-        for i in wanted
-    ]
+def _prepare(
+    name: str, target: Csr, operands: Sequence[Tensor], slopes: bool
+) -> tuple[int, tuple, list[Tensor]]:
+    """Return the number of parts, the addresses of a loss's loops, and its three operands."""
+    n_rows, width = operands[0].shape
+    values = target.values
+    if name == "NegativeBinomial" and operands[1].shape[0] < n_rows:
+        theta = operands[1].to(values.dtype).exp()
+        name, operands = "GivenTheta", [*operands, theta]
+    x, a, b = padded = pad_to_three(operands)
+    parts = min(parts_for(n_rows * width + WORK_PER_ENTRY * values.numel()), max(n_rows, 1))
+    return parts, loops_of(name, slopes, values.dtype, x.dtype, a.dtype, b.dtype), padded
+
+
+def _raise_fault(name: str, target: Csr) -> NoReturn:
+    check_counts(name, target.values)
+    check_one_value_each(target.indices, target.values)
+    target.raise_invalid()
 
 
 @helper
-def _from(array: np.ndarray, row: int, column: int) -> Any:
-    """Return a pointer into a row of a matrix, or into its only one."""
-    return pointer_into(array, min(row, len(array) - 1) * array.shape[1] + column)
+def _row_from(matrix: np.ndarray, row: int, column: int) -> Any:
+    """Return a pointer to `matrix[row, column]`. A matrix of one row stands for all rows."""
+    return pointer_into(matrix, min(row, len(matrix) - 1) * matrix.shape[1] + column)
 
 
 @helper
 def _logsumexp(powers: int, x: np.ndarray, row: int, largest: float, tile: np.ndarray) -> float:
-    """Return that of a row less its largest element."""
-    total, results = 0.0, _from(tile, 0, 0)
+    """Return `logsumexp(x[row] - largest)`. `powers` is the loop that exponentiates."""
+    total, results = 0.0, _row_from(tile, 0, 0)
     for first in range(0, x.shape[1], TILE):
-        size, own = min(TILE, x.shape[1] - first), _from(x, row, first)
-        run_loop(powers, (own, own, own, own, results, own), size, (largest, 0.0, 1.0))
+        size, source = min(TILE, x.shape[1] - first), _row_from(x, row, first)
+        pointers = source, source, source, source, results, source
+        run_loop(powers, pointers, size, (largest, 0.0, 1.0))
         total = add_up(tile, 0, size, total)
     return np.log(total)
 
 
 @helper
-def _at_entries(
-    loop: int, sources: tuple, n_operands: int, facts: tuple, places: np.ndarray, count: int,
-    entries: np.ndarray, tile: np.ndarray,
-) -> None:  # fmt: skip
-    """Replace the results at `count` `places`, whose targets lie in the first row of `entries`."""
+def _apply_at_entries(
+    loop: int,
+    sources: tuple,
+    n_operands: int,
+    normalisers: tuple,
+    places: np.ndarray,
+    count: int,
+    gathered: np.ndarray,
+    tile: np.ndarray,
+) -> None:
+    """Replace the results in `tile` at the first `count` of `places` by those of `loop`.
+
+    The first row of `gathered` holds the targets. The next three get the operands, from `sources`,
+    and the last three the results.
+    """
     for k in range(count):
-        move(sources[0], load(places, k), entries, STRIDE + k, 1)
-    for k in range(count * (n_operands > 1)):
-        move(sources[1], load(places, k), entries, 2 * STRIDE + k, 1)
-    for k in range(count * (n_operands > 2)):
-        move(sources[2], load(places, k), entries, 3 * STRIDE + k, 1)
-    given = _from(entries, 0, 0), _from(entries, 1, 0), _from(entries, 2, 0), _from(entries, 3, 0)
-    results = _from(entries, 4, 0)
-    for i in range(run_loop(loop, (*given, results, results), count, facts)):
+        move(sources[0], load(places, k), gathered, STRIDE + k, 1)
+    if n_operands > 1:
+        for k in range(count):
+            move(sources[1], load(places, k), gathered, 2 * STRIDE + k, 1)
+    if n_operands > 2:
+        for k in range(count):
+            move(sources[2], load(places, k), gathered, 3 * STRIDE + k, 1)
+    targets, x = _row_from(gathered, 0, 0), _row_from(gathered, 1, 0)
+    a, b = _row_from(gathered, 2, 0), _row_from(gathered, 3, 0)
+    results = _row_from(gathered, 4, 0)
+    n_results = run_loop(loop, (targets, x, a, b, results, results), count, normalisers)
+    for i in range(n_results):
         for k in range(count):
             move(results, i * STRIDE + k, tile, i * STRIDE + load(places, k), 1)
 
 
 @helper
-def _keep_others(places: np.ndarray, count: int, targets: np.ndarray) -> int:
-    """Drop the entries that are a few whole counts, and return how many remain."""
+def _drop_small_counts(places: np.ndarray, count: int, targets: np.ndarray) -> int:
+    """Drop the entries that are whole counts up to `FEW`, and return how many remain."""
     kept = 0
     for k in range(count):
-        y = load(targets, k)
-        if not (y <= FEW and y == np.floor(y)):
+        target = load(targets, k)
+        if not (target <= FEW and target == np.floor(target)):
             store(places, kept, load(places, k))
-            store(targets, kept, y)
+            store(targets, kept, target)
             kept += 1
     return kept
 
 
 @helper
-def _deliver(
-    kind: int, out: np.ndarray, scale: float, row: int, first: int, size: int, tile: np.ndarray,
-    shared: np.ndarray, own: int,
-) -> None:  # fmt: skip
-    """Write a tile of a gradient into `out`, or if that has no rows, add it to one of `shared`."""
-    results, full, sums = (
-        _from(tile, kind, 0),
-        _from(out, row, first),
-        _from(shared, own + kind, first),
-    )
-    if len(out):
+def _write_gradient(
+    operand: int,
+    gradient: np.ndarray,
+    scale: float,
+    row: int,
+    first: int,
+    size: int,
+    tile: np.ndarray,
+    shared_sums: np.ndarray,
+    part: int,
+) -> None:
+    """Write an operand's slopes in `tile`, times `scale`, into `gradient[row]` from `first` on.
+
+    If `gradient` has no rows, add them to this part's row of `shared_sums`, if that has any.
+    """
+    slopes = _row_from(tile, operand, 0)
+    if len(gradient):
+        out = _row_from(gradient, row, first)
         for k in range(size):
-            store(full, k, scale * load(results, k))
-    elif shared.size:
+            store(out, k, scale * load(slopes, k))
+    elif len(shared_sums):
+        sums = _row_from(shared_sums, 3 * part + operand, first)
         for k in range(size):
-            store(sums, k, load(sums, k) + scale * load(results, k))
+            store(sums, k, load(sums, k) + scale * load(slopes, k))
 
 
 @parallel
 def _apply(
-    part: int, parts: int, loops: tuple, n_operands: int, backward: bool, indptr: In, indices: In,
-    values: In, x: In, a: In, b: In, by_row: Out, for_x: Out, for_a: Out, for_b: Out, shared: Out,
-    fault: Out,
-) -> None:  # fmt: skip
-    """Write each row's sum into `by_row`, or going `backward`, read its gradient from there."""
-    at_zeros, at_few, at_entries, powers = loops
-    tile, entries = np.empty((3, STRIDE), values.dtype), np.ones((7, STRIDE), values.dtype)
-    places, width, facts = np.empty(TILE + 1, np.int32), x.shape[1], (0.0, 0.0, 0.0)
-    for row in range(*share(len(x), part, parts)):
-        entry, stop = int64(indptr[row]), int64(indptr[row + 1])
+    part: int,
+    parts: int,
+    loops: tuple,
+    options: tuple,
+    indptr: In,
+    indices: In,
+    values: In,
+    x: In,
+    a: In,
+    b: In,
+    row_grads: In,
+    row_sums: Out,
+    x_grad: Out,
+    a_grad: Out,
+    b_grad: Out,
+    shared_sums: Out,
+) -> bool:
+    """Write each row's loss into `row_sums`, or if that is empty, the gradients for `row_grads`.
+
+    `loops` comes from `loops_of`. `options` holds the number of operands, and whether a negative
+    target is a fault.
+    """
+    at_zeros, at_small_counts, at_entries, powers = loops
+    n_operands, needs_counts = options
+    n_rows, width = x.shape
+    nnz = len(indices)
+    if not (len(indptr) == n_rows + 1 and len(values) == nnz and is_sound_indptr(indptr, nnz)):
+        return False
+    tile = np.empty((3, STRIDE), values.dtype)
+    gathered = np.empty((7, STRIDE), values.dtype)
+    for row in range(4):  # the loops run on to the end of a vector, and are slow on garbage
+        for k in range(min(width + LANES, STRIDE)):
+            store(gathered, row * STRIDE + k, 1)
+    places = np.empty(TILE + 1, np.int32)
+    normalisers = 0.0, 0.0, 0.0
+    has_negative = False
+    start_row, stop_row = share(n_rows, part, parts)
+    for row in range(start_row, stop_row):
+        entry, stop = int64(load(indptr, row)), int64(load(indptr, row + 1))
         if not is_canonical_row(indices, entry, stop, width):
-            fault[0] = True
-            return
+            return False
         if powers and width:
             largest = np.float64(extreme(x, row * width, (row + 1) * width, ">"))
             total = add_up(values, entry, stop, 0.0)
-            facts = largest, _logsumexp(powers, x, row, largest, tile), total
+            normalisers = largest, _logsumexp(powers, x, row, largest, tile), total
+        row_sum = 0.0
         for first in range(0, width, TILE):
             size, count = min(TILE, width - first), 0
-            while entry < stop and load(indices, entry) < first + size:
+            while entry < stop and load(indices, entry) < first + size:  # without stored zeros
                 store(places, count, load(indices, entry) - first)
-                move(values, entry, entries, count, 1)
-                count, entry = count + (load(values, entry) != 0), entry + 1
-            sources = _from(x, row, first), _from(a, row, first), _from(b, row, first)
-            ahead = _from(for_x, row, first) if len(for_x) else sources[0]
-            kinds = run_loop(at_zeros, (ahead, *sources, _from(tile, 0, 0), ahead), size, facts)
-            if at_few:
-                _at_entries(at_few, sources, n_operands, facts, places, count, entries, tile)
-                count = _keep_others(places, count, entries)
-            _at_entries(at_entries, sources, n_operands, facts, places, count, entries, tile)
-            if not backward:
-                by_row[row] += add_up(tile, 0, size, 0.0)
+                move(values, entry, gathered, count, 1)
+                has_negative |= load(values, entry) < 0
+                count += load(values, entry) != 0
+                entry += 1
+
+            sources = _row_from(x, row, first), _row_from(a, row, first), _row_from(b, row, first)
+            prefetched = _row_from(x_grad, row, first) if len(x_grad) else sources[0]
+            pointers = prefetched, *sources, _row_from(tile, 0, 0), prefetched
+            n_results = run_loop(at_zeros, pointers, size, normalisers)
+            if at_small_counts:
+                _apply_at_entries(
+                    at_small_counts, sources, n_operands, normalisers, places, count, gathered, tile
+                )
+                count = _drop_small_counts(places, count, gathered)
+            _apply_at_entries(
+                at_entries, sources, n_operands, normalisers, places, count, gathered, tile
+            )
+
+            if len(row_sums):
+                row_sum += add_up(tile, 0, size, 0.0)
                 continue
-            where = tile.dtype.type(by_row[row]), row, first, size, tile, shared, 3 * part
-            _deliver(0, for_x, *where)
-            if kinds > 1:
-                _deliver(1, for_a, *where)
-            if kinds > 2:
-                _deliver(2, for_b, *where)
+            scale = tile.dtype.type(load(row_grads, row))
+            _write_gradient(0, x_grad, scale, row, first, size, tile, shared_sums, part)
+            if n_results > 1:
+                _write_gradient(1, a_grad, scale, row, first, size, tile, shared_sums, part)
+            if n_results > 2:
+                _write_gradient(2, b_grad, scale, row, first, size, tile, shared_sums, part)
+        if len(row_sums):
+            store(row_sums, row, row_sum)
+    return not (needs_counts and has_negative)

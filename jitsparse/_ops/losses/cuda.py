@@ -6,7 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from jitsparse._ops.losses.formulas import LOSSES
+from jitsparse._ops.losses.formulas import LOSSES, OF_COUNTS
+from jitsparse._ops.losses.operands import pad_to_three
+from jitsparse._ops.rearranging import plain
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.sums.cuda import sum_rows
 from jitsparse._runtime import cuda
@@ -35,53 +37,81 @@ kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"), _formulas)
 
 
 def row_losses(name: str, target: Csr, operands: Sequence[Tensor]) -> Tensor:
-    return _sum_rows(name, target, _three(operands), _facts(name, target, operands[0]))
+    """Return the sum of a loss over each row. A negative count raises the kernels' alarm."""
+    target, operands = _contiguous(target, operands)
+    return _sum_rows(name, target, operands, _normalisers(name, target, operands[0]))
 
 
 def gradients(
     name: str, target: Csr, operands: Sequence[Tensor], grad: Tensor, wanted: Sequence[int]
 ) -> list[Tensor]:
-    given, (n_rows, width) = _three(operands), target.shape
+    """Return the gradients of the `wanted` operands, given that of each row's sum."""
+    target, operands = _contiguous(target, operands)
+    n_rows, width = target.shape
+    values = target.values
     groups = min(n_rows, -(-BLOCKS * TILE // max(width, 1)))
-    shared = [i for i in wanted if len(given[i]) != n_rows]
-    sums = target.values.new_zeros(len(operands), groups, width) if shared else target.values
-    outs = [torch.empty_like(a) if i in {*wanted} - {*shared} else a for i, a in enumerate(given)]
-    facts, bits = _facts(name, target, given[0]), sum(1 << i for i in wanted)
-    grad = literal(grad).to(sums.dtype).contiguous()
-    _launch(name + "_slopes", target, given, facts, groups, bits, grad, *outs, sums)
-    return [sums[i].sum(0, True).to(given[i].dtype) if i in shared else outs[i] for i in wanted]
+    outputs, shared_sums = list(operands), values  # stand-ins, which the kernel does not write
+    for index in wanted:
+        if operands[index].shape[0] == n_rows:
+            outputs[index] = torch.empty_like(operands[index])
+        elif shared_sums is values:
+            shared_sums = values.new_zeros(3, groups, width)
+    wanted_bits = sum(1 << index for index in wanted)
+    grad = literal(grad).to(values.dtype).contiguous()
+    normalisers = _normalisers(name, target, operands[0])
+    results: list[Tensor | int] = [wanted_bits, grad, *outputs, shared_sums]
+    _launch(name + "_slopes", target, operands, normalisers, groups, results)
+    for index in wanted:
+        if outputs[index] is operands[index]:
+            outputs[index] = shared_sums[index].sum(0, keepdim=True).to(operands[index].dtype)
+    return [outputs[index] for index in wanted]
 
 
-def _three(operands: Sequence[Tensor]) -> list[Tensor]:
-    given = [own.contiguous() for own in operands]
-    return given + given[:1] * (3 - len(given))
+def _contiguous(target: Csr, operands: Sequence[Tensor]) -> tuple[Csr, list[Tensor]]:
+    """Return the target and three operands, as the kernel reads them."""
+    return plain(*target), pad_to_three([literal(operand).contiguous() for operand in operands])
 
 
-def _facts(name: str, target: Csr, x: Tensor) -> Tensor | None:
-    """Return what normalises each row: its largest, the `logsumexp` of the rest, and its total."""
+def _normalisers(name: str, target: Csr, x: Tensor) -> Tensor | None:
+    """Return for each row of a cross-entropy `max(x)`, `logsumexp(x - max(x))` and `sum(y)`."""
     if name != "Categorical" or not x.shape[1]:
         return None
-    largest, totals = x.amax(1).to(target.values.dtype), sum_rows(target, target.values.dtype)
-    facts = torch.stack([largest, largest, totals], 1)
-    zeros = target._replace(indptr=torch.zeros_like(target.indptr))
-    facts[:, 1] = _sum_rows("Poisson", zeros, _three([x]), facts).log()  # its loss at 0 is `exp`
-    return facts
+    largest = x.amax(1).to(target.values.dtype)
+    normalisers = torch.stack([largest, largest, sum_rows(target, target.values.dtype)], 1)
+    no_entries = target._replace(indptr=torch.zeros_like(target.indptr))
+    powers = _sum_rows("Poisson", no_entries, pad_to_three([x]), normalisers)  # `exp`, at a zero
+    normalisers[:, 1] = powers.log()
+    return normalisers
 
 
-def _sum_rows(name: str, target: Csr, given: list[Tensor], facts: Tensor | None) -> Tensor:
+def _sum_rows(name: str, target: Csr, operands: list[Tensor], normalisers: Tensor | None) -> Tensor:
     n_rows, width = target.shape
-    sums = target.values.new_empty(n_rows, -(-width // TILE))
-    _launch(name, target, given, facts, n_rows, 0, sums, *given, sums)
-    return sums.sum(1)
+    tile_sums = target.values.new_empty(n_rows, -(-width // TILE))
+    results: list[Tensor | int] = [0, tile_sums, *operands, tile_sums]  # only the last is written
+    _launch(name, target, operands, normalisers, n_rows, results)
+    return tile_sums.sum(1)
 
 
 def _launch(
-    name: str, target: Csr, given: list[Tensor], facts: Tensor | None, groups: int,
-    *rest: Tensor | int,
-) -> None:  # fmt: skip
-    """Any tensor of the right type stands in for one that the kernel will not touch."""
-    (n_rows, width), (x, a, b) = target.shape, given
-    operands = x, a, width * (len(a) == n_rows), b, width * (len(b) == n_rows)
-    known = (False, target.values) if facts is None else (True, facts)
-    arguments = *target[:3], n_rows, width, target.nnz, *operands, *known, groups, *rest
-    kernels.launch("apply", groups * -(-width // TILE) * cuda.BLOCK, *arguments, Loss=name)
+    name: str,
+    target: Csr,
+    operands: list[Tensor],
+    normalisers: Tensor | None,
+    groups: int,
+    results: list[Tensor | int],
+) -> None:
+    """Launch `apply` of kernels.cu, whose parameters from `wanted` on are `results`."""
+    x, a, b = operands
+    n_rows, width = x.shape
+    a_stride = width if a.shape[0] == n_rows else 0
+    b_stride = width if b.shape[0] == n_rows else 0
+    kernels.launch(
+        "apply",
+        groups * -(-width // TILE) * cuda.BLOCK,
+        *(target.indptr, target.indices, target.values, n_rows, width, target.nnz),
+        *(x, a, a_stride, b, b_stride),
+        *(normalisers is not None, target.values if normalisers is None else normalisers),
+        *(name in OF_COUNTS, groups),
+        *results,
+        Loss=name,
+    )

@@ -2,7 +2,7 @@
 // formulas.py, which cuda.py writes out.
 
 enum { TILE = 1024 };
-enum { LARGEST, LOGSUMEXP, TOTAL, FACTS };
+enum { LARGEST, LOGSUMEXP, TOTAL, NORMALISERS };
 
 // The first entry in [start, stop) whose column is at least `column`.
 template <typename Index>
@@ -24,15 +24,15 @@ __device__ void deliver(const Sum* tile, int64 size, Sum scale, bool is_full, Re
 }
 
 // Forward, `sums` gets the sum of each tile of each row. Backward, `wanted` has a bit for each
-// operand, and `sums` is (operands, groups, width). With `normalises`, `facts` has a row for each
-// row, and they stand for the second and third operand.
+// operand, and `sums` is (operands, groups, width). With `normalises`, `normalisers` has a row for
+// each row, and they stand for the second and third operand.
 template <typename Loss, typename Offset, typename Index, typename Sum, typename X, typename A,
           typename B>
 __global__ void apply(const Offset* indptr, const Index* indices, const Sum* values, int64 n_rows,
                       int64 width, int64 nnz, const X* x, const A* a, int64 a_stride, const B* b,
-                      int64 b_stride, int64 normalises, const Sum* facts, int64 groups,
-                      int64 wanted, const Sum* grad, X* for_x, A* for_a, B* for_b, Sum* sums,
-                      Alarm* alarm) {
+                      int64 b_stride, int64 normalises, const Sum* normalisers,
+                      int64 needs_counts, int64 groups, int64 wanted, const Sum* grad, X* for_x,
+                      A* for_a, B* for_b, Sum* sums, Alarm* alarm) {
   __shared__ Sum tile[Loss::RESULTS][TILE];
   const int64 tiles = (width + TILE - 1) / TILE;
   FOR_EACH_BLOCK(block, groups * tiles) {
@@ -42,7 +42,7 @@ __global__ void apply(const Offset* indptr, const Index* indices, const Sum* val
       // Applies a formula to one column of the tile, in the type of the target `y`.
       const auto evaluate = [&](int64 i, auto formula, auto y) {
         using Real = decltype(y);
-        const Sum* known = facts + row * FACTS;
+        const Sum* known = normalisers + row * NORMALISERS;
         const int64 column = first + i;
         Real given[] = {Real(x[row * width + column]), Real(a[row * a_stride + column]),
                         Real(b[row * b_stride + column])};
@@ -54,7 +54,7 @@ __global__ void apply(const Offset* indptr, const Index* indices, const Sum* val
         for (int k = 0; k < Loss::RESULTS; ++k) tile[k][i] = Sum(results[k]);
       };
       int64 start = indptr[row], stop = indptr[row + 1];
-      if (start < 0 || stop < start || stop > nnz) *alarm = 1, start = stop = 0;
+      if (start < 0 || stop < start || stop > nnz) *alarm = BROKEN_MATRIX, start = stop = 0;
       if (first + size < width) stop = first_from(indices, start, stop, first + size);
       if (first) start = first_from(indices, start, stop, first);
 
@@ -65,7 +65,8 @@ __global__ void apply(const Offset* indptr, const Index* indices, const Sum* val
       FOR_EACH_IN_BLOCK(k, stop - start) {
         const int64 i = indices[start + k] - first;
         const float64 y = values[start + k];
-        if (!in_range(i, size)) *alarm = 1;
+        if (needs_counts && y < 0) *alarm = NEGATIVE_COUNT;
+        if (!in_range(i, size)) *alarm = BROKEN_MATRIX;
         else if (y != 0) evaluate(i, [](auto... all) { Loss::entry(all...); }, y);
       }
       __syncthreads();

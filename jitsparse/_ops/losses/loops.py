@@ -1,9 +1,10 @@
 """The formulas as compiled loops. The kernel calls them by address, so all losses share it."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -11,6 +12,7 @@ from numba.extending import intrinsic
 
 from jitsparse._ops.losses import formulas
 from jitsparse._runtime.cpu import In, kernel
+from jitsparse._runtime.interop import DTYPES
 from jitsparse._runtime.lanes import Lanes
 from jitsparse._runtime.simd import F64, I8, I64, Buffer, Lowering, convert, splat
 
@@ -23,13 +25,16 @@ LANES, WIDE_LANES = 16, 8
 _LOOP = ir.FunctionType(I64, [*[I8.as_pointer()] * 6, I64, F64, F64, F64])
 
 
-def loops_of(name: str, suffix: str, targets: np.ndarray, operands: Sequence[np.ndarray]) -> Any:
-    """Return the addresses of the loops for zeros, few counts, entries and powers, or 0 for none.
+@functools.cache
+def loops_of(name: str, slopes: bool, *dtypes: torch.dtype) -> tuple[int, int, int, int]:
+    """Return the addresses of the loops for zeros, small counts, entries and powers, or 0 for none.
 
-    `suffix` may be "_slopes". The sum of the powers is what normalises a row.
+    They compute the loss `name`, or its `slopes`. `dtypes` are those of the targets and of the
+    three operands. The sum of the powers is what normalises a row.
     """
+    suffix = "_slopes" if slopes else ""
     tag = np.empty(0, [(f"{name}.{suffix}", np.uint8)])  # a type, so each is compiled by itself
-    return _compiled(tag, targets, *operands)
+    return _compiled(tag, *(np.empty(0, DTYPES[dtype]) for dtype in dtypes))
 
 
 @kernel

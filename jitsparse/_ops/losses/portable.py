@@ -1,58 +1,115 @@
-"""The losses in torch's own operations, a few rows at a time. Autograd can follow them."""
+"""The losses in torch's own operations. Autograd can follow them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from jitsparse._ops.losses.formulas import LOSSES, Categorical, ZeroInflated
-from jitsparse._ops.structure import Csr, expand, on_host
+from jitsparse._ops.losses.operands import check_counts, pad_to_three
+from jitsparse._ops.structure import Csr, expand, on_host, recheck
 from jitsparse._runtime.backends import widest_float
 
-CHUNK = 1 << 22  # elements that are computed at a time
+CHUNK = 1 << 22  # elements that are computed at a time on the host, or where memory is short
+
+T = TypeVar("T")
+#: Takes the operands of a loss, after any targets, and returns one result or one for each operand.
+Formula = Callable[..., Sequence[Tensor]]
 
 
 def row_losses(name: str, target: Csr, operands: Sequence[Tensor]) -> Tensor:
+    """Return the sum of a loss over each row."""
+    recheck(target.indptr, target.indices, target.n_columns)
+    check_counts(name, target.values)
+    return differentiable_row_losses(name, target, operands)
+
+
+def differentiable_row_losses(name: str, target: Csr, operands: Sequence[Tensor]) -> Tensor:
+    """Do `row_losses` without the checks, which `torch.func` cannot follow."""
     loss = LOSSES[name]
-    formulas = lambda *given: (loss.zero(*given),), lambda *given: (loss.entry(*given),)
-    return torch.cat([own.sum(1) for _, (own,) in _chunks(loss, *formulas, target, operands)])
+
+    def at_zero(*arguments: Tensor) -> list[Tensor]:
+        return [loss.zero(*arguments)]
+
+    def at_entry(*arguments: Tensor) -> list[Tensor]:
+        return [loss.entry(*arguments)]
+
+    def compute(runs: list[slice]) -> Tensor:
+        sums = [_evaluate(loss, at_zero, at_entry, target, operands, run)[0].sum(1) for run in runs]
+        return torch.cat(sums)
+
+    return _in_runs(compute, target)
 
 
 def gradients(
     name: str, target: Csr, operands: Sequence[Tensor], grad: Tensor, wanted: Sequence[int]
 ) -> list[Tensor]:
-    loss, chosen = LOSSES[name], [operands[i] for i in wanted]
-    outs = [own.new_zeros(own.shape, dtype=grad.dtype if len(own) == 1 else None) for own in chosen]
-    for rows, slopes in _chunks(loss, loss.zero_slopes, loss.entry_slopes, target, operands):
-        for out, i in zip(outs, wanted, strict=True):
-            if len(out) == 1:
-                out += (slopes[i] * grad[rows, None]).sum(0)
-            else:
-                out[rows] = slopes[i] * grad[rows, None]
-    return [out.to(own.dtype) for out, own in zip(outs, chosen, strict=True)]
+    """Return the gradients of the `wanted` operands, given that of each row's sum."""
+    recheck(target.indptr, target.indices, target.n_columns)
+    loss = LOSSES[name]
+
+    def compute(runs: list[slice]) -> list[Tensor]:
+        totals = {}
+        for index in wanted:
+            operand = operands[index]
+            dtype = grad.dtype if len(operand) == 1 else operand.dtype
+            totals[index] = operand.new_zeros(operand.shape, dtype=dtype)
+        for run in runs:
+            slopes = _evaluate(loss, loss.zero_slopes, loss.entry_slopes, target, operands, run)
+            for index, total in totals.items():
+                scaled = slopes[index] * grad[run, None]
+                if len(total) == 1:
+                    total += scaled.sum(0)
+                else:
+                    total[run] = scaled
+        return [total.to(operands[index].dtype) for index, total in totals.items()]
+
+    return _in_runs(compute, target)
 
 
-def _chunks(
-    loss: type, at_zero: Callable, at_entry: Callable, target: Csr, operands: Sequence[Tensor]
-) -> Iterator[tuple[slice, list[Tensor]]]:
-    """Yield runs of rows, each with the results of one formula, overwritten by the other's."""
-    (n_rows, width), dtype = target.shape, target.values.dtype
-    step, wide = max(CHUNK // max(width, 1), 1), widest_float(target.values.device)
-    for first in range(0, max(n_rows, 1), step):
-        run = slice(first, last := min(first + step, n_rows))
-        start, stop = on_host(target.indptr)[[first, last]] if step < n_rows else (0, target.nnz)
-        y, columns = target.values[start:stop], target.indices[start:stop].long()
-        rows = expand(target.indptr[first : last + 1] - start, len(y))
-        given = [(own if len(own) == 1 else own[run]).to(dtype) for own in operands]
-        if loss is Categorical:
-            x, totals = given[0].log_softmax(1), y.new_zeros(last - first).index_add(0, rows, y)
-            given = [x, x[:, :1].clamp(min=-1) * 0, totals[:, None]]
-        given += given[:1] * (3 - len(given))
-        shape = last - first, width
-        found = at_entry(y.to(wide), *(own.expand(shape)[rows, columns].to(wide) for own in given))
-        results = []
-        for zero, entries in zip(at_zero(*given), found, strict=True):
-            if loss is ZeroInflated:  # the only one whose formulas differ at a stored zero
-                entries = entries.where(y != 0, zero[rows, columns])
-            results.append(zero.expand(shape).index_put((rows, columns), entries.to(dtype)))
-        yield run, results
+def _in_runs(compute: Callable[[list[slice]], T], target: Csr) -> T:
+    """Call a function of runs of rows. A GPU takes all rows at once if its memory allows that."""
+    n_rows, width = target.shape
+    if not target.values.is_cpu:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return compute([slice(0, n_rows)])
+    step = max(CHUNK // max(width, 1), 1)
+    firsts = range(0, max(n_rows, 1), step)
+    return compute([slice(first, min(first + step, n_rows)) for first in firsts])
+
+
+def _evaluate(
+    loss: type,
+    at_zero: Formula,
+    at_entry: Formula,
+    target: Csr,
+    operands: Sequence[Tensor],
+    run: slice,
+) -> list[Tensor]:
+    """Return the results of `at_zero` for a run of rows, and of `at_entry` at its entries."""
+    n_rows, width = target.shape
+    shape = run.stop - run.start, width
+    dtype, wide = target.values.dtype, widest_float(target.values.device)
+    start, stop = 0, target.nnz
+    if shape[0] < n_rows:
+        start, stop = on_host(target.indptr)[[run.start, run.stop]].tolist()
+    targets, columns = target.values[start:stop], target.indices[start:stop].long()
+    rows = expand(target.indptr[run.start : run.stop + 1] - start, len(targets))
+
+    dense = [(operand if len(operand) == 1 else operand[run]).to(dtype) for operand in operands]
+    if loss is Categorical:
+        x = dense[0].log_softmax(1)
+        zero_unless_nan = x[:, :1].clamp(min=-1) * 0
+        totals = targets.new_zeros(shape[0]).index_add(0, rows, targets)
+        dense = [x, zero_unless_nan, totals[:, None]]
+    dense = pad_to_three(dense)
+    gathered = [operand.expand(shape)[rows, columns].to(wide) for operand in dense]
+
+    results = []
+    for zeros, entries in zip(at_zero(*dense), at_entry(targets.to(wide), *gathered), strict=True):
+        if loss is ZeroInflated:  # the only one whose formulas differ at a stored zero
+            entries = entries.where(targets != 0, zeros[rows, columns])
+        results.append(zeros.expand(shape).index_put((rows, columns), entries.to(dtype)))
+    return results
