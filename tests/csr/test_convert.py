@@ -129,3 +129,27 @@ def test_broken_arrays(format, name, values, message):
 def test_bad_sources(source, error, message):
     with pytest.raises(error, match=message):
         js.as_csr(source)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_entries_that_are_sorted_or_nearly_so_give_scipys_matrix(seed, threads):
+    rng = np.random.default_rng(seed)
+    entries = random_csr(seed, 12, 9).tocoo()
+    rows, columns = entries.row.copy(), entries.col.copy()
+    if seed % 2:  # one entry moves, perhaps onto another
+        moved = rng.integers(len(rows))
+        rows[moved], columns[moved] = rng.integers(12), rng.integers(9)
+    expected = sp.csr_array((entries.data, (rows, columns)), entries.shape)
+    matrix = js.CSRMatrix.from_coo(rows, columns, entries.data, entries.shape)
+    assert matrix.indptr.tolist() == expected.indptr.tolist()
+    assert matrix.indices.tolist() == expected.indices.tolist()
+    assert matrix.values.tolist() == expected.data.tolist()
+    assert matrix.values.data_ptr() != entries.data.ctypes.data
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [([-1, 0], [0, 0]), ([0, 2], [0, 0]), ([0, 1], [-1, 0]), ([0, 1], [0, 2])]
+)
+def test_sorted_entries_out_of_range_are_refused(rows, columns, threads):
+    with pytest.raises(ValueError, match="out of range"):
+        js.CSRMatrix.from_coo(rows, columns, shape=(2, 2))

@@ -7,9 +7,9 @@ from jitsparse._ops import statistics, structure, sums
 from jitsparse._ops.coordinates import cpu, portable
 from jitsparse._ops.counting_sort import POSITION
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.backends import choose
+from jitsparse._runtime.backends import NUMBA, backend_of, choose
 from jitsparse._runtime.interop import gathered, index_dtype
-from jitsparse._runtime.operators import Call, dynamic_size, operator
+from jitsparse._runtime.operators import Call, dynamic_size, is_plain, is_watched, operator
 
 DUPLICATES = "sum", "max", "last"
 
@@ -19,6 +19,10 @@ def canonical(
 ) -> Csr:
     """Return the matrix of some entries. Gradients flow to `values`."""
     index = torch.int64 if torch.compiler.is_compiling() else index_dtype(len(rows), *shape)
+    if _has_plain_cpu_memory(rows, columns, values):
+        matrix = cpu.compress_if_sorted(rows, columns, values, shape, index)
+        if matrix is not None:
+            return matrix
     order, starts, indices, indptr = sort_entries(rows, columns, *shape, index)
     if duplicates == "last":
         return Csr(indptr, indices, gathered(values, order[starts[1:] - 1]), shape[1])
@@ -32,6 +36,11 @@ def canonical(
             dtype = repeats.values.dtype
             values = values.to(dtype) if dtype.is_floating_point else narrow_sums(values, dtype)
     return Csr(indptr, indices, values, shape[1])
+
+
+def _has_plain_cpu_memory(*arrays: Tensor) -> bool:
+    """Tell whether a Numba kernel may read the arrays without going through an operator."""
+    return not is_watched() and all(map(is_plain, arrays)) and backend_of(arrays[0].device) is NUMBA
 
 
 def _fake_sort(call: Call) -> tuple[Tensor, ...]:

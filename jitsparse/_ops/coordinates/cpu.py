@@ -6,6 +6,7 @@ from numba import int64
 from torch import Tensor
 
 from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
+from jitsparse._ops.structure import Csr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share, share_rows
 from jitsparse._runtime.interop import to_numpy, to_torch
@@ -13,6 +14,51 @@ from jitsparse._runtime.simd import bit_length, load, prefetch, store
 
 SHORT = 24  # entries; a row up to this length is sorted by insertion
 AHEAD = 16  # entries
+
+
+def compress_if_sorted(
+    rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int], index: torch.dtype
+) -> Csr | None:
+    """Return a copy of entries that are in range and ascend by row and column, or else None."""
+    n_rows, n_columns = shape
+    nnz = rows.numel()
+    if not nnz or columns.numel() != nnz:
+        return None
+    indptr, indices = memory.empty((n_rows + 1,), index), memory.empty((nnz,), index)
+    if not _compress(parts_for(nnz), rows, columns, n_columns, indptr, indices):
+        return None
+    copied = to_torch(memory.empty((nnz,), values.dtype)).copy_(values)
+    return Csr(to_torch(indptr), to_torch(indices), copied, n_columns)
+
+
+@parallel
+def _compress(
+    part: int, parts: int, rows: In, columns: In, n_columns: int, indptr: Out, indices: Out
+) -> bool:
+    """Write the structure of sorted entries. Stop at the first that is out of order or of range."""
+    nnz, n_rows = len(rows), len(indptr) - 1
+    start, stop = share(nnz, part, parts)
+    previous_row, previous_column = -1, -1
+    if start:
+        previous_row, previous_column = load(rows, start - 1), load(columns, start - 1)
+        if previous_row < 0:
+            return False
+    for entry in range(start, stop):
+        row, column = load(rows, entry), load(columns, entry)
+        if row != previous_row or entry == 0:
+            if not previous_row < row < n_rows:
+                return False
+            for begun in range(previous_row + 1, row + 1):
+                store(indptr, begun, entry)
+            previous_row, previous_column = row, -1
+        if not previous_column < column < n_columns:
+            return False
+        store(indices, entry, column)
+        previous_column = column
+    if part == parts - 1:
+        for row in range(previous_row + 1, n_rows + 1):
+            store(indptr, row, nnz)
+    return True
 
 
 def sort_entries(
