@@ -18,11 +18,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from jitsparse._calls import CALLS
+
 ROOT = Path(__file__).parents[1]
-#: Seconds from the start by which the tests, and then everything, must have ended.
-CHECK_END, TESTS_END, END = 170, 330, 560
+#: Seconds from the start by which the check and the tests, and then everything, must have ended.
+TESTS_END, END = 330, 560
 GRACE = 5  # seconds in which an interrupted pytest prints its tracebacks
-SCREEN = 40  # lines
+SCREEN = 60  # lines
 PROBLEM = re.compile(r"^(ERROR|MISSED|=+ +(Invalid|Misaligned|at ))|^(\S+ +){0,3}FAILED")
 
 #: A few tests that together launch every kernel, for the memory checkers.
@@ -40,6 +42,15 @@ SMALL_SET = [
     "tests/ops/test_combinations.py::test_indices_that_are_no_combination",
     "tests/ops/test_cuda.py::test_a_column_changed_behind_torchs_back_raises_by_the_next_call",
 ]
+#: `jitsparse check`, for the groups of operations that are its arguments.
+CHECK = """
+import sys
+from jitsparse._check import check
+from jitsparse._runtime.backends import devices
+sys.exit(not check(devices(), print, groups=sys.argv[1:]))
+"""
+#: The environment of a step that runs beside others.
+ONE_SHARE = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
 #: The groups of benchmarks in gpu.py.
 GROUPS = ["loading", "batches", "unique", "combinations", "products", "training", "threads"]
 
@@ -58,12 +69,20 @@ class Outcome(NamedTuple):
     problems: list[str]
 
 
+def kernel_names():
+    sources = [file.read_text("utf-8") for file in sorted(ROOT.glob("jitsparse/**/*.cu"))]
+    return re.findall(r"__global__ void (\w+)", "".join(sources))
+
+
 def checks(emulate):
     """Return the steps that may run side by side, the longest first."""
     pytest = [sys.executable, "-m", "pytest", "-q", "-rfE", "--tb=short", "-pno:cacheprovider"]
     pytest += ["-k", "emulated"] if emulate else ["-m", "gpu"]
     memcheck = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1"]
-    memcheck += ["--report-api-errors", "no", *pytest, *SMALL_SET]
+    for name in kernel_names():  # torch's own kernels would take most of the time
+        memcheck += ["--kernel-name", f"kns=_Z{len(name)}{name}"]  # as C++ mangles it
+    memcheck += ["--report-api-errors", "no", *pytest, "-k", "not portable", *SMALL_SET]
+    groups = [] if emulate else list(CALLS)  # the test suite runs the check on the stand-in
     files = [
         file
         for file in sorted(ROOT.glob("tests/**/test_*.py"))
@@ -73,7 +92,8 @@ def checks(emulate):
         memcheck, files = [*pytest, SMALL_SET[1]], [ROOT / "tests" / "csr" / "test_convert.py"]
     return [
         Step("memcheck", memcheck, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
-        *(Step(file.stem, [*pytest, str(file)], {"OMP_NUM_THREADS": "2"}) for file in files),
+        *(Step(f"check_{name}", [sys.executable, "-c", CHECK, name], ONE_SHARE) for name in groups),
+        *(Step(file.stem, [*pytest, str(file)], ONE_SHARE) for file in files),
     ]
 
 
@@ -136,12 +156,9 @@ def run_steps(given, folder, logs, start):
 
     probe = "import torch; print(torch.cuda.get_device_name(), 'torch', torch.__version__)"
     probe = "print('the stand-in GPU')" if given.emulate else probe
-    outcomes = [perform(Step("gpu", [sys.executable, "-c", probe], {}), logs, start + CHECK_END)]
+    outcomes = [perform(Step("gpu", [sys.executable, "-c", probe], {}), logs, start + TESTS_END)]
     if failures(outcomes):  # every test would skip, and so pass
         return outcomes
-    if not given.emulate:  # the test suite runs the check on the stand-in
-        steps = chosen([Step("check", [sys.executable, "-m", "jitsparse", "check"], {})])
-        outcomes += [perform(step, logs, start + CHECK_END) for step in steps]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         steps = chosen(checks(given.emulate))
         outcomes += threads.map(lambda step: perform(step, logs, start + TESTS_END), steps)

@@ -68,6 +68,10 @@ def loading(device: torch.device, n: int) -> Results:
             matrix = _matrix(device, n, width, dtype)
             js.select_rows(matrix, slice(None), layout="dense", dtype=torch.float32)
             yield from _epochs(js.SparseDataset(matrix), device, "dense")
+
+
+@_call
+def views(device: torch.device, n: int) -> Results:
     for labels in np.arange(n * n // 4), _numbers("cpu", n, n):
         yield from _epochs(js.concat([js.SparseDataset(labels)] * 2), device, "coo")
     yield from js.concat([js.SparseDataset(_matrix(device, 2))] * 9)[[0]]  # few of many members
@@ -119,6 +123,8 @@ def entries(device: torch.device, n: int) -> Results:
         yield from _both_ways(result, x.values)
     for result in x + x[::-1], x.filter(x.values > 4), torch.cat([x, x], 1):  # type: ignore
         yield from _both_ways(result, x.values)
+    plain = x.detach()
+    yield js.CSRMatrix.from_coo(plain.row_indices().int(), plain.indices, plain.values)  # sorted
     yield from (x > 4, x.sample(5).indptr)  # back ends draw different entries
 
 
@@ -149,13 +155,13 @@ def losses(device: torch.device, n: int) -> Results:
 @_call
 def layers(device: torch.device, n: int) -> Results:
     matrix = _matrix(device, n, 8 * n)  # a weight this large is multiplied in blocks
-    for layout, kind in itertools.product(
-        ("matrix", "coo"), (js.SparseLinear, js.SparseEmbeddingBag)
+    for rows, layout, kind in itertools.product(
+        (n, 2), ("matrix", "coo"), (js.SparseLinear, js.SparseEmbeddingBag)
     ):
         layer = kind(8 * n, 128, device="meta")
         start = {name: _numbers(device, *p.shape) for name, p in layer.named_parameters()}
         layer.load_state_dict(start, assign=True)
-        (out := layer(js.select_rows(matrix, slice(None), layout=layout))).sum().backward()
+        (out := layer(js.select_rows(matrix, range(rows), layout=layout))).sum().backward()
         js.SparseAdam(layer.parameters(), lr=1).step()
         yield from (out, layer.weight.grad, layer.weight)
 

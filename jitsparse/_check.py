@@ -1,35 +1,66 @@
 """Running every operation: to fill the compile cache, or to compare the back ends."""
 
-import collections
 import contextlib
+import logging
+import multiprocessing
+import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jitsparse._calls import CALLS, SIZE
+from jitsparse._config import count_cores
 from jitsparse._csr import CSRMatrix
 from jitsparse._runtime.backends import CPU, PORTABLE, VARIABLE, backend_of, forcing_portable
+from jitsparse._runtime.compiling import cache_folder
 
 Report = Callable[[str], object]
 TOLERANCE = 1e-4  # relative to a result's largest element
 
 
 def warm_up(report: Report) -> None:
-    """Run each operation on the common types."""
-    with _threads(2), forcing_portable(False):
-        for name, call in CALLS.items():
-            collections.deque(call(CPU, SIZE), 0)
-            report(f"compiled {name}")
+    """Run each group of operations on the common types, in as many processes as there are cores."""
+    workers = min(count_cores(), len(CALLS))
+    report(
+        f"Compiling {len(CALLS)} groups of kernels in {workers} processes, into {cache_folder()}"
+    )
+    start = time.monotonic()
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        names = {pool.submit(run_group, name): name for name in CALLS}
+        try:
+            for done, future in enumerate(as_completed(names), 1):
+                future.result()
+                seconds = time.monotonic() - start
+                report(f"[{done:2}/{len(names)}] compiled {names[future]}, after {seconds:.0f} s")
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
-def check(devices: Sequence[torch.device], report: Report, size: int = SIZE) -> bool:
-    """Tell whether each back end of each device gives what Numba does on one thread."""
+def run_group(name: str) -> None:
+    """Compile the kernels of one group of `CALLS`, or load them from the cache."""
+    logging.getLogger("jitsparse").setLevel(logging.ERROR)  # `warm_up` says that it compiles
+    with _threads(2), forcing_portable(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Sparse \w+ tensor support is in beta")
+        for _ in CALLS[name](CPU, SIZE):
+            pass
+
+
+def check(
+    devices: Sequence[torch.device], report: Report, size: int = SIZE, groups: Sequence[str] = ()
+) -> bool:
+    """Tell whether each back end of each device gives what Numba does on one thread.
+
+    `groups` names some of `CALLS`. By default all run.
+    """
     with forcing_portable(False):
         pairs = [(d, own) for d in devices for own in dict.fromkeys([backend_of(d), PORTABLE])]
     failed = set[tuple[torch.device, str]]()
-    for name, call in CALLS.items():
+    for name in groups or CALLS:
+        call = CALLS[name]
         with _threads(1), forcing_portable(False):
             expected = [own for result in call(CPU, size) for own in _on_host(result)]
         for device, backend in pairs:

@@ -3,6 +3,7 @@ import re
 import pytest
 
 import jitsparse as js
+from jitsparse._calls import CALLS
 from jitsparse._cli import main
 from tests.support import DATA, needs_data, needs_posix, run, run_code
 
@@ -108,9 +109,11 @@ def test_info(capsys):
 def test_warmup_caches_every_kernel_that_a_job_and_the_check_need():
     code = """
         import gc
+        from jitsparse._check import CALLS, run_group
         from jitsparse._cli import main
         from jitsparse._runtime.cpu import _Kernel
-        main(["warmup"])
+        for name in CALLS:
+            run_group(name)
         for kernel in (item for item in gc.get_objects() if issubclass(type(item), _Kernel)):
             if not kernel.builds:
                 print("missed", kernel.__module__, kernel.__name__)
@@ -128,8 +131,9 @@ def test_warmup_caches_every_kernel_that_a_job_and_the_check_need():
         js.combinations(torch.arange(20), 10)
         assert main(["check"]) == 0
     """
-    warming, working = run_code(code, timeout=1200, NUMBA_DEBUG_CACHE="1").split("\nwarm\n")
-    assert re.findall("missed .*", warming) == []
+    progress = run("-m", "jitsparse", "warmup", timeout=1200)
+    assert len(re.findall(r"\[ ?\d+/\d+\] compiled", progress)) == len(CALLS)
+    loading, working = run_code(code, timeout=1200, NUMBA_DEBUG_CACHE="1").split("\nwarm\n")
+    assert "data loaded" in loading
+    assert re.findall("(?:missed|data saved) .*", loading) == []
     assert re.findall("data (?:saved|loaded).*", working) == []  # it needed no other build
-    again = run("-m", "jitsparse", "warmup", NUMBA_DEBUG_CACHE="1")
-    assert ("data loaded" in again, re.findall("data saved.*", again)) == (True, [])
