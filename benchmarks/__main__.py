@@ -10,6 +10,8 @@ from benchmarks import peers, report, results
 from benchmarks.harness import Options
 
 SUITES = [
+    "ordinary",
+    "host",
     "loading",
     "batches",
     "matrices",

@@ -1,6 +1,7 @@
 """`combinations` of int64 items, of narrower ones, and its backward."""
 
 import itertools
+import math
 
 import numpy as np
 import torch
@@ -47,6 +48,23 @@ def _backward(options, width):
     return race(options, "combinations", case, calls, {"torch": 1.5})
 
 
+def _by_block_copies(items, r, replace):
+    """Build combinations from shorter ones, by copying a tail of those after each first item."""
+    n, step = len(items), 0 if replace else 1
+    endings = items[step * (r - 1) :, None]
+    for length in range(2, r + 1):
+        firsts = range(step * (r - length), n - step * (length - 1))
+        spare = 0 if replace else length - 1
+        counts = [math.comb(n - first + length - 2 - spare, length - 1) for first in firsts]
+        longer, start = np.empty((sum(counts), length), items.dtype), 0
+        for first, count in zip(firsts, counts, strict=True):
+            longer[start : start + count, 0] = items[first]
+            longer[start : start + count, 1:] = endings[len(endings) - count :]
+            start += count
+        endings = longer
+    return endings
+
+
 def _case(options, n, r, replace, targets, dtype=torch.int64):
     x = torch.arange(n, dtype=dtype)
     calls = {OURS: lambda: js.combinations(x, r, replace)}
@@ -54,6 +72,10 @@ def _case(options, n, r, replace, targets, dtype=torch.int64):
         calls = both_ways(calls[OURS])
     if n**r < 10**8:
         calls["torch"] = lambda: torch.combinations(x, r, replace)
+    if r == 2:
+        calls["triu_indices"] = lambda: x[torch.triu_indices(n, n, 0 if replace else 1)].T
+    if FILL in targets:
+        calls["NumPy, block copies"] = lambda: _by_block_copies(x.numpy(), r, replace)
     if n < 30 and not replace:
         calls["itertools"] = lambda: torch.tensor(list(itertools.combinations(range(n), r)))
     if FILL in targets:
@@ -64,6 +86,6 @@ def _case(options, n, r, replace, targets, dtype=torch.int64):
     def check(_, result):
         choose = itertools.combinations_with_replacement if replace else itertools.combinations
         expected = np.fromiter(itertools.chain.from_iterable(choose(range(n), r)), np.int64)
-        same(result.long(), expected.reshape(-1, r))
+        same(torch.as_tensor(result).long(), expected.reshape(-1, r))
 
     return race(options, "combinations", case, calls, targets, rounds=5, check=check)

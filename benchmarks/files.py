@@ -52,8 +52,14 @@ def _warm(options, workload, X, folder):
         calls = {
             OURS: lambda: collections.deque(converted(), maxlen=1),
             "scDataset": lambda: collections.deque(_scdataset(source), maxlen=1),
+            "read_h5ad and SciPy": lambda: collections.deque(_read_whole(source), maxlen=1),
         }
         yield race(options, "converted", case, calls, rounds=3, check=lambda _, b: check(*b[0]))
+
+
+def _read_whole(path):
+    cells = anndata.read_h5ad(path)
+    return peers.tuned_scipy(cells.X, cells.obs["row"].to_numpy(), 1024)
 
 
 def _scdataset(path):

@@ -1,5 +1,6 @@
 """Start-up time and peak memory, each measured in a process of its own. Needs Linux."""
 
+import contextlib
 import os
 import pkgutil
 import re
@@ -18,6 +19,7 @@ from benchmarks.harness import Figure, seconds
 from jitsparse._ops.rows import GROUP_BYTES
 from jitsparse._runtime import memory
 
+README = Path(__file__).parents[1] / "README.md"
 SLACK = 8  # MB: two huge pages and bookkeeping
 
 
@@ -61,6 +63,17 @@ def first_batch(scale):
     start = time.perf_counter()
     next(iter(js.SparseLoader(js.SparseDataset(X, np.arange(X.shape[0])), 1024, shuffle=True)))
     yield time.perf_counter() - start
+
+
+def readme_example(scale):
+    """Yield the seconds that the README's example takes after all imports, lazy ones too."""
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", README.read_text("utf-8"))[:1]
+    torch.optim.Adam([torch.zeros(1)])
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        start = time.perf_counter()
+        with contextlib.redirect_stdout(None):
+            exec(code, {})
+        yield time.perf_counter() - start
 
 
 def peaks(scale):
@@ -140,13 +153,17 @@ PEAKS = [
 ]
 
 
-def run(options):
+def _start_up(options, name, case, most_if_empty, most_if_warm):
     with tempfile.TemporaryDirectory() as cache:
-        for state, most in ("an empty", 5), ("a warm", 1):
-            (wait,) = probe("first_batch", options.scale, NUMBA_CACHE_DIR=cache)
-            yield Figure(
-                "start", f"first batch of table, with {state} compile cache", wait, "s", most
-            )
+        for state, most in ("an empty", most_if_empty), ("a warm", most_if_warm):
+            (wait,) = probe(name, options.scale, NUMBA_CACHE_DIR=cache)
+            yield Figure("start", f"{case}, with {state} compile cache", wait, "s", most)
+
+
+def run(options):
+    yield from _start_up(options, "first_batch", "first batch of table", 5, 1)
+    if not options.quick:
+        yield from _start_up(options, "readme_example", "the README's example", None, None)
     numbers = probe("peaks", options.scale, MALLOC_MMAP_THRESHOLD_="65536", PYTHONWARNINGS="ignore")
     for case, ours, bound in zip(PEAKS, numbers[::2], numbers[1::2], strict=True):
         yield Figure("memory", case.format(bound), ours, "MB", bound)

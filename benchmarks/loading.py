@@ -14,8 +14,8 @@ from benchmarks.harness import LIMIT, OURS, race_loaders
 
 SCIPY = "tuned SciPy"
 TARGETS = {
-    "table": {"coo": 4, "csr": 4.5, "dense": 2},
-    "cells": {"coo": 4, "csr": 2, "dense": 2},
+    "table": {"coo": 4, "csr": 4.5, "matrix": 4.5, "dense": 2},
+    "cells": {"coo": 4, "csr": 2, "matrix": 2, "dense": 2},
     "text": {"coo": 7, "csr": 6},
 }
 
@@ -23,6 +23,7 @@ TARGETS = {
 def _limit(X, loader):
     """Read the matrix once, or write as many bytes as an epoch's batches hold."""
     x = next(iter(loader))[0]
+    x = x.to_torch() if isinstance(x, js.CSRMatrix) else x
     entry = {torch.sparse_coo: 20, torch.sparse_csr: 8}.get(x.layout)
     size = x.nbytes if entry is None else x.values().numel() * entry
     return limits.moving((X.indices, X.data), size, X.shape[0] // len(x))

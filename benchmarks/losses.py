@@ -26,27 +26,73 @@ def run(options):
     yield from sampled_steps(options, int(300_000 * options.scale))
 
 
-def negative_binomial(log_mean, target, log_theta, zero_logits=None):
-    """The dense formula, in its cheapest stable form."""
+def negative_binomial_likelihood(log_mean, target, log_theta):
+    """Return the log-likelihood of each dense count, in its cheapest stable form."""
     theta, odds = log_theta.exp(), log_mean - log_theta
     ways = (target + theta).lgamma() - theta.lgamma() - (target + 1).lgamma()
-    likelihood = ways + target * odds - (target + theta) * functional.softplus(odds)
+    return ways + target * odds - (target + theta) * functional.softplus(odds)
+
+
+def negative_binomial(log_mean, target, log_theta, zero_logits=None):
+    likelihood = negative_binomial_likelihood(log_mean, target, log_theta)
     if zero_logits is not None:
         either = likelihood.logaddexp(zero_logits).where(target == 0, likelihood)
         likelihood = either - functional.softplus(zero_logits)
     return -likelihood.mean()
 
 
-def _dense_ways(options, function):
+# A user who knows that the target is sparse can write a loss as its value at zeros everywhere, plus
+# a correction at the entries. These take the entries' rows, columns and values as the target.
+
+
+def _negative_binomial_at_entries(x, target, log_theta):
+    rows, columns, y = target
+    at_zeros = (log_theta.exp() * functional.softplus(x - log_theta)).sum()
+    chosen = log_theta[columns]
+    theta = chosen.exp()
+    ways = (y + theta).lgamma() - theta.lgamma() - (y + 1).lgamma()
+    return (
+        at_zeros + (y * functional.softplus(chosen - x[rows, columns]) - ways).sum()
+    ) / x.numel()
+
+
+def _bernoulli_at_entries(x, target):
+    rows, columns, y = target
+    return (functional.softplus(x).sum() - (y * x[rows, columns]).sum()) / x.numel()
+
+
+def _cross_entropy_at_entries(x, target):
+    rows, columns, y = target
+    return (y * (x.logsumexp(1)[rows] - x[rows, columns])).sum() / len(x)
+
+
+def _poisson_at_entries(x, target):
+    rows, columns, y = target
+    return (x.exp().sum() - (y * x[rows, columns]).sum()) / x.numel()
+
+
+AT_ENTRIES = {
+    negative_binomial: _negative_binomial_at_entries,
+    functional.binary_cross_entropy_with_logits: _bernoulli_at_entries,
+    functional.cross_entropy: _cross_entropy_at_entries,
+    functional.poisson_nll_loss: _poisson_at_entries,
+}
+
+
+def _entries_of(matrix):
+    return matrix.row_indices(), matrix.indices.long(), matrix.values
+
+
+def _dense_ways(options, function, dynamic=False):
     """Return torch's ways to run a function. The quick run spares the compiler."""
     if options.quick:
         return {EAGER: function}
-    torch.compiler.reset()
-    return {EAGER: function, COMPILED: torch.compile(function, dynamic=False)}
+    return {EAGER: function, COMPILED: torch.compile(function, dynamic=dynamic)}
 
 
 def _race_loss(options, case, ours, theirs, target, speedup, *shapes):
     """Time forward and backward. The peers get their target dense already."""
+    torch.compiler.reset()
     torch.manual_seed(0)
     x, *others = given = [torch.randn(own, requires_grad=True) for own in (target.shape, *shapes)]
 
@@ -56,6 +102,9 @@ def _race_loss(options, case, ours, theirs, target, speedup, *shapes):
     calls = {OURS: functools.partial(both, ours, target)}
     for name, loss in _dense_ways(options, theirs).items():
         calls[name] = functools.partial(both, loss, target.to_dense())
+    if theirs in AT_ENTRIES and len(others) < 2:
+        for name, loss in _dense_ways(options, AT_ENTRIES[theirs]).items():
+            calls[f"{name}, at the entries"] = functools.partial(both, loss, _entries_of(target))
     expected = calls[OURS]()
 
     def check(_, found):
@@ -92,35 +141,46 @@ class VAE(nn.Module):
         self.decoder = nn.Sequential(nn.Linear(10, 128), nn.ReLU(), nn.Linear(128, n_genes))
         self.loss, self.log_theta = loss, nn.Parameter(torch.zeros(n_genes))
 
-    def forward(self, x, noise):
+    def forward(self, x, noise, target=None):
         mean, log_variance = self.latent(self.first(x.log1p()).relu()).chunk(2, 1)
         shares = self.decoder(mean + noise * (log_variance / 2).exp()).log_softmax(1)
         divergence = (mean**2 + log_variance.exp() - log_variance - 1).sum(1).mean() / 2
         log_mean = shares + x.sum(1, keepdim=True).log()
-        return self.loss(log_mean, x, self.log_theta) * x.shape[1] + divergence
+        return (
+            self.loss(log_mean, x if target is None else target, self.log_theta) * x.shape[1]
+            + divergence
+        )
 
 
 def vae(options, X, speedup, device="cpu", which=""):
-    """Time whole steps. The peers get their dense batches from our loader, which is the fastest."""
+    """Time whole steps. The peers get their batches from our loader, which is the fastest."""
     dataset, noise = js.SparseDataset(X), torch.randn(BATCH, 10, device=device)
 
-    def training(model, layout):
+    def training(model, layout, inputs_of=lambda x: (x, noise)):
         optimizer = torch.optim.Adam(model.to(device).parameters(), 1e-4, fused=True)
         loader = js.SparseLoader(dataset, BATCH, True, layout=layout, seed=0, device=device)
 
         def epoch():
             for (x,) in loader:
                 optimizer.zero_grad()
-                (loss := model(x, noise)).backward()
+                loss = model(*inputs_of(x))
+                loss.backward()
                 optimizer.step()
             return loss.detach()
 
         return epoch
 
     calls = {OURS: training(VAE(X.shape[1], js.losses.negative_binomial_nll_loss), "matrix")}
+    torch.compiler.reset()
     for name in _dense_ways(options, negative_binomial):
         model = VAE(X.shape[1], negative_binomial)
         calls[name] = training(_dense_ways(options, model)[name], "dense")
+        model = VAE(X.shape[1], _negative_binomial_at_entries)
+        calls[f"{name}, loss at the entries"] = training(
+            _dense_ways(options, model, dynamic=None)[name],
+            "matrix",
+            lambda x: (x.to_dense(), noise, _entries_of(x)),
+        )
     case, steps = f"VAE on {X.shape[1]:,} {which}genes", dict.fromkeys(calls, X.shape[0] // BATCH)
     targets, losses = {EAGER: speedup, COMPILED: speedup}, {}
 

@@ -1,5 +1,6 @@
 """`matmul`, given the same torch CSR tensor as its peers."""
 
+import scipy.sparse
 import torch
 from torch.nn import functional
 
@@ -58,4 +59,26 @@ def backward(options, case, A, width, targets):
         name: lambda f=f, x=x: torch.autograd.grad(f(x, B), B, grad)
         for name, (f, x) in operands.items()
     }
+    if A.is_cpu:
+        calls |= _by_hand(A, B.detach(), grad)
     return race(options, "backward", case, calls, targets)
+
+
+def _by_hand(A, B, grad):
+    """Return the peers that compute the product and its gradient without autograd.
+
+    One is given the transpose ready made, as for a graph that every step uses.
+    """
+    arrays = A.values().numpy(), A.col_indices().numpy(), A.crow_indices().numpy()
+    X = scipy.sparse.csr_array(arrays, A.shape)
+    transposed = X.T.tocsr()
+
+    def with_scipy():
+        X @ B.numpy()
+        return [X.T @ grad.numpy()]
+
+    def with_a_kept_transpose():
+        peers.bag_product(X, B)
+        return [peers.bag_product(transposed, grad)]
+
+    return {"SciPy": with_scipy, "embedding_bag, with a kept transpose": with_a_kept_transpose}

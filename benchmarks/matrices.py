@@ -41,7 +41,9 @@ def arithmetic(options, X, Y):
         kept.eliminate_zeros()
         return kept
 
-    yield compare(options, "A + B", lambda: A + B, {"SciPy": lambda: X + Y}, 1.5)
+    tensors = A.to_torch(), B.to_torch()
+    sums = {"SciPy": lambda: X + Y, "torch": lambda: torch.add(*tensors)}
+    yield compare(options, "A + B", lambda: A + B, sums, 1.5)
     looked_up = {"SciPy": lambda: X[rows, columns]}
     yield compare(options, "a million lookups", lambda: A[rows, columns], looked_up, 1.5)
     yield compare(options, "filter", lambda: A.filter(mask), {"SciPy": filtered}, 2)

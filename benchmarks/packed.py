@@ -1,13 +1,13 @@
 """The packed store on counts: conversion, size, and warm and cold epochs."""
 
 import collections
+import contextlib
 import gc
 import os
 import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from benchmarks import annbatch_peer, footprint, peers, workloads
 from benchmarks.batches import Then
 from benchmarks.harness import OURS, Figure, Repeated, race, race_loaders, same
 
-H5PY, ANNBATCH, SCIPY = "h5py, reading only", "annbatch", "tuned SciPy"
+H5PY, SCIPY, MAPPED = "h5py, reading only", "tuned SciPy", "SciPy on mapped `.npy`"
 PLAIN, COMPACT = "jitsparse, plain in memory", "jitsparse, compact"
 BLOCKS = {"block_size": 64, "buffer_size": 16384}
 
@@ -32,9 +32,9 @@ def run(options):
     with tempfile.TemporaryDirectory() as name:
         X, folder = workloads.counts(int(25_000 * options.scale)), Path(name)
         paths = [_write_part(X, folder, number) for number in range(4)]
-        theirs = None if options.quick else _annbatch(folder / "store.zarr", paths)
-        yield from _conversion(options, paths, folder / "packed.npz", theirs)
-        yield from _epochs(options, folder, theirs)
+        with _annbatch(options, folder / "store.zarr", paths) as annbatch:
+            yield from _conversion(options, paths, folder / "packed.npz", annbatch)
+            yield from _epochs(options, folder, annbatch)
         yield _prepared(options, folder)
 
 
@@ -48,22 +48,16 @@ def _write_part(X, folder, number):
     return path
 
 
-def _annbatch(store, paths):
-    """Return its bytes, and its milliseconds to convert and for warm and cold epochs."""
-    python = os.environ.get("ANNBATCH_PYTHON") or (peers.optional(ANNBATCH) and sys.executable)
-    if not python:
-        return None
-    printed = subprocess.check_output([python, "-P", annbatch_peer.__file__, store, *paths])
-    ms = [1e3 * float(word) for word in printed.split()]
-    size = sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
-    return {"bytes": size, "convert": ms[:1], "warm": ms[2:5], "cold": ms[5:]}
-
-
-def _beside(result, theirs, key):
-    if theirs:
-        result.ms[ANNBATCH] = median = statistics.median(times := theirs[key])
-        result.spread[ANNBATCH] = (max(times) - min(times)) / 2 / median
-    return result
+@contextlib.contextmanager
+def _annbatch(options, store, paths):
+    """Yield annbatch's process and its name with its version, or None if it is not installed."""
+    python = os.environ.get("ANNBATCH_PYTHON") or (peers.optional("annbatch") and sys.executable)
+    if options.quick or not python:
+        yield None
+        return
+    with contextlib.closing(annbatch_peer.Annbatch(python, store, paths)) as annbatch:
+        annbatch.name = f"annbatch {annbatch.ask('version')}"
+        yield annbatch
 
 
 def _read_arrays(paths):
@@ -73,7 +67,7 @@ def _read_arrays(paths):
                 file["X"][name][()]
 
 
-def _conversion(options, paths, output, theirs):
+def _conversion(options, paths, output, annbatch):
     def check(name, _):
         atlas, last = js.load(output), anndata.read_h5ad(paths[-1], backed="r")
         found = atlas.select(columns=list(last.var_names))[-50:][0]
@@ -83,15 +77,18 @@ def _conversion(options, paths, output, theirs):
         OURS: lambda: js.convert(paths, output, join="outer", packed=True, force=True),
         H5PY: lambda: _read_arrays(paths),
     }
+    if annbatch:  # its epochs are checked below
+        calls[annbatch.name] = lambda: annbatch.ask("convert")
     case = "four gzip `.h5ad` files, outer join"
-    result = race(options, "packing", case, calls, {H5PY: 1 / 1.25}, rounds=3, check=check)
-    yield _beside(result, theirs, "convert")
+    yield race(options, "packing", case, calls, {H5PY: 1 / 1.25}, rounds=3, check=check)
 
     nnz, size = js.load(output).fields[0].nnz, output.stat().st_size
     yield Figure("sizes", "packed", 8 * size / nnz, "bits an entry", 12)
     js.convert(output, compact := output.with_name("compact.npz"), compact=True)
     others = {"gzip `.h5ad`": sum(path.stat().st_size for path in paths)}
-    others |= {ANNBATCH: theirs["bytes"]} if theirs else {}
+    if annbatch:
+        files = [file for file in annbatch.store.rglob("*") if file.is_file()]
+        others[annbatch.name] = sum(file.stat().st_size for file in files)
     for name, own in (others | {"compact": compact.stat().st_size}).items():
         yield Figure("sizes", name, 8 * own / nnz, "bits an entry")
 
@@ -106,10 +103,10 @@ def _conversion(options, paths, output, theirs):
 
 
 class _Cold(Repeated):
-    """An epoch over a file that is not in the page cache."""
+    """An epoch over a file or folder that is not in the page cache."""
 
-    def __init__(self, path, order):
-        super().__init__(lambda: _epoch(js.load(path), order))
+    def __init__(self, path, epoch):
+        super().__init__(epoch)
         self.path = path
 
     def prepare(self):
@@ -117,27 +114,63 @@ class _Cold(Repeated):
         annbatch_peer.drop_from_cache(self.path)
 
 
+def _loader(dataset, order):
+    return js.SparseLoader(dataset, 1024, True, layout="matrix", seed=0, **order)
+
+
 def _epoch(dataset, order):
-    loader = js.SparseLoader(dataset, 1024, True, layout="matrix", seed=0, **order)
-    return collections.deque(loader, maxlen=1)[0][0].to_torch()
+    """Run an epoch, and return its last batch."""
+    ((last,),) = collections.deque(_loader(dataset, order), maxlen=1)
+    return last.to_torch()
 
 
-def _epochs(options, folder, theirs):
-    packed = js.load(folder / "packed.npz")
-    plain = js.SparseDataset(packed.fields[0][:])
+def _scipy_epoch(folder, shape, batches):
+    """Slice mapped `.npy` files with SciPy, in the order of our loader. Return the last batch."""
+    matrix = scipy.sparse.csr_array(shape, dtype=np.float32)
+    for name in "indptr", "indices", "data":  # assigned, since the constructor would read them
+        setattr(matrix, name, np.load(folder / f"{name}.npy", mmap_mode="r"))
+    for rows in batches:
+        last = matrix[rows]
+    return peers.wrap(last, "csr")
+
+
+def _epochs(options, folder, annbatch):
+    matrix = js.load(folder / "packed.npz").fields[0][:]
+    plain, mapped = js.SparseDataset(matrix), folder / "mapped"
+    mapped.mkdir()
+    for name in "indptr", "indices", "data":
+        np.save(mapped / f"{name}.npy", getattr(matrix.to_scipy(), name))
+    if annbatch:
+        annbatch.ask("open")
+        assert annbatch.ask("totals") == [matrix.shape[0], matrix.values.sum(dtype=torch.float64)]
+
     for case, order in ("true shuffle", {}), ("blocks of 64", BLOCKS):
-        calls = {
-            name: lambda dataset=dataset, order=order: _epoch(dataset, order)
-            for name, dataset in {OURS: packed, PLAIN: plain}.items()
+        numbers = js.SparseDataset(np.arange(len(plain)))
+        batches = [rows.numpy() for (rows,) in _loader(numbers, order)]
+        # By contender, its file and its epoch.
+        stored = {
+            OURS: (folder / "packed.npz", partial(_file_epoch, folder / "packed.npz", order)),
+            COMPACT: (folder / "compact.npz", partial(_file_epoch, folder / "compact.npz", order)),
+            MAPPED: (mapped, partial(_scipy_epoch, mapped, matrix.shape, batches)),
         }
-        result = race(options, "epochs", f"warm, {case}", calls, {} if order else {PLAIN: 1.2})
-        yield _beside(result, order and theirs, "warm")
-    del packed, plain, calls
-    for case, order in ("true shuffle", {}), ("blocks of 64", BLOCKS):
-        files = {OURS: "packed.npz", COMPACT: "compact.npz"}
-        calls = {name: _Cold(folder / file, order) for name, file in files.items()}
-        result = race(options, "epochs", f"cold, {case}", calls, {COMPACT: 1.5}, rounds=5)
-        yield _beside(result, order and theirs, "cold")
+        if annbatch and order:
+            stored[annbatch.name] = annbatch.store, partial(annbatch.ask, "epoch")
+        expected = _epoch(plain, order)
+
+        def check(name, last, expected=expected):
+            if not name.startswith("annbatch"):
+                same(last, expected)
+
+        warm = {name: epoch for name, (_, epoch) in stored.items() if name != COMPACT}
+        warm[PLAIN] = partial(_epoch, plain, order)
+        targets = {} if order else {PLAIN: 1.2}
+        yield race(options, "epochs", f"warm, {case}", warm, targets, check=check)
+        cold = {name: _Cold(path, epoch) for name, (path, epoch) in stored.items()}
+        yield race(options, "epochs", f"cold, {case}", cold, {COMPACT: 1.5}, rounds=5, check=check)
+
+
+def _file_epoch(path, order):
+    return _epoch(js.load(path), order)
 
 
 def _prepared(options, folder):

@@ -7,6 +7,7 @@ import scipy.sparse
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
+from benchmarks import workloads
 from benchmarks.harness import same
 
 #: The optional packages that a suite has asked for, each with whether it is installed.
@@ -23,12 +24,30 @@ def optional(name):
     return module
 
 
+def has_real_data():
+    """Tell whether the public data sets are at hand, after noting it if they are not."""
+    ASKED["the public data sets"] = workloads.DATA.is_dir()
+    return workloads.DATA.is_dir()
+
+
+def bag_product(matrix, dense):
+    """Return a SciPy CSR matrix times a tensor, by the fastest product in plain torch."""
+    return torch.nn.functional.embedding_bag(
+        torch.from_numpy(matrix.indices),
+        dense,
+        torch.from_numpy(matrix.indptr),
+        mode="sum",
+        per_sample_weights=torch.from_numpy(matrix.data),
+        include_last_offset=True,
+    )
+
+
 def rows_of(X, layout, then=lambda rows: rows):
     """Return the check of a batch whose labels are its row numbers in `X`."""
 
     def check(x, rows):
-        x = x.to_torch() if layout == "matrix" else x
-        expected = wrap(then(X[rows.cpu().numpy()]), "csr" if layout == "matrix" else layout)
+        x = x if isinstance(x, torch.Tensor) else x.to_torch()
+        expected = wrap(then(X[rows.cpu().numpy()]), layout)
         same((x.coalesce() if layout == "coo" else x).cpu(), expected)
 
     return check
@@ -40,7 +59,7 @@ def wrap(rows, layout):
         return rows
     if layout == "dense":
         return torch.from_numpy(rows.toarray())
-    if layout == "csr":
+    if layout in ("csr", "matrix"):
         arrays = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
         return torch.sparse_csr_tensor(*arrays, rows.shape, check_invariants=False)
     coo = rows.tocoo(copy=False)

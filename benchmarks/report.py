@@ -5,48 +5,84 @@ A page asks for a table with `<!-- name -->` and `<!-- end -->` on lines of thei
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.harness import FILL, LIMIT, OURS
 
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
 README = ROOT / "README.md"
-#: By kind of job, the table and case of each bar, and its label.
+REAL, GENERATED = "real", "generated"
+
+
+class Job(NamedTuple):
+    """A bar of the chart: the table and the case of its result, its label, and its kind of data."""
+
+    table: str
+    case: str
+    label: str
+    data: str = GENERATED
+    is_headline: bool = False  # whether the README repeats it
+
+
 JOBS = {
-    "Whole jobs": [
-        ("steps", "VAE on 25,000 genes", "A VAE's step on 25,000 genes"),
-        (
+    "Training steps": [
+        Job("steps", "VAE on pbmc", "VAE on 1,000 genes, batches of 128", REAL, True),
+        Job(
+            "intents",
+            "SparseEmbeddingBag, batches of 32",
+            "Text classifier, batches of 32",
+            REAL,
+            True,
+        ),
+        Job(
+            "intents", "SparseEmbeddingBag, batches of 256", "Text classifier, batches of 256", REAL
+        ),
+        Job("steps", "VAE on 25,000 genes", "VAE on 25,000 genes, batches of 256", GENERATED, True),
+        Job("steps", "VAE on 2,000 most frequent genes", "VAE on the 2,000 commonest of those"),
+        Job(
             "training",
             "hashed text, Adam, batches of 1,024",
-            "A classifier's step on hashed text",
+            "Classifier on hashed text, with Adam",
         ),
-        ("training", "cells, fused Adam, SparseLinear", "A classifier's step on cells"),
-        ("epochs", "cold, blocks of 64", "A shuffled epoch of 100,000 cells, from the disk"),
-        ("steps", "VAE on 2,000 most frequent genes", "A VAE's step on the 2,000 commonest genes"),
-        ("converted", "cells → coo", "A first epoch from .h5ad, conversion included"),
+        Job(
+            "training", "hashed text, SGD, batches of 1,024", "Classifier on hashed text, with SGD"
+        ),
+        Job("training", "cells, fused Adam, SparseLinear", "Classifier on 20,000 genes"),
     ],
     "Loading": [
-        ("loader", "table → coo", "A batch of 800,000 × 300"),
-        ("loader", "cells → coo", "A batch of 50,000 × 20,000"),
-        (
+        Job(
+            "loader",
+            "table → matrix",
+            "1,024 rows of 75 entries, as a `CSRMatrix`",
+            GENERATED,
+            True,
+        ),
+        Job("loader", "cells → matrix", "1,024 rows of 1,500 entries, as a `CSRMatrix`"),
+        Job("loader", "cells → coo", "1,024 rows of 1,500 entries, as COO"),
+        Job(
             "batches",
             "prepared, from a view of a packed file",
-            "A normalised batch of some genes",
+            "1,024 cells, 2,000 genes chosen and normalised",
         ),
-        ("text", "large .mtx", "Reading Matrix Market"),
+        Job("epochs", "cold, true shuffle", "An epoch from the disk, shuffled by row"),
+        Job("epochs", "cold, blocks of 64", "An epoch from the disk, shuffled in blocks of 64"),
+        Job("converted", "cells → coo", "A first epoch from `.h5ad`, conversion included"),
+        Job("text", "large .mtx", "Reading Matrix Market"),
     ],
     "Operations": [
-        ("losses", "negative binomial on counts", "Negative binomial loss"),
-        ("losses", "`binary_cross_entropy_with_logits` on labels", "Loss over 100,000 labels"),
-        ("backward", "uniform", "matmul with backward, 25 million entries"),
-        ("matrices", "A + B", "A + B"),
-        ("matrices", "var(0)", "Variance of each column"),
-        ("unique", "ids-1e5", "unique, 10⁷ ids"),
-        ("unique", "distinct", "unique, 10⁷ distinct keys"),
-        ("combinations", "C(5000, 2)", "combinations, 2 of 5,000"),
+        Job("losses", "negative binomial on counts", "Negative binomial loss"),
+        Job("losses", "`binary_cross_entropy_with_logits` on labels", "Loss over 100,000 labels"),
+        Job("backward", "uniform", "`matmul` with backward, 25 million entries"),
+        Job("tiny", "product", "`matmul` of 4 rows"),
+        Job("matrices", "A + B", "`A + B`"),
+        Job("matrices", "var(0)", "Variance of each column"),
+        Job("unique", "ids-1e5", "`unique` of 10⁷ ids, with the inverse"),
+        Job("unique", "distinct", "`unique` of 10⁷ distinct keys, with the inverse"),
+        Job("values", "distinct", "`unique` of 10⁷ distinct keys, values alone"),
+        Job("combinations", "C(5000, 2)", "`combinations`, 2 of 5,000"),
     ],
 }
-HEADLINES = 4  # the first whole jobs, which the README repeats
 
 
 def number(value):
@@ -97,11 +133,15 @@ def _figure(row):
     return [row["case"], f"{number(row['value'])} {row['unit']}"]
 
 
+def _time(row, name):
+    return f"{number(row['ms'][name])} ±{row['spread'][name]:.0%}"
+
+
 def _cell(row, name):
     ms = row["ms"]
     if name not in ms:
         return ""
-    time = f"{number(ms[name])} ±{row['spread'][name]:.0%}"
+    time = _time(row, name)
     return time if name == OURS else f"{time} ({number(ms[name] / ms[OURS])}×)"
 
 
@@ -117,31 +157,32 @@ def tables(saved):
     machine = [f"| {name} | {value} |" for name, value in facts.items()]
     drawn = {name: table([row for row in rows if row["table"] == name]) for name in names}
     jobs = [pair for group in jobs_of(saved).values() for pair in group]
-    races = [(f"{row['table']}: {row['case']}", row) for row in rows if _peers(row.get("ms", {}))]
-    lost = [(label, row) for label, row in races if against_the_fastest_peer(row["ms"])[0] < 1]
-    headline = [["On two CPU cores", "Speed", "Over the fastest peer"]]
-    for label, row in jobs[:HEADLINES]:
-        ratio, peer = against_the_fastest_peer(row["ms"])
-        headline.append([label, f"{ratio:.1f}×", peer])
+    races = [row for row in rows if _peers(row.get("ms", {}))]
+    lost = [row for row in races if against_the_fastest_peer(row["ms"])[0] < 1]
+    headline = [["On two CPU cores", "Data", "Speed-up", "Over the fastest peer"]]
+    for job, row in jobs:
+        if job.is_headline:
+            ratio, peer = against_the_fastest_peer(row["ms"])
+            headline.append([job.label, job.data, f"{ratio:.1f}×", peer])
     return drawn | {
         "machine": "\n".join(["| Measured on | |", "| --- | --- |", *machine]),
-        "jobs": _summary(jobs),
-        "lost": _summary(lost),
+        "jobs": _summary(["Case", "Data"], [([job.label, job.data], row) for job, row in jobs]),
+        "lost": _summary(["Case"], [([f"{row['table']}: {row['case']}"], row) for row in lost]),
         "headline": _markdown(headline),
     }
 
 
 def jobs_of(saved):
-    """Return the label and the result of each bar, by kind of job."""
+    """Return each bar's job and result, by kind of job."""
     rows = {(row["table"], row["case"]): row for row in rows_of(saved)}
-    return {kind: [(bar[2], rows[bar[:2]]) for bar in bars] for kind, bars in JOBS.items()}
+    return {kind: [(job, rows[job.table, job.case]) for job in jobs] for kind, jobs in JOBS.items()}
 
 
-def _summary(labelled):
-    lines = [["Case", OURS, "Fastest peer", "Its time, and that over ours"]]
-    for label, row in labelled:
-        _, peer = against_the_fastest_peer(row["ms"])
-        lines.append([label, _cell(row, OURS), peer, _cell(row, peer)])
+def _summary(headings, labelled_rows):
+    lines = [[*headings, OURS, "Fastest peer", "Peer's time", "Speed-up"]]
+    for labels, row in labelled_rows:
+        ratio, peer = against_the_fastest_peer(row["ms"])
+        lines.append([*labels, _time(row, OURS), peer, _time(row, peer), f"{number(ratio)}×"])
     return _markdown(lines)
 
 
@@ -167,22 +208,31 @@ def against_the_fastest_peer(ms):
     return ms[peer] / ms[OURS], peer
 
 
+def _chart_label(job):
+    return job.label.replace("`", "") + (" (real data)" if job.data == REAL else "")
+
+
 def chart(saved, path):
     import matplotlib
     from matplotlib.figure import Figure
 
     groups = jobs_of(saved)
-    figure = Figure(figsize=(9, 6.5), layout="constrained")
+    figure = Figure(figsize=(10, 8.5), layout="constrained")
     figure.suptitle("jitsparse against the fastest peer for each job", weight="bold")
     panels = figure.subplots(len(groups), sharex=True, height_ratios=[*map(len, groups.values())])
     for axes, (kind, jobs) in zip(panels, groups.items(), strict=True):
         for place, (_, row) in enumerate(jobs):
             ratio, peer = against_the_fastest_peer(row["ms"])
             axes.barh(place, ratio - 1, left=1, color="#2a6f97" if ratio >= 1 else "#bc4749")
-            axes.text(1.06 * max(ratio, 1), place, f"{number(ratio)}× {peer}", va="center")
-        axes.set_yticks(range(len(jobs)), [label for label, _ in jobs])
+            axes.text(
+                1.06 * max(ratio, 1),
+                place,
+                f"{number(ratio)}× {peer}".replace("`", ""),
+                va="center",
+            )
+        axes.set_yticks(range(len(jobs)), [_chart_label(job) for job, _ in jobs])
         axes.set_title(kind, loc="left", weight="bold", size="medium")
-        axes.set(xscale="log", xlim=(0.3, 1000), ylim=(len(jobs) - 0.5, -0.5))
+        axes.set(xscale="log", xlim=(0.25, 60), ylim=(len(jobs) - 0.5, -0.5))
         axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(f"Times as fast, on {saved['machine']['CPU']}")
     axes.xaxis.set_major_formatter("{x:g}×")

@@ -3,8 +3,10 @@
 import copy
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import nn, optim
+from torch.optim.adam import adam
 
 import jitsparse as js
 from benchmarks import footprint, peers, workloads
@@ -22,6 +24,55 @@ class TorchBag(nn.EmbeddingBag):
         return super().forward(x.col_indices(), x.crow_indices(), x.values())
 
 
+class BothWaysBag(nn.EmbeddingBag):
+    """Takes a SciPy batch, and gets its dense gradient from `embedding_bag` on the transpose."""
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, batch, weight):
+            ctx.batch = batch
+            return peers.bag_product(batch, weight.detach())
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, peers.bag_product(ctx.batch.T.tocsr(), grad.contiguous())
+
+    def forward(self, batch):
+        return self.Product.apply(batch, self.weight)
+
+
+class TouchedRows(nn.Module):
+    """Takes a SciPy batch, trains a copy of the rows that it touches, and is their optimizer."""
+
+    def __init__(self, weight, optimizer):
+        super().__init__()
+        self.table, self.uses_adam = weight.detach().clone(), optimizer == "Adam"
+        self.moments = [torch.zeros_like(self.table) for _ in range(2 * self.uses_adam)]
+        self.count = torch.zeros(())
+
+    def forward(self, batch):
+        columns, places = np.unique(batch.indices, return_inverse=True)
+        self.columns = torch.from_numpy(columns).long()
+        self.rows = self.table.index_select(0, self.columns).requires_grad_()
+        arrays = batch.data, places.astype(np.int32), batch.indptr
+        compact = scipy.sparse.csr_array(arrays, (batch.shape[0], len(columns)))
+        return BothWaysBag.Product.apply(compact, self.rows)
+
+    @torch.no_grad()
+    def step(self):
+        if not self.uses_adam:
+            self.table.index_add_(0, self.columns, self.rows.grad, alpha=-1e-3)
+            return
+        first, second = (moment.index_select(0, self.columns) for moment in self.moments)
+        settings = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
+        settings |= {"amsgrad": False, "maximize": False, "fused": True}
+        adam([self.rows], [self.rows.grad], [first], [second], [], [self.count], **settings)
+        for table, rows in zip(
+            [self.table, *self.moments], (self.rows, first, second), strict=True
+        ):
+            table.index_copy_(0, self.columns, rows)
+
+
 class Training:
     """Calling it trains for one epoch."""
 
@@ -36,18 +87,19 @@ class Training:
 
     def step(self, x, y):
         self.model.zero_grad()
-        x, y = x.to(self.device), y.to(self.device)
+        if self.device != "cpu":
+            x, y = x.to(self.device), y.to(self.device)
         (loss := nn.functional.cross_entropy(self.model(x), y)).backward()
         for optimizer in self.optimizers:
             optimizer.step()
         return loss.detach()
 
 
-def _sparse_adam(model):
+def sparse_adam(model):
     return [js.SparseAdam(model.parameters())]
 
 
-def _torch_adams(model):
+def torch_adams(model):
     return [optim.SparseAdam(model[0].parameters()), optim.Adam(model[2].parameters(), fused=True)]
 
 
@@ -68,11 +120,14 @@ def _theirs(X, size, layout="csr"):
     return peers.tuned_scipy(X, np.arange(X.shape[0]) % CLASSES, size, layout)
 
 
+LAYOUTS = {nn.Linear: "dense", BothWaysBag: "scipy", TouchedRows: "scipy"}
+
+
 def _race(options, case, X, trainings, targets):
     """Check that all contenders reach the same loss on one batch, then time their epochs."""
     y, losses = torch.arange(64) % CLASSES, {}
     for name, training in trainings.items():
-        x = peers.wrap(X[:64], "dense" if type(training.model[0]) is nn.Linear else "csr")
+        x = peers.wrap(X[:64], LAYOUTS.get(type(training.model[0]), "csr"))
         losses[name] = [training.step(x, y) for _ in range(2)][-1]
     steps = {name: len(training.loader) for name, training in trainings.items()}
 
@@ -82,7 +137,7 @@ def _race(options, case, X, trainings, targets):
     return race(options, "training", case, trainings, targets, steps, rounds=5, check=check)
 
 
-OPTIMIZERS = {"Adam": (_sparse_adam, _torch_adams), "SGD": (_sgd, _sgd)}
+OPTIMIZERS = {"Adam": (sparse_adam, torch_adams), "SGD": (_sgd, _sgd)}
 
 
 def run(options):
@@ -105,6 +160,15 @@ def hashed_text(options, size, optimizer, target, device="cpu"):
         OURS: Training(_ours(X, size, device), layer, ours, device),
         BAG: Training(_theirs(X, size), bag, theirs, device),
     }
+    if device == "cpu":
+        for_the_rest = (
+            _sgd if optimizer == "SGD" else lambda m: [optim.Adam(m.parameters(), fused=True)]
+        )
+        trainings["torch, touched rows only"] = Training(
+            _theirs(X, size, "scipy"),
+            TouchedRows(layer.weight, optimizer),
+            lambda model: [model[0], *for_the_rest(model)],
+        )
     case = f"hashed text, {optimizer}, batches of {size:,}"
     return _race(options, case, X, trainings, {BAG: target})
 
@@ -114,7 +178,7 @@ def _wider(options, n_columns):
         f"{OURS} {n}": workloads.hashed_text(STEPS * 1024, n) for n in (n_columns, 4 * n_columns)
     }
     trainings = {
-        name: Training(_ours(X, 1024), js.SparseEmbeddingBag(X.shape[1], WIDTH), _sparse_adam)
+        name: Training(_ours(X, 1024), js.SparseEmbeddingBag(X.shape[1], WIDTH), sparse_adam)
         for name, X in texts.items()
     }
 
@@ -147,6 +211,9 @@ def _cells(options):
         trainings = {
             OURS: Training(_ours(X, 1024), like_linear(layer), _fused_adam),
             BAG: Training(_theirs(X, 1024), bag, _fused_adam),
+            "embedding_bag both ways": Training(
+                _theirs(X, 1024, "scipy"), like_linear(BothWaysBag(X.shape[1], WIDTH)), _fused_adam
+            ),
             "nn.Linear": Training(_theirs(X, 1024, "dense"), copy.deepcopy(linear), _fused_adam),
         }
         yield _race(options, f"cells, fused Adam, {name}", X, trainings, {BAG: 4, "nn.Linear": 4})

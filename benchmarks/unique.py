@@ -38,6 +38,10 @@ def _with_inverse(options, name, array, target):
         calls["pandas"] = lambda: _pandas_rows(array) if dim == 0 else _pandas_elements(array)
     if fastremap and array.dtype.kind == "i":
         calls["fastremap"] = lambda: fastremap.unique(array, return_inverse=True, axis=dim)
+    if name.startswith("ids"):
+        calls["a lookup table"] = lambda: _lookup_table(x)
+    if polars and name in ("distinct", "floats"):
+        calls["Polars"] = lambda: _polars_ranks(array)
     targets = {peer: 1 for peer in calls if not peer.startswith(OURS)} | {"torch": target}
     calls[LIMIT] = limits.moving([array], 8 * len(array))
     values, inverse = (tensor.numpy() for tensor in calls["torch"]())
@@ -47,6 +51,20 @@ def _with_inverse(options, name, array, target):
         np.testing.assert_array_equal(np.ravel(result[1]), inverse)
 
     return race(options, "unique", name, calls, targets, rounds=5, check=check)
+
+
+def _lookup_table(ids):
+    """Serve small ids that are not negative, as a user who knows that would."""
+    is_present = torch.zeros(int(ids.max()) + 1, dtype=torch.bool).index_fill_(0, ids, True)
+    ranks = is_present.cumsum(0) - 1
+    return is_present.nonzero()[:, 0].numpy(), np.take(ranks.numpy(), ids.numpy())
+
+
+def _polars_ranks(array):
+    inverse = polars.Series(array).rank("dense").to_numpy() - 1
+    values = np.empty(inverse.max() + 1, array.dtype)
+    values[inverse] = array
+    return values, inverse
 
 
 def _pandas_elements(array):

@@ -1,9 +1,14 @@
 """Seeded inputs. `scale` shrinks them for the quick run."""
 
 import functools
+import os
+from pathlib import Path
 
 import numpy as np
 import scipy.sparse
+
+#: The folder of the public data sets that benchmarks/README.md lists.
+DATA = Path(os.environ.get("JITSPARSE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 #: Rows, columns and entries a row.
 MATRICES = {
