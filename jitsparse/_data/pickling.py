@@ -28,7 +28,9 @@ def restore(version: int, state: dict[str, Any]) -> Table | Field:
         return Table(**state)
     parts = [Part(_unpack(data), renumbering) for data, renumbering in state["parts"]]
     stacked = _KINDS[state["kind"]](parts, *state["dtypes"])
-    return Field(stacked, Names(**state["names"]), state["rows"], state["is_view"])
+    return Field(
+        stacked, Names(**state["names"]), state["rows"], state["is_view"], state.get("missing")
+    )
 
 
 def _reduce_table(table: Table) -> tuple:
@@ -46,6 +48,7 @@ def _reduce_field(field: Field) -> tuple:
         "names": field.names._asdict(),
         "rows": field.rows,
         "is_view": field.is_view,
+        "missing": field.missing,
     })  # fmt: skip
 
 
@@ -85,10 +88,11 @@ def _unpack(packed: tuple) -> Any:
     kind, first, *rest = packed
     if kind == "matrix":
         return borrowed(Csr(*map(mapping.unpack, first)), *rest)
-    if kind != "plain":
-        return {"strings": EncodedStrings, "packed": Packed}[kind](
-            *map(mapping.unpack, (first, *rest))
-        )
+    if kind == "strings":
+        return EncodedStrings(*map(mapping.unpack, (first, *rest)))
+    if kind == "packed":
+        arguments: list = [*map(mapping.unpack, (first, *rest)), False]  # release 0.3 had no checks
+        return Packed(*arguments[:6])
     return mapping.unpack(first)
 
 

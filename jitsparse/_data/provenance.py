@@ -1,6 +1,6 @@
 """Recording which member of a join each row came from, and which columns each member had."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -21,19 +21,31 @@ def recorded(
     key = _source_key(joined)
     if key is ... or joined.main_key is ...:
         return joined
-    main, found = joined.main, []
-    for number, table in enumerate(tables):
-        if (own := table.fields.get(joined.main_key)) is None:
-            continue
-        masks = {} if _source_key(table) is ... else table.measured_by(_source_key(table))
-        if source is not None:
-            had = np.any(list(masks.values()), 0) if masks else np.ones(own.width, bool)
-            masks = {members[number]: had}
-        found.append((masks, _sources(own, main)))
-    if not any(masks for masks, _ in found):
+    if source is None and not any(map(_masks_of, tables)):
         return joined
-    measured = column_data.measured_in(found, joined.fields[key].names.categories or [], main.width)
+    main = joined.main
+
+    def masks_and_sources() -> Iterator[tuple[dict, np.ndarray]]:
+        """Yield them a member at a time, since each is as long as the join is wide."""
+        for number, table in enumerate(tables):
+            field = table.fields.get(joined.main_key)
+            if field is None:
+                continue
+            masks = _masks_of(table)
+            if source is not None:
+                had = np.any(list(masks.values()), 0) if masks else np.ones(field.width, bool)
+                masks = {members[number]: had}
+            yield masks, _sources(field, main)
+
+    categories = joined.fields[key].names.categories or []
+    measured = column_data.measured_in(masks_and_sources(), categories, main.width)
     return _with_data(joined, (main.names.column_data or {}) | {MEASURED: measured})
+
+
+def _masks_of(table: Table) -> dict[Hashable, np.ndarray]:
+    """Return the columns that each member had, if the table is a join with a source."""
+    key = _source_key(table)
+    return {} if key is ... else table.measured_by(key)
 
 
 def without_masks(table: Table) -> Table:

@@ -16,11 +16,11 @@ from typing import IO, BinaryIO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from jitsparse._runtime.mapping import MappedFile
+from jitsparse._runtime.mapping import Checksum, MappedFile
 
 MAGIC = b"PK\x03\x04"  # begins each member
 ALIGNMENT = 64  # NumPy pads its own header to a multiple of this
-VERIFIED = 1 << 20  # a mapped member up to this size is still read once, for its checksum
+VERIFIED = 1 << 20  # bytes; a mapped member up to this size has its checksum verified at once
 
 #: Errors that can only come from writing.
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
@@ -154,7 +154,12 @@ class Reader:
 
     @functools.cached_property
     def _mapped(self) -> np.ndarray:
-        return np.asarray(MappedFile(self.file))
+        checksums = []
+        for info in self.archive.infolist():
+            if info.file_size > VERIFIED and info.compress_type == zipfile.ZIP_STORED:
+                start = self._start_of(info)
+                checksums.append(Checksum(info.filename, start, start + info.file_size, info.CRC))
+        return np.asarray(MappedFile(self.file, checksums))
 
     def map(self, name: str) -> np.ndarray:
         """Map a member. One that a zip tool has repacked is read."""

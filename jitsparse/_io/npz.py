@@ -30,9 +30,10 @@ from jitsparse._io.options import Options
 from jitsparse._ops import structure
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.structure import Csr
+from jitsparse._runtime import mapping
 from jitsparse._runtime.interop import DTYPES, as_tensor
 
-VERSIONS = (1, 2, 3)
+VERSIONS = (1, 2, 3, 4)
 MANIFEST = "jitsparse"
 
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
@@ -53,15 +54,20 @@ def write(
     for number, (key, field) in enumerate(table.fields.items()):
         is_main = key == table.main_key
         prefix, progress = ("", report) if is_main else (f"field{number}_", lambda _: None)
-        facts, own = encode_field(field, f"field {key!r}", storage, progress)
+        name = f"field {table.label(key)!r}"
+        to_json(field.names.categories, f"the categories of {name}")  # so that an error names it
+        facts, own = encode_field(field, name, storage, progress)
+        if field.missing is not None:
+            own["missing"] = archive.whole(field.missing)
         if field.names.columns is not None:
             own |= encode_names("column", Field.of(field.names.columns))
         if data := field.names.column_data:
-            own |= encode_column_data(data, f"field {key!r}")
+            own |= encode_column_data(data, name)
             facts["column_data"] = list(data)
         members |= {prefix + name: member for name, member in own.items()}
         facts |= {"label": field.names.label, "categories": field.names.categories}
         facts |= {"source": True} if field.names.is_source else {}
+        facts |= {"ordered": True} if field.names.is_ordered else {}
         described.append({"name": key, "prefix": prefix} | facts)
     if table.row_names is not None:
         members |= encode_names("row", table.row_names)
@@ -75,7 +81,7 @@ def write(
     has_names = any(n.label or n.column_data or n.is_source or n.columns is not None for n in names)
     plain = implied and table.row_names is None and storage == "plain" and not has_names
     manifest = {
-        "version": 1 if plain else 3 if storage == "packed" else 2,
+        "version": 1 if plain else 4 if storage == "packed" else 2,
         "named": table.is_keyed,
         "fields": described,
         "classes": classes.get(1, table.classes) if plain else table.classes,
@@ -112,7 +118,19 @@ def read(path: Path, options: Options) -> Table | Contents:
         if (rows := _strings(reader, "row")) is not None and len(rows) != len(table):
             raise ValueError(f"it names {len(rows)} rows, but the matrix has {len(table)}")
         table = replace(table, row_names=None if rows is None else rows.field)
-    return table if manifest["classes"] is None else table.with_classes(manifest["classes"])
+    # Classes that fit no one field may have been meant for any of those that were left out.
+    left_out = [facts for facts in manifest["fields"] if facts not in chosen.values()]
+    if manifest["classes"] is None or any(_holds_codes(reader, facts) for facts in left_out):
+        return table
+    return table.with_classes(manifest["classes"])
+
+
+def _holds_codes(reader: archive.Reader, facts: dict[str, Any]) -> bool:
+    """Tell whether a field holds one integer a row, without reading it."""
+    if facts["kind"] != "dense":
+        return False
+    shape, _, dtype, _ = reader.headers[f"{facts['prefix']}array"]
+    return len(shape) == 1 and dtype.kind in "iu"
 
 
 def _catalogue(reader: archive.Reader, described: list[dict]) -> dict[str, dict]:
@@ -152,6 +170,11 @@ def _strings(reader: archive.Reader, axis: str) -> RowNames | None:
 
 def _decode(reader: archive.Reader, facts: dict[str, Any], path: Path) -> Field:
     field, prefix = Field.of(_data(reader, facts, path)), facts["prefix"]
+    if f"{prefix}missing" in reader.headers:
+        missing = reader.read(f"{prefix}missing")
+        if missing.shape != (len(field),) or missing.dtype != bool:
+            raise ValueError(f"{prefix}missing must hold a bool for each of {len(field)} rows")
+        field = replace(field, missing=missing)
     columns, data = _strings(reader, f"{prefix}column"), {}
     for number, key in enumerate(facts.get("column_data", ())):
         name = f"{prefix}column_data{number}"
@@ -165,6 +188,7 @@ def _decode(reader: archive.Reader, facts: dict[str, Any], path: Path) -> Field:
         columns=None if columns is None else checked_names(columns, field.width, "column"),
         column_data=column_data.checked(data, field.width) if data else None,
         is_source=facts.get("source", False),
+        is_ordered=facts.get("ordered", False),
     )
 
 
@@ -178,24 +202,28 @@ def _data(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
         return list(_json(reader, f"{prefix}json"))
     if field["kind"] == "dense":
         dense = reader.map(f"{prefix}array")
-        return (
-            as_tensor(dense, "a dense field").to(half)
-            if half
-            else as_stored(dense, "a dense field")
-        )
+        if not half:
+            return as_stored(dense, "a dense field")
+        widened = as_tensor(dense, "a dense field")
+        mapping.verify(widened)
+        return widened.to(half)
     n_rows, n_columns = map(int, reader.read(f"{prefix}shape"))
     indptr = as_index(reader.map(f"{prefix}indptr"), "indptr")
     if field.get("packed"):
         offsets, data = (as_tensor(reader.map(prefix + own), own) for own in ("offsets", "packed"))
-        matrix: Any = Packed(indptr, offsets, data, n_columns, _DTYPES[field["dtype"]])
-        return _lazy(matrix.checked(n_rows), field)
+        dtype, has_checks = _DTYPES[field["dtype"]], field.get("checks", False)
+        packed = Packed(indptr, offsets, data, n_columns, dtype, has_checks)
+        packed.check_sizes(n_rows)
+        return _lazy(packed, field)
     indices = as_tensor(stored := reader.map(f"{prefix}indices"), "indices")
     if "index" not in field or indices.dtype not in _INDEX_TYPES or indices.ndim != 1:
         indices = as_index(stored, "indices")
     arrays = Csr(indptr, indices, as_values(reader.map(f"{prefix}data"), indices), n_columns)
     structure.check_ends(indptr, n_rows, len(indices))
     matrix = borrowed(arrays, True, str(path))
-    return _lazy(matrix, field) if "index" in field else matrix.to(dtype=half)
+    if "index" in field:
+        return _lazy(matrix, field)
+    return matrix.to(dtype=half) if half else matrix
 
 
 def _lazy(matrix: Any, field: dict[str, Any]) -> LazyMatrix:

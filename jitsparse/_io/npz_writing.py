@@ -74,7 +74,8 @@ def _encode_packed(
     )
     size = int(offsets[-1]) + len(packing.TAIL)
     index = np.promote_types(DTYPES[block.indices.dtype], index_type(field.width))
-    return {"packed": True, "dtype": str(field.dtype), "index": f"torch.{index}", "half": None}, {
+    types = {"dtype": str(field.dtype), "index": f"torch.{index}", "half": None}
+    return {"packed": True, "checks": True} | types, {
         "indptr": whole(indptr.astype(index_type(indptr[-1]), copy=False)),
         "offsets": whole(offsets),
         "packed": Member((size,), packing.TAIL.dtype, itertools.chain(rows, [packing.TAIL])),
@@ -154,7 +155,7 @@ def to_json(value: Any, name: str) -> np.ndarray:
     if not faithful:
         raise TypeError(
             f"cannot save {name}: nothing is pickled, so only strings, numbers, None, and lists "
-            "and string-keyed dicts of them can be stored"
+            "and string-keyed dicts of them can be stored. Convert dates or intervals to strings"
         )
     return np.frombuffer(text.encode(), np.uint8)
 

@@ -1,8 +1,11 @@
 """Arrays, matrices and data frames in HDF5 or zarr. Nothing is opened until it is asked for."""
 
+import asyncio
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,13 +16,31 @@ from jitsparse._csr.convert import from_compressed
 from jitsparse._io import contents, hdf5
 from jitsparse._io.contents import Blocks
 from jitsparse._ops import structure
+from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.interop import index_type, optional
 
+#: A group or an array, of h5py or of zarr.
+Node = Any
+
+_ZARR_METADATA = re.compile(r"zarr\.json|\..*")
 _LEVELS = "__categories"  # where anndata 0.7 and SeuratDisk name the codes of a column
 
 
 def is_group(node: Any) -> bool:
     return hasattr(node, "keys")
+
+
+def member_names(group: Node) -> list[str]:
+    """List a group without opening its members. Iterating in zarr 3 fails if one is unreadable."""
+    if not hasattr(getattr(group, "store", None), "list_dir"):
+        return list(group)
+
+    async def list_directory() -> list[str]:
+        return [name async for name in group.store.list_dir(group.path)]
+
+    with ThreadPoolExecutor(1) as thread:  # a notebook's own thread runs an event loop already
+        names = thread.submit(asyncio.run, list_directory()).result()
+    return sorted(name for name in names if not _ZARR_METADATA.fullmatch(name))
 
 
 def _is_hdf5(node: Any) -> bool:
@@ -73,6 +94,7 @@ def element(node: Any) -> Any:
 
 def compressed(group: Any, shape: tuple[int, int], format: str = "csr") -> Blocks:
     """Return the matrix in a group's `indptr`, `indices` and `data`. Only CSR can be streamed."""
+    check_shape(*shape)
     indptr, indices, data = (checked(group[name]) for name in ("indptr", "indices", "data"))
     (nnz,), major = data.shape, shape[format == "csc"]
     if indices.shape != data.shape or indptr.shape != (major + 1,):
@@ -115,7 +137,7 @@ class Frame(Mapping):
 
     def __init__(self, store: Any, place: str) -> None:
         self._group = store[place] if place in store else dict[str, Any]()
-        index, self._names = ["_index", "index"], list(self._group)
+        index, self._names = ["_index", "index"], member_names(self._group)
         if place in store:
             encoding_of(self._group, "dataframe", "dict")
             index = attribute(self._group, "_index") or index
@@ -140,7 +162,44 @@ class Frame(Mapping):
         if _LEVELS not in self._group or name not in self._group[_LEVELS]:
             return element(node)
         codes = np.maximum(element(node).astype(np.int64), -1)  # R's NA is the least integer
-        return pd.Categorical.from_codes(codes, element(self._group[_LEVELS][name]))
+        levels = self._group[_LEVELS][name]
+        is_ordered = bool(np.any(levels.attrs.get("ordered", False)))
+        return pd.Categorical.from_codes(codes, element(levels), ordered=is_ordered)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class ModalityFrame(Mapping):
+    """The `obs` of one modality of a MuData, and then columns that only its shared `obs` has."""
+
+    def __init__(self, modality: Frame, shared: Frame, shared_names: list[str]) -> None:
+        self._modality, self._shared = modality, shared
+        self._names = list(dict.fromkeys([*modality, *shared_names]))
+        self.length = modality.length
+
+    @property
+    def index(self) -> Any:
+        return self._modality.index
+
+    def __getitem__(self, name: str) -> Any:
+        import pandas as pd
+
+        if name in list(self._modality):
+            return self._modality[name]
+        cells, all_cells = pd.Index(self.index), pd.Index(self._shared.index)
+        column = pd.Series(self._shared[name])
+        if cells.equals(all_cells):
+            return column
+        if not (all_cells.is_unique and cells.isin(all_cells).all()):
+            raise ValueError(
+                f"{name!r} is only in the shared obs, which does not name each of the modality's "
+                "cells once; make the names unique, and update the MuData before saving it"
+            )
+        return column.take(all_cells.get_indexer(cells))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

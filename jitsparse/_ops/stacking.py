@@ -8,7 +8,7 @@ from torch import Tensor
 from jitsparse._ops import rearranging
 from jitsparse._ops.rows.operators import take_rows
 from jitsparse._ops.structure import Csr, shape_of
-from jitsparse._runtime.arguments import ValueAndRuntimeError
+from jitsparse._runtime.arguments import ValueAndRuntimeError, check_shape
 from jitsparse._runtime.interop import as_signed, common_dtype, index_dtype, reinterpreted
 
 
@@ -30,6 +30,7 @@ def concatenate(matrices: Sequence[Csr], dim: int) -> Csr:
     n_rows, width = shapes[0][0], sum(shape[1] for shape in shapes) if dim else shapes[0][1]
     index = torch.int64
     if not torch.compiler.is_compiling():
+        check_shape(n_rows, width)
         index = index_dtype(sum(m.nnz for m in matrices), sum(s[0] for s in shapes), width)
     indptrs, indices, entries, shift = [matrices[0].indptr[:1].to(index)], [], 0, 0
     for matrix in matrices:

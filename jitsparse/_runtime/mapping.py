@@ -9,6 +9,8 @@ import mmap
 import os
 import sys
 import weakref
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -16,14 +18,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._runtime.interop import as_tensor
+from jitsparse._runtime.interop import as_signed, as_tensor
 from jitsparse._runtime.torch_internals import count_writes
+
+PIECE = 4 << 20  # bytes of a file that are compared or summed at a time
 
 # Without this flag, Linux refuses a copy-on-write map that is larger than RAM.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 _files: weakref.WeakValueDictionary[int, "MappedFile"] = weakref.WeakValueDictionary()
 _addresses: list[int] = []  # the keys that `_files` has had, ascending
+
+
+class Checksum(NamedTuple):
+    """The CRC-32 that the bytes of a file from `start` to `stop` should have."""
+
+    name: str  # of the archive's member that lies there
+    start: int
+    stop: int
+    crc: int
 
 
 class MappedFile:
@@ -33,37 +46,40 @@ class MappedFile:
     changes the file. A system that will not overcommit memory for that gets a read-only map.
     """
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], checksums: Iterable[Checksum] = ()) -> None:
+        """`checksums` are verified later, when something is about to read all that one covers."""
         status = os.fstat(file.fileno())
-        self.path, self.size, self.stamp = Path(file.name).resolve(), status.st_size, stamp(status)
+        self.path = Path(file.name).resolve()
+        self.size = status.st_size
+        self.stamp = stamp(status)
         try:
-            self.address, self.writable = self._map(file, writable=True), True
+            self._map = _Map(file, self.size, writable=True)
         except OSError:
-            self.address, self.writable = self._map(file, writable=False), False
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (self.size,),
-            "typestr": "|u1",
-            "data": (self.address, not self.writable),
-        }
-        self.exposed: set[tuple[int, int]] = set()  # the ranges that the user has been handed
-        ends = self.address, self.address + self.size
-        _addresses[slice(*(bisect.bisect_left(_addresses, end) for end in ends))] = [self.address]
+            self._map = _Map(file, self.size, writable=False)
+        self.address, self.writable = self._map.address, self._map.writable
+        self.__array_interface__ = self._map.__array_interface__
+        #: The ranges that the user has been handed, and so may have written into.
+        self.exposed: set[tuple[int, int]] = set()
+        self.unverified = set(checksums)
+        # A second map shows the bytes as they were stored, even once the path leads elsewhere.
+        self._stored = _Map(file, self.size, writable=False) if self.unverified else self._map
+
+        first_stale = bisect.bisect_left(_addresses, self.address)
+        last_stale = bisect.bisect_left(_addresses, self.address + self.size)
+        _addresses[first_stale:last_stale] = [self.address]
         _files[self.address] = self
 
-    def _map(self, file: IO[bytes], writable: bool) -> int:
-        if os.name != "posix":
-            self._array = np.memmap(file, np.uint8, "c" if writable else "r")
-            return self._array.ctypes.data
-        # Python's own maps each hold a descriptor, which caps the number of open files.
-        libc, size = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(self.size)
-        libc.mmap.restype = ctypes.c_ssize_t
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE * writable, mmap.MAP_PRIVATE | _NO_RESERVE
-        address = libc.mmap(None, size, access, flags, file.fileno(), ctypes.c_int64(0))
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, libc.munmap, ctypes.c_void_p(address), size).atexit = False
-        return address
+    def verify(self, offset: int) -> None:
+        """Verify the checksum that covers a byte of the file, unless that has been done."""
+        for checksum in list(self.unverified):
+            if not checksum.start <= offset < checksum.stop:
+                continue
+            crc = 0
+            for piece in _pieces(np.asarray(self._stored)[checksum.start : checksum.stop]):
+                crc = zlib.crc32(piece.data, crc)
+            if crc != checksum.crc:
+                raise ValueError(f"{self.path} is damaged: {checksum.name} fails its checksum")
+            self.unverified.discard(checksum)
 
     def still_holds(self, start: int, stop: int) -> bool:
         """Tell whether some bytes are the file's. torch counts no writes through NumPy."""
@@ -73,11 +89,47 @@ class MappedFile:
             return False
         with open(self.path, "rb") as file:
             file.seek(start)
-            pieces = np.array_split(np.asarray(self)[start:stop], (stop - start >> 22) + 1)
+            pieces = _pieces(np.asarray(self)[start:stop])
             return all(file.read(len(piece)) == piece.tobytes() for piece in pieces)
 
     def __reduce__(self) -> tuple:
-        return _map_again, (self.path, self.stamp)
+        return _map_again, (self.path, self.stamp, [tuple(own) for own in self.unverified])
+
+
+class _Map:
+    """One private map of a whole file. `np.asarray` views it as bytes."""
+
+    def __init__(self, file: IO[bytes], size: int, *, writable: bool) -> None:
+        self.writable = writable
+        if os.name == "posix":
+            self.address = self._map_without_descriptor(file, size)
+        else:
+            self._array = np.memmap(file, np.uint8, "c" if writable else "r")
+            self.address = self._array.ctypes.data
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.address, not writable),
+        }
+
+    def _map_without_descriptor(self, file: IO[bytes], size: int) -> int:
+        """Call the system's `mmap`. Each of Python's own maps would keep a file open."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        libc.mmap.restype = ctypes.c_ssize_t
+        length = ctypes.c_size_t(size)
+        access = mmap.PROT_READ | mmap.PROT_WRITE if self.writable else mmap.PROT_READ
+        flags = mmap.MAP_PRIVATE | _NO_RESERVE
+        address = libc.mmap(None, length, access, flags, file.fileno(), ctypes.c_int64(0))
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+        return address
+
+
+def _pieces(data: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, len(data), PIECE):
+        yield data[start : start + PIECE]
 
 
 def stamp(status: os.stat_result) -> tuple[int, int]:
@@ -91,10 +143,10 @@ def check_unchanged(path: Path, known: tuple[int, int]) -> None:
         raise ValueError(f"cannot read {path}: the file has changed since it was loaded")
 
 
-def _map_again(path: Path, known: tuple[int, int]) -> MappedFile:
+def _map_again(path: Path, known: tuple[int, int], checksums: Iterable[tuple] = ()) -> MappedFile:
     with open(path, "rb") as file:
         check_unchanged(path, known)
-        return MappedFile(file)
+        return MappedFile(file, map(Checksum._make, checksums))
 
 
 def file_of(tensor: Tensor) -> MappedFile | None:
@@ -103,6 +155,14 @@ def file_of(tensor: Tensor) -> MappedFile | None:
     after = bisect.bisect_right(_addresses, address)
     file = _files.get(_addresses[after - 1]) if after else None
     return file if file is not None and address < file.address + file.size else None
+
+
+def verify(*tensors: Tensor) -> None:
+    """Raise if any of some tensors lies in a mapped member that fails its checksum."""
+    for tensor in tensors:
+        file = file_of(tensor)
+        if file is not None and file.unverified:
+            file.verify(tensor.data_ptr() - file.address)
 
 
 class Region(NamedTuple):
@@ -125,19 +185,26 @@ def expose(item: Any) -> Any:
 
 
 def pack(item: Any) -> Any:
-    """Return the `Region` of a tensor that still holds what its file does, or else `item`."""
-    if type(item) is not Tensor or not item.numel() or (file := file_of(item)) is None:
+    """Return what to pickle for `item`: a `Region` if it is a tensor that its file still holds."""
+    if type(item) is not Tensor:
         return item
-    offset, untouched = item.data_ptr() - file.address, count_writes(item) == 0
-    plain = untouched and item.is_contiguous() and not item.requires_grad
-    if not (plain and file.still_holds(offset, offset + item.nbytes)):
-        return item
-    return Region(file, offset, item.nbytes, item.dtype, tuple(item.shape))
+    file = file_of(item) if item.numel() else None
+    if file is not None:
+        offset = item.data_ptr() - file.address
+        is_untouched = count_writes(item) == 0 and item.is_contiguous() and not item.requires_grad
+        if is_untouched and file.still_holds(offset, offset + item.nbytes):
+            return Region(file, offset, item.nbytes, item.dtype, tuple(item.shape))
+        verify(item)
+    signed = as_signed(item)  # torch cannot unpickle its own wide unsigned tensors
+    return item if signed is item else (signed, item.dtype)
 
 
 def unpack(item: Any) -> Any:
-    """Return the tensor that a `Region` stands for, or else `item`."""
-    if not isinstance(item, Region):
-        return item
-    raw = np.asarray(item.file)[item.offset : item.offset + item.nbytes]
-    return as_tensor(raw, "a mapped array").view(item.dtype).view(item.shape)
+    """Undo `pack`."""
+    if isinstance(item, Region):
+        raw = np.asarray(item.file)[item.offset : item.offset + item.nbytes]
+        return as_tensor(raw, "a mapped array").view(item.dtype).view(item.shape)
+    if isinstance(item, tuple):
+        signed, dtype = item
+        return signed.view(dtype)
+    return item

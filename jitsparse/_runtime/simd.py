@@ -14,6 +14,8 @@ from numba.extending import intrinsic
 
 #: What an intrinsic's typing function returns: a signature and a code generator.
 Lowering = tuple[Any, Callable[..., Any]]
+#: Within a kernel, a typed address that `load`, `store` and `move` index like an array.
+Pointer = Any
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()

@@ -80,11 +80,22 @@ def test_matrices_without_entries(shape, pack):
     assert pack(sp.csr_array(shape)).fields[0][:].to_scipy().shape == shape
 
 
+def documented_check(row, length):
+    """Return the check value of the bytes of a row's groups, from docs/format.md alone."""
+    total = length
+    for number, start in enumerate(range(0, len(row), 4), 1):
+        bits = (int.from_bytes(row[start : start + 4], "little") + number * 0x9E3779B9) % 2**32
+        bits = (bits ^ (bits >> 16)) * 0x7FEB352D % 2**32
+        total += bits ^ (bits >> 15)
+    return total % 2**32
+
+
 def read_as_documented(path):
     """A reader written from docs/format.md alone."""
     with np.load(path) as file:
         indptr, offsets, data = (file[name] for name in ("indptr", "offsets", "packed"))
         shape = file["shape"]
+        has_checks = b'"checks": true' in file["jitsparse"].tobytes()
 
     def numbers(at, count, width):
         size = -(-count * width // 8)
@@ -103,6 +114,10 @@ def read_as_documented(path):
             else:
                 excesses, at = numbers(at, count, value_bits)
                 values += [excess + 1 for excess in excesses]
+        if has_checks:
+            stored = int.from_bytes(data[at : at + 4].tobytes(), "little")
+            assert stored == documented_check(data[offsets[row] : at].tobytes(), length)
+            at += 4
         assert at == offsets[row + 1]
     return sp.csr_array((np.array(values, np.float32), columns, indptr), tuple(shape))
 
@@ -116,11 +131,13 @@ def test_the_manual_is_enough_to_read_it(tmp_path):
 
 def test_the_manuals_example():
     row = arrays_of(js.as_csr([[0, 0, 1, 1, 0, 0, 0, 0, 0, 3]], dtype=torch.float32))
-    assert packing.pack(row, packing.row_offsets(row)).tobytes().hex(" ") == "03 02 42 01 20"
+    packed = packing.pack(row, packing.row_offsets(row)).tobytes().hex(" ")
+    assert f"`{packed}`" in (ROOT / "docs" / "format.md").read_text()
 
 
-def test_what_version_3_stored_still_opens():
-    dataset = js.load(path := ROOT / "tests" / "stored" / "version3.npz")
+@pytest.mark.parametrize("version", [3, 4])
+def test_what_each_version_stored_still_opens(version):
+    dataset = js.load(path := ROOT / "tests" / "stored" / f"version{version}.npz")
     expected = np.zeros((4, 2**17))
     expected[0, :80:2], expected[2, [3, 2**17 - 1]] = np.arange(1, 41), [0.5, -2]
     expected[3, 7] = 2**20
@@ -183,7 +200,7 @@ def before_a_guard_page(array):
 
 @needs_posix
 @pytest.mark.parametrize("width", [3000, 2**40])
-def test_damage_gives_an_error_or_a_valid_matrix(width):
+def test_damage_gives_an_error_or_the_right_matrix(width):
     A, rng, refused = arrays_of(awkward(2, width)), np.random.default_rng(0), 0
     offsets = packing.row_offsets(A)
     whole = A.indptr.numpy(), offsets, np.append(packing.pack(A, offsets), packing.TAIL)
@@ -195,18 +212,12 @@ def test_damage_gives_an_error_or_a_valid_matrix(width):
         places = rng.integers(len(raw) - min(rng.choice([150, len(raw)]), len(raw)), len(raw), 3)
         raw[places] = rng.choice([0, 16, 17, 64, 255, rng.integers(256)], 3)
         try:
-            matrix = packing.Packed(*map(torch.from_numpy, arrays), width, torch.float32)
-            stack = Stack([matrix.checked(len(rows))])
-            assert gather_batch(stack, rows, Request("matrix")).is_canonical()
+            matrix = packing.Packed(*map(torch.from_numpy, arrays), width, torch.float32, True)
+            matrix.check_sizes(len(rows))
+            found = gather_batch(Stack([matrix]), rows, Request("matrix"))
         except ValueError:
             refused += 1
+        else:
+            assert torch.equal(found.indices, A.indices)
+            assert torch.equal(found.values.view(torch.int32), A.values.view(torch.int32))
     assert 300 < refused < 1500
-
-
-def test_damage_names_the_file(tmp_path):
-    js.save(js.SparseDataset(random_csr(0, 12000, 300)), path := tmp_path / "a.npz", packed=True)
-    with open(path, "r+b") as file:
-        file.seek(path.stat().st_size // 2)
-        file.write(b"\xfe" * 5000)
-    with pytest.raises(ValueError, match=r"a\.npz is damaged"):
-        js.load(path)[:]

@@ -4,6 +4,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -118,8 +119,8 @@ def test_a_repacked_file_is_read(path, tmp_path):
 
 
 def test_a_later_version_asks_for_an_upgrade(path):
-    np.savez(path, jitsparse=np.frombuffer(b'{"version": 4}', np.uint8))
-    with pytest.raises(ValueError, match=r"version 4.*upgrade"):
+    np.savez(path, jitsparse=np.frombuffer(b'{"version": 99}', np.uint8))
+    with pytest.raises(ValueError, match=r"version 99.*upgrade"):
         js.load(path)
 
 
@@ -223,3 +224,38 @@ def test_convert_refuses_what_would_lose_data(path, capsys):
 def test_convert_may_replace_one_of_its_inputs(path):
     assert run(path, path, path, "--force") == 0
     assert js.load(path).fields[1].tolist() == [*range(500)] * 2
+
+
+@needs_posix
+@pytest.mark.slow
+def test_a_scheduler_that_stops_convert_leaves_no_temporary_file(path):
+    code = (
+        "import os, signal, sys; from jitsparse._cli import main;"
+        "os.fsync = lambda _: signal.raise_signal(signal.SIGTERM);"
+        "main(['convert', *sys.argv[1:]])"
+    )
+    command = [sys.executable, "-c", code, path, path.with_name("out.npz")]
+    assert subprocess.run(command, capture_output=True).returncode == 128 + signal.SIGTERM
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("join", ["convert", "concat"])
+def test_equal_lists_of_names_are_held_once(join, path):
+    dataset = js.SparseDataset(sp.eye_array(2, 5000))
+    dataset.column_names = [f"ENSG{number:011}" for number in range(5000)]
+    dataset.column_data = {"symbol": [f"G{number}" for number in range(5000)]}
+    js.save(dataset, path)
+
+    def peak_of(count):
+        tracemalloc.start()
+        if join == "concat":
+            js.concat(map(js.load, [path] * count), source="sample")
+        else:
+            samples = dict.fromkeys(map(str, range(count)), path)
+            js.convert(samples, path.with_name("out.npz"), force=True, source="sample")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    peak_of(2)  # compiles
+    assert peak_of(42) - peak_of(2) < 40 * 30_000  # a file's own names take 700,000 bytes

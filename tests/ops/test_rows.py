@@ -64,8 +64,6 @@ def test_every_16_bit_float_converts_exactly(half, device):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
 def test_paths_for_large_batches(layout, dtype, threads, monkeypatch):
-    monkeypatch.setattr(cpu, "STREAM_BYTES", 0)
-    monkeypatch.setattr(cpu, "STREAM_LENGTH", 0)
     monkeypatch.setattr(memory, "LARGE", 0)
     X, rows = random_csr(3, 30, 201), np.random.default_rng(0).integers(0, 30, 50)
     batch = js.select_rows(X, rows, layout=layout, dtype=dtype)

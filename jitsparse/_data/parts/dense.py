@@ -14,7 +14,6 @@ from jitsparse._ops.rows import Request, dense
 from jitsparse._ops.rows.dense import DenseStack
 from jitsparse._runtime import cuda
 from jitsparse._runtime.interop import as_signed, as_tensor, gathered, to_torch
-from jitsparse._runtime.mapping import file_of
 
 
 class DenseParts(Parts):
@@ -87,8 +86,8 @@ class DenseParts(Parts):
         return np.concatenate([super().extents(rows), *found])
 
     @staticmethod
-    def _is_mapped(data: Any) -> bool:
-        return file_of(as_tensor(data, "a field")) is not None
+    def _tensors_of(data: Any) -> Sequence[Tensor]:
+        return [as_tensor(data, "a field")]
 
     def _refresh(self, rows: np.ndarray) -> None:
         """Give the parts of each type one reader, and one each to those that need torch."""

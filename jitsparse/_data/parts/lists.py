@@ -1,6 +1,6 @@
 """Lists of any objects, and strings that are decoded as they are read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from jitsparse._data.parts.base import Parts, split
 from jitsparse._ops.rows import Request
 from jitsparse._runtime.interop import to_numpy
-from jitsparse._runtime.mapping import file_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +51,8 @@ class ListParts(Parts):
         return items.tolist()
 
     @staticmethod
-    def _is_mapped(data: Any) -> bool:
-        return isinstance(data, EncodedStrings) and file_of(data.offsets) is not None
+    def _tensors_of(data: Any) -> Sequence[Tensor]:
+        return [data.offsets, data.text] if isinstance(data, EncodedStrings) else []
 
 
 def _take(data: list | EncodedStrings, rows: np.ndarray) -> list:

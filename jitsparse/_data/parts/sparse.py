@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from jitsparse._csr import arrays_of, trusted
+from jitsparse._csr import trusted, unread_arrays_of
 from jitsparse._data.parts.base import Part, Parts
 from jitsparse._ops.columns.remap import ColumnMap, gather_remapped
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import OFFSET, Kind, Stack
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.mapping import file_of
 
 
 class SparseParts(Parts):
@@ -83,9 +83,13 @@ class SparseParts(Parts):
         return self._stack.extents(rows)
 
     @staticmethod
-    def _is_mapped(data: Any) -> bool:
-        return file_of(_arrays(data)[1]) is not None
+    def _tensors_of(data: Any) -> Sequence[Tensor]:
+        return _arrays(data)[:3]
+
+    @staticmethod
+    def _checks_itself(data: Any) -> bool:
+        return isinstance(data, Packed) and data.has_checks
 
 
 def _arrays(data: Any) -> Csr | Packed:
-    return data if isinstance(data, Packed) else arrays_of(data)
+    return data if isinstance(data, Packed) else unread_arrays_of(data)

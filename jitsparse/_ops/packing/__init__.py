@@ -1,6 +1,6 @@
 """Bit-packed rows. docs/format.md gives the encoding.
 
-The gather decodes them, so this is only what they are and how they are made.
+This package defines a packed matrix, and packs and unpacks rows. `_ops/rows` reads batches of them.
 """
 
 from typing import NamedTuple, NoReturn
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops.packing.bits import GROUP, PADDING
+from jitsparse._ops.packing.bits import GROUP, HEADER, PADDING
 from jitsparse._ops.packing.encoding import pack, row_offsets
 from jitsparse._runtime.mapping import file_of
 
@@ -20,13 +20,17 @@ TAIL = np.zeros(PADDING, np.uint8)
 
 
 class Packed(NamedTuple):
-    """A matrix on the host, each of whose rows is one run of bytes. It is shaped like a `Csr`."""
+    """A matrix on the host, each of whose rows is one run of bytes.
+
+    Like a `Csr`, it begins with three arrays and its width.
+    """
 
     indptr: Tensor
     offsets: Tensor  # int64: where each row begins in `data`, and where the last one ends
     data: Tensor
     n_columns: int
     dtype: torch.dtype
+    has_checks: bool  # whether each row ends with a check value, as it does from format 4 on
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,18 +40,22 @@ class Packed(NamedTuple):
     def nnz(self) -> int:
         return int(self.indptr[-1])
 
-    def checked(self, n_rows: int) -> "Packed":
-        """Return the matrix, unless its arrays do not fit each other. Rows are checked as read."""
+    def check_sizes(self, n_rows: int) -> None:
+        """Raise unless the arrays fit each other. The rows are checked as they are read."""
+        most_entries = len(self.data) * GROUP // HEADER
         if not (
             self.indptr.shape == self.offsets.shape == (n_rows + 1,)
-            and (self.offsets.dtype, self.data.dtype) == (torch.int64, torch.uint8)
+            and self.offsets.dtype is torch.int64
+            and self.data.dtype is torch.uint8
             and self.data.shape == (int(self.offsets[-1]) + PADDING,)
-            and 0 == self.indptr[0] <= self.nnz <= len(self.data) * GROUP // 2
+            and self.indptr[0] == 0
+            and 0 <= self.nnz <= most_entries
             and self.n_columns >= 0
         ):
             raise ValueError("the arrays of its packed matrix do not fit each other")
-        return self
 
-    def raise_invalid(self) -> NoReturn:
+    def raise_damaged(self, row: int) -> NoReturn:
+        """Raise the error for a row that cannot be unpacked, or that fails its check."""
         file = file_of(self.data)
-        raise ValueError(f"{file.path if file else 'a file'} is damaged: a packed row is invalid")
+        name = file.path if file else "a packed matrix"
+        raise ValueError(f"{name} is damaged: row {row} is not as it was written")

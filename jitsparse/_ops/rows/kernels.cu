@@ -2,7 +2,7 @@
 // copies the rows of one kind of member, whose types the two unused pointers carry.
 
 enum { MEMBER, START, OFFSET, SPAN };
-enum { INDICES, VALUES, KIND, WIDTH };  // and more, up to FACTS, which cuda.py defines
+enum { INDICES, VALUES, KIND, WIDTH };  // and more, up to MEMBER_COLUMNS, which cuda.py defines
 
 template <typename Index, typename Value>
 struct Row {
@@ -24,9 +24,9 @@ struct Row {
 };
 
 template <typename Index, typename Value>
-__device__ Row<Index, Value> row_at(const int64* span, const int64* facts) {
-  return {(const Index*)facts[INDICES] + span[START], (const Value*)facts[VALUES] + span[START],
-          span[SPAN + OFFSET] - span[OFFSET], facts[WIDTH]};
+__device__ Row<Index, Value> row_at(const int64* span, const int64* member) {
+  return {(const Index*)member[INDICES] + span[START], (const Value*)member[VALUES] + span[START],
+          span[SPAN + OFFSET] - span[OFFSET], member[WIDTH]};
 }
 
 // Writes batches of `size` rows end to end. With `coordinates`, the row numbers of each precede its
@@ -38,9 +38,9 @@ __global__ void copy_rows(const int64* spans, const int64* members, int64 count,
                           OutValue* out_values, Alarm* alarm) {
   const auto before = [=](int64 row) { return spans[row * SPAN + OFFSET] - spans[OFFSET]; };
   FOR_EACH_BLOCK(row, count) {
-    const int64 *span = spans + row * SPAN, *facts = members + span[MEMBER] * FACTS;
-    if (facts[KIND] != kind) continue;
-    const auto source = row_at<Index, Value>(span, facts);
+    const int64 *span = spans + row * SPAN, *member = members + span[MEMBER] * MEMBER_COLUMNS;
+    if (member[KIND] != kind) continue;
+    const auto source = row_at<Index, Value>(span, member);
     const int64 batch = row / size, first = batch * size, at = before(row);
     const int64 numbers = before(first);
     const int64 columns = coordinates ? before(first + size < count ? first + size : count) : 0;
@@ -64,9 +64,9 @@ __global__ void densify_rows(const int64* spans, const int64* members, int64 cou
                             const Index* index_type, const Value* value_type, int64 n_columns,
                             OutValue* out, Alarm* alarm) {
   FOR_EACH_BLOCK(row, count) {
-    const int64 *span = spans + row * SPAN, *facts = members + span[MEMBER] * FACTS;
-    if (facts[KIND] != kind) continue;
-    row_at<Index, Value>(span, facts).densify(out + row * n_columns, n_columns, alarm);
+    const int64 *span = spans + row * SPAN, *member = members + span[MEMBER] * MEMBER_COLUMNS;
+    if (member[KIND] != kind) continue;
+    row_at<Index, Value>(span, member).densify(out + row * n_columns, n_columns, alarm);
   }
 }
 

@@ -11,7 +11,7 @@ from jitsparse._ops.rows.stack import MEMBER, OFFSET, START, Stack
 from jitsparse._ops.structure import Csr, expand
 from jitsparse._runtime import memory
 from jitsparse._runtime.cuda import upload
-from jitsparse._runtime.interop import as_signed, gathered, to_torch
+from jitsparse._runtime.interop import as_signed, converted, gathered, to_torch
 
 
 class Plan(NamedTuple):
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, stack: Stack, spans: np.ndarray) -> "Plan":
         for matrix in () if stack.device.type == "cpu" else stack.matrices:
-            structure.recheck(matrix.indptr, matrix.indices, matrix.n_columns)
+            structure.recheck(matrix.indptr, matrix[1], matrix.n_columns)
         return cls(stack, spans)
 
     def between(self, first: int, last: int) -> "Plan":
@@ -63,9 +63,11 @@ class Plan(NamedTuple):
             entries = upload(to_torch(shifts), stack.device)[:, expand(indptr, int(own[-1]))]
             sources, targets = entries + torch.arange(int(own[-1]), device=stack.device)
             columns[targets] = found = gathered(matrix.indices, sources).long()
-            as_signed(values)[targets] = as_signed(gathered(matrix.values, sources).to(dtype))
+            as_signed(values)[targets] = as_signed(
+                converted(gathered(matrix.values, sources), dtype)
+            )
             if found.is_cpu and not Csr(indptr, found, found, matrix.n_columns).is_canonical():
-                stack.raise_invalid(member)  # a mapped file is checked only as it is read
+                matrix.raise_invalid()  # a mapped file is checked only as it is read
         return Csr(upload(to_torch(offsets), stack.device), columns, values, stack.n_columns)
 
 

@@ -1,25 +1,29 @@
 """How a kernel reaches the entries of a row of a stack, whether that row is plain or packed.
 
 A launch reads one kind of member, and gets two empty arrays of that kind's types. From those it
-makes a `reader`. A plain row is read where it lies. A packed one is unpacked into the reader's own
-buffers, which stay in the cache, so a kernel can serve both.
+makes a *reader*. A plain row is read where it lies. A packed one is unpacked into the reader's own
+buffers, which stay in the cache. So one kernel serves both.
+
+Throughout, `members` and `spans` are the tables that stack.py describes, and `i` numbers a span.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numba import int64, types
 from numba.extending import overload
 
-from jitsparse._ops.packing.decoding import unpack_row
+from jitsparse._ops.packing.decoding import passes_check, unpack_row
 from jitsparse._ops.rows.stack import (
+    CHECK_BYTES,
     INDICES,
     KIND,
     MEMBER,
+    MEMBER_COLUMNS,
     OFFSET,
     PACKED_BYTES,
+    SPAN_COLUMNS,
     START,
     VALUES,
     WIDTH,
@@ -27,101 +31,84 @@ from jitsparse._ops.rows.stack import (
     Stack,
 )
 from jitsparse._ops.structure import is_canonical_row
-from jitsparse._runtime.cpu import helper, parts_for
+from jitsparse._runtime.cpu import In, helper, kernel, parts_for
 from jitsparse._runtime.helpers import overload_options
 from jitsparse._runtime.interop import DTYPES
-from jitsparse._runtime.simd import load, pointer, prefetch, store
+from jitsparse._runtime.simd import Pointer, load, pointer, prefetch, store
 
-FAR, NEAR = 8, 2  # rows ahead whose offsets, and whose bytes, are fetched
+FAR, NEAR = 8, 2  # rows ahead whose offsets, and whose bytes, are prefetched
 
-_OFFSETS, _BYTES = np.empty(0, np.int64), np.empty(0, np.uint8)
+#: For plain rows, empty arrays of the index type and the value type. For packed rows, a buffer for
+#: the columns, one for the values, and an empty array of the value type.
+Reader = tuple
+
+_INT64 = np.empty(0, np.int64)
 _INLINED = {"jit_options": overload_options(allocates=False), "strict": False}
 
 
 def launch(
-    function: Callable, work: int, stack: Stack, spans: np.ndarray, *out: object,
-    if_packed: Callable | None = None,
-) -> None:  # fmt: skip
-    """Run a kernel once for each kind of member, and raise if it meets a fault."""
-    parts, members, fault = parts_for(work), stack.members(spans), np.array([-1])
+    function: Callable[..., bool],
+    work: int,
+    stack: Stack,
+    spans: np.ndarray,
+    *arguments: object,
+    if_packed: Callable[..., bool] | None = None,
+) -> None:
+    """Run a parallel kernel once for each kind of member, and raise if it meets a faulty row.
+
+    The kernel takes the two tables, the number of the kind, its two types, and `arguments`.
+    `if_packed` replaces it for packed members.
+    """
+    parts, members = parts_for(work), stack.members(spans)
     for number, kind in enumerate(stack.kinds):
-        kernel = if_packed if kind.is_packed and if_packed else function
-        kernel(parts, members, spans, number, *_types_of(kind), fault, *out)
-    if (member := fault.item()) >= 0:
-        stack.raise_invalid(member)
+        chosen = if_packed if kind.is_packed and if_packed else function
+        index_type, value_type = _types_of(kind)
+        if not chosen(parts, members, spans, number, index_type, value_type, *arguments):
+            faulty = _find_faulty_row(members, spans, number, index_type, value_type)
+            stack.raise_invalid(spans[faulty])
 
 
 @functools.cache
 def _types_of(kind: Kind) -> tuple[np.ndarray, np.ndarray]:
-    """A packed kind's index type is wrapped in a record, so that it gets its own compiled code."""
-    index = [("packed", DTYPES[kind.indices])] if kind.is_packed else DTYPES[kind.indices]
-    return np.empty(0, index), np.empty(0, DTYPES[kind.values])
+    """Return empty arrays of a kind's index type and value type.
+
+    A packed kind's index type is wrapped in a record, so that it gets its own compiled code.
+    """
+    index_type = DTYPES[kind.indices]
+    if kind.is_packed:
+        index_type = np.dtype([("packed", index_type)])
+    return np.empty(0, index_type), np.empty(0, DTYPES[kind.values])
+
+
+@kernel
+def _find_faulty_row(members: In, spans: In, kind: int, index_type: In, value_type: In) -> int:
+    """Return the first span of a `kind` of member whose row is not sound."""
+    n_rows = len(spans) - 1
+    reader = reader_for(spans, 0, n_rows, index_type, value_type)
+    for i in range(n_rows):
+        if member_column(members, spans, i, KIND) == kind:
+            indices, _ = read(members, spans, i, reader)
+            if not is_sound(members, spans, i, reader, indices):
+                return i
+    raise ValueError("a matrix changed while its rows were being read")
 
 
 @helper
 def offset_of(spans: np.ndarray, i: int) -> int:
     """Return the number of entries before row `i`."""
-    return load(spans, 3 * i + OFFSET) - load(spans, OFFSET)
+    return load(spans, i * SPAN_COLUMNS + OFFSET) - load(spans, OFFSET)
 
 
 @helper
-def fact_of(members: np.ndarray, spans: np.ndarray, i: int, column: int) -> int:
-    """Return one fact about the member that holds row `i`."""
-    return load(members, load(spans, 3 * i + MEMBER) * members.shape[1] + column)
-
-
-def reader_for(spans: np.ndarray, first: int, last: int, index_type: Any, value_type: Any) -> Any:
-    """Return what the functions below need, for the rows from `first` to `last`."""
-
-
-def peek(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> Any:
-    """Return pointers for prefetching the columns and values of row `i`, which is of any kind."""
-
-
-def read(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> Any:
-    """Return pointers to the columns and values of row `i`. Trust them only if `is_sound`."""
-
-
-def is_sound(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple, indices: Any) -> Any:
-    """Tell whether the columns that `read` gave for row `i` are canonical."""
-
-
-@overload(reader_for, jit_options=overload_options(allocates=True), strict=False)
-def _reader_for(spans: Any, first: Any, last: Any, index_type: Any, value_type: Any) -> Callable:
-    if not isinstance(index_type.dtype, types.Record):
-        return lambda spans, first, last, index_type, value_type: (index_type, value_type)
-    index = index_type.dtype.typeof("packed")
-
-    def with_buffers(spans: Any, first: int, last: int, index_type: Any, value_type: Any) -> tuple:
-        longest = 1
-        for i in range(first, last):
-            longest = max(longest, offset_of(spans, i + 1) - offset_of(spans, i))
-        return np.zeros(longest, index), np.zeros(longest, value_type.dtype), value_type
-
-    return with_buffers
-
-
-def _in_place(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> tuple:
-    start, (index, value) = load(spans, 3 * i + START), reader
-    return (
-        pointer(fact_of(members, spans, i, INDICES) + start * index.itemsize, index),
-        pointer(fact_of(members, spans, i, VALUES) + start * value.itemsize, value),
-    )
-
-
-def _buffers(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> tuple:
-    indices, values, _ = reader
-    return pointer(int64(indices.ctypes.data), indices), pointer(int64(values.ctypes.data), values)
+def length_of(spans: np.ndarray, i: int) -> int:
+    """Return the number of entries in row `i`."""
+    return load(spans, (i + 1) * SPAN_COLUMNS + OFFSET) - load(spans, i * SPAN_COLUMNS + OFFSET)
 
 
 @helper
-def _bounds(members: np.ndarray, spans: np.ndarray, i: int, ahead: int) -> Any:
-    """Return a pointer to the offsets of the packed row `ahead` of `i`, or failing that, of `i`."""
-    later = min(i + ahead, len(spans) - 2)
-    i = later if fact_of(members, spans, later, KIND) == fact_of(members, spans, i, KIND) else i
-    return pointer(
-        fact_of(members, spans, i, INDICES) + 8 * load(spans, 3 * i + START), _OFFSETS
-    ), i
+def member_column(members: np.ndarray, spans: np.ndarray, i: int, column: int) -> int:
+    """Return one column of the table of members, for the member that holds row `i`."""
+    return load(members, load(spans, i * SPAN_COLUMNS + MEMBER) * MEMBER_COLUMNS + column)
 
 
 @helper
@@ -130,39 +117,141 @@ def unpack(
     spans: np.ndarray,
     i: int,
     value_type: np.ndarray,
-    indices: Any,
-    values: Any,
+    indices: Pointer,
+    values: Pointer,
 ) -> bool:
-    """Write the entries of the packed row `i`, and tell whether it was sound."""
-    prefetch(_bounds(members, spans, i, int64(FAR))[0], 0)
-    own, (later, near) = (
-        _bounds(members, spans, i, int64(0))[0],
-        _bounds(members, spans, i, int64(NEAR)),
-    )
-    start, stop, length = load(own, 0), load(own, 1), offset_of(spans, i + 1) - offset_of(spans, i)
-    return 0 <= start <= stop <= fact_of(members, spans, i, PACKED_BYTES) and unpack_row(
-        fact_of(members, spans, i, VALUES) + start, stop - start, length,
-        fact_of(members, spans, i, WIDTH), value_type, indices, values,
-        fact_of(members, spans, near, VALUES) + load(later, 0),
-    )  # fmt: skip
+    """Write the entries of the packed row `i`. Tell whether it is sound and passes its check."""
+    prefetch(_packed_bounds(members, spans, _later_row(members, spans, i, FAR)), 0)
+    near = _later_row(members, spans, i, NEAR)
+    near_start = load(_packed_bounds(members, spans, near), 0)
+    near_address = member_column(members, spans, near, VALUES) + near_start
+
+    bounds = _packed_bounds(members, spans, i)
+    start, stop = load(bounds, 0), load(bounds, 1)
+    if not 0 <= start <= stop <= member_column(members, spans, i, PACKED_BYTES):
+        return False
+    check_bytes = member_column(members, spans, i, CHECK_BYTES)
+    address = member_column(members, spans, i, VALUES) + start
+    size, length = stop - start - check_bytes, length_of(spans, i)
+    n_columns = member_column(members, spans, i, WIDTH)
+    if not unpack_row(address, size, length, n_columns, value_type, indices, values, near_address):
+        return False
+    return check_bytes == 0 or passes_check(address, size, length)  # its bytes are cached by now
 
 
-def _unpacked(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple) -> tuple:
+@helper
+def _later_row(members: np.ndarray, spans: np.ndarray, i: int, distance: int) -> int:
+    """Return the row that is up to `distance` after `i`, or `i` if that is of another kind."""
+    later = min(i + distance, len(spans) - 2)
+    is_alike = member_column(members, spans, later, KIND) == member_column(members, spans, i, KIND)
+    return later if is_alike else i
+
+
+@helper
+def _packed_bounds(members: np.ndarray, spans: np.ndarray, i: int) -> Pointer:
+    """Return a pointer to the offsets at which the packed row `i` begins and ends."""
+    row = load(spans, i * SPAN_COLUMNS + START)
+    return pointer(member_column(members, spans, i, INDICES) + 8 * row, _INT64)
+
+
+# What kernels call. Numba replaces each of these four by its version for plain or for packed rows.
+
+
+def reader_for(
+    spans: np.ndarray, start: int, stop: int, index_type: np.ndarray, value_type: np.ndarray
+) -> Reader:
+    """Return the reader for the rows from `start` to `stop`."""
+    raise NotImplementedError("only kernels can call this")
+
+
+def peek(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple[Pointer, Pointer]:
+    """Return pointers for prefetching the columns and values of row `i`, which is of any kind."""
+    raise NotImplementedError("only kernels can call this")
+
+
+def read(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple[Pointer, Pointer]:
+    """Return pointers to the columns and values of row `i`. Trust them only if `is_sound`."""
+    raise NotImplementedError("only kernels can call this")
+
+
+def is_sound(
+    members: np.ndarray, spans: np.ndarray, i: int, reader: Reader, indices: Pointer
+) -> bool:
+    """Tell whether row `i`, for which `read` gave `indices`, is canonical and undamaged."""
+    raise NotImplementedError("only kernels can call this")
+
+
+@overload(reader_for, jit_options=overload_options(allocates=True), strict=False)
+def _choose_reader_for(*argument_types: types.Type) -> Callable:
+    index_dtype = argument_types[3].dtype
+    if not isinstance(index_dtype, types.Record):
+        return _plain_reader
+    unwrapped = index_dtype.typeof("packed")
+
+    def packed_reader(
+        spans: np.ndarray, start: int, stop: int, index_type: np.ndarray, value_type: np.ndarray
+    ) -> Reader:
+        longest = 1
+        for i in range(start, stop):
+            longest = max(longest, length_of(spans, i))
+        return np.zeros(longest, unwrapped), np.zeros(longest, value_type.dtype), value_type
+
+    return packed_reader
+
+
+@overload(peek, **_INLINED)
+def _choose_peek(*argument_types: types.Type) -> Callable:
+    return _buffers if _is_packed(argument_types[3]) else _plain_row
+
+
+@overload(read, **_INLINED)
+def _choose_read(*argument_types: types.Type) -> Callable:
+    return _unpacked_row if _is_packed(argument_types[3]) else _plain_row
+
+
+@overload(is_sound, **_INLINED)
+def _choose_is_sound(*argument_types: types.Type) -> Callable:
+    return _was_unpacked if _is_packed(argument_types[3]) else _is_canonical
+
+
+def _is_packed(reader_type: types.Tuple) -> bool:
+    return len(reader_type) == 3
+
+
+def _plain_reader(
+    spans: np.ndarray, start: int, stop: int, index_type: np.ndarray, value_type: np.ndarray
+) -> Reader:
+    return index_type, value_type
+
+
+def _plain_row(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple:
+    index_type, value_type = reader
+    start = load(spans, i * SPAN_COLUMNS + START)
+    indices_address = member_column(members, spans, i, INDICES) + start * index_type.itemsize
+    values_address = member_column(members, spans, i, VALUES) + start * value_type.itemsize
+    return pointer(indices_address, index_type), pointer(values_address, value_type)
+
+
+def _is_canonical(
+    members: np.ndarray, spans: np.ndarray, i: int, reader: Reader, indices: Pointer
+) -> bool:
+    n_columns = member_column(members, spans, i, WIDTH)
+    return is_canonical_row(indices, 0, length_of(spans, i), n_columns)
+
+
+def _buffers(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple:
+    indices, values, _ = reader
+    return pointer(int64(indices.ctypes.data), indices), pointer(int64(values.ctypes.data), values)
+
+
+def _unpacked_row(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple:
     indices, values = peek(members, spans, i, reader)
     if not unpack(members, spans, i, reader[2], indices, values):
-        store(indices, 0, -1)
+        store(indices, 0, -1)  # for `_was_unpacked`
     return indices, values
 
 
-def _ascend(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple, indices: Any) -> bool:
-    length = offset_of(spans, i + 1) - offset_of(spans, i)
-    return is_canonical_row(indices, 0, length, fact_of(members, spans, i, WIDTH))
-
-
-def _intact(members: np.ndarray, spans: np.ndarray, i: int, reader: tuple, indices: Any) -> bool:
-    return load(indices, 0) >= 0  # unpacking has checked them all
-
-
-overload(is_sound, **_INLINED)(lambda *given: _ascend if len(given[3]) == 2 else _intact)
-overload(peek, **_INLINED)(lambda *given: _in_place if len(given[3]) == 2 else _buffers)
-overload(read, **_INLINED)(lambda *given: _in_place if len(given[3]) == 2 else _unpacked)
+def _was_unpacked(
+    members: np.ndarray, spans: np.ndarray, i: int, reader: Reader, indices: Pointer
+) -> bool:
+    return load(indices, 0) >= 0

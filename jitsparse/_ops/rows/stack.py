@@ -1,42 +1,53 @@
 """Matrices that stand one above another, and where given rows lie in them.
 
-Kernels reach the members through a table of addresses, so one launch serves any number of them.
+Kernels reach the matrices, the stack's *members*, through a table of addresses, so one launch
+serves any number of them. A second table, the *spans*, tells where each wanted row lies.
 """
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from jitsparse._ops import structure
 from jitsparse._ops.packing import TAIL, Packed
+from jitsparse._ops.packing.bits import CHECK
 from jitsparse._ops.rows.dense import few_members
 from jitsparse._ops.structure import Csr
+from jitsparse._runtime import interop
 from jitsparse._runtime.addresses import Addresses
 from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parallel, parts_for, share
 from jitsparse._runtime.cuda import is_capturing
-from jitsparse._runtime.interop import common_dtype
-from jitsparse._runtime.interop import index_dtype as index_for
 from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.simd import load, pointer, prefetch, store
 
-FACTS = 9
-#: The columns of `Stack.members`. A packed member's offsets and data stand for the first two.
-INDICES, VALUES, KIND, WIDTH, NNZ, INDPTR_SIZE, INDEX_SIZE, VALUE_SIZE, PACKED_BYTES = range(FACTS)
-#: The columns of spans: a row's member, its first entry there (if it is packed, its number there),
-#: and the entries of the rows before.
-MEMBER, START, OFFSET = range(3)
+# The columns of the table of members.
+INDICES = 0  # the address of the member's indices, or if it is packed, of its offsets
+VALUES = 1  # the address of its values, or of its packed bytes
+KIND = 2  # its position in `Stack.kinds`
+WIDTH = 3
+NNZ = 4
+INDPTR_SIZE, INDEX_SIZE, VALUE_SIZE = 5, 6, 7  # bytes of one element of each array
+PACKED_BYTES = 8  # of all its rows, or -1 unless it is packed
+CHECK_BYTES = 9  # at the end of each packed row
+MEMBER_COLUMNS = 10
 
-AHEAD = 32  # rows
+# The columns of the table of spans.
+MEMBER = 0  # the member that holds the row
+START = 1  # the row's first entry there, or if the member is packed, its row number there
+OFFSET = 2  # the number of entries in the wanted rows before it
+SPAN_COLUMNS = 3
+
+AHEAD = 32  # rows whose bounds are prefetched
 
 _INT32, _INT64 = np.empty(0, np.int32), np.empty(0, np.int64)
 
 
 class Kind(NamedTuple):
-    """What the members that one launch reads have in common."""
+    """What the members that one launch reads have in common: their types, and their storage."""
 
     indices: torch.dtype
     values: torch.dtype
@@ -45,13 +56,13 @@ class Kind(NamedTuple):
     @classmethod
     def of(cls, matrix: Csr | Packed) -> "Kind":
         if isinstance(matrix, Packed):
-            return cls(index_for(matrix.n_columns), matrix.dtype, True)
+            return cls(interop.index_dtype(matrix.n_columns), matrix.dtype, is_packed=True)
         structure.check_one_value_each(matrix.indices, matrix.values)
         return cls(matrix.indices.dtype, matrix.values.dtype)
 
 
 class Stack:
-    """CSR matrices on one device, whose rows are numbered from the first matrix to the last."""
+    """Matrices on one device, whose rows are numbered from the first matrix to the last."""
 
     def __init__(
         self,
@@ -60,75 +71,94 @@ class Stack:
         index_dtype: torch.dtype | None = None,
     ) -> None:
         """Batches get `dtype` and `index_dtype`, by default those that hold all members'."""
-        self.matrices: Sequence[Any] = matrices
-        self._dtype: Any = dtype
-        kinds = list(map(Kind.of, matrices))
-        indptrs, indices, values, widths = zip(*(matrix[:4] for matrix in matrices), strict=True)
-        _check_not_capturing(values[0].device)
-        self._on_host = list(map(structure.on_host, indptrs))
-        self._indptrs = Addresses(self._on_host)
-        self._indices, self._values = Addresses(indices), Addresses(values)
-        self.device, self.n_columns = values[0].device, max(widths)
-        self.kinds = list(dict.fromkeys(kinds))
+        self.matrices = matrices
+        self.device = matrices[0].indptr.device
+        _check_not_capturing(self.device)
+        member_kinds = [Kind.of(matrix) for matrix in matrices]
+        self.kinds = list(dict.fromkeys(member_kinds))
         self.has_packed = any(kind.is_packed for kind in self.kinds)
-        self.index_dtype = index_dtype or common_dtype([kind.indices for kind in self.kinds])
-        self._members = np.array([
-            (
-                0, 0, self.kinds.index(kind), m.n_columns, m.nnz, *(a.itemsize for a in m[:3]),
-                len(m[2]) - len(TAIL) if kind.is_packed else -1,
-            )
-            for m, kind in zip(matrices, kinds, strict=True)
-        ])  # fmt: skip
-        self._starts = np.cumsum([0, *(m.shape[0] for m in matrices)])
-        self.n_rows, self.nnz = int(self._starts[-1]), int(self._members[:, NNZ].sum())
-        self.mapped = np.array([file_of(array) is not None for array in indices])
-        self.is_mapped = bool(self.mapped.any())
+        self._dtype = dtype
+        self.index_dtype = index_dtype or interop.common_dtype([k.indices for k in self.kinds])
+
+        self._host_indptrs = [structure.on_host(matrix.indptr) for matrix in matrices]
+        self._indptrs = Addresses(self._host_indptrs)
+        self._indices = Addresses([matrix[1] for matrix in matrices])
+        self._values = Addresses([matrix[2] for matrix in matrices])
+        self._members = np.zeros((len(matrices), MEMBER_COLUMNS), np.int64)
+        for number, matrix in enumerate(matrices):
+            self._members[number, KIND:] = _describe(matrix, self.kinds.index(member_kinds[number]))
+
+        self._first_rows = np.cumsum([0] + [matrix.shape[0] for matrix in matrices])
+        self.n_rows = int(self._first_rows[-1])
+        self.n_columns = max(matrix.n_columns for matrix in matrices)
+        self.nnz = int(self._members[:, NNZ].sum())
+        self._is_member_mapped = np.array([file_of(matrix[1]) is not None for matrix in matrices])
+        self.is_mapped = bool(self._is_member_mapped.any())
 
     def dtype(self, wanted: torch.dtype | None = None) -> torch.dtype:
         """Return `wanted`, or else the type that holds the values of all members."""
-        if wanted is None and self._dtype is None:
-            self._dtype = common_dtype([kind.values for kind in self.kinds])
-        return wanted or self._dtype
+        if wanted is not None:
+            return wanted
+        if self._dtype is None:
+            self._dtype = interop.common_dtype([kind.values for kind in self.kinds])
+        return self._dtype
 
     def members(self, spans: np.ndarray) -> np.ndarray:
         """Return the table of members. The addresses for `spans` hold until the caller yields."""
-        among = spans[:-1, MEMBER] if len(spans) < len(self.matrices) else None
-        self._members[:, INDICES] = self._indices.current(among)
-        self._members[:, VALUES] = self._values.current(among)
+        used = spans[:-1, MEMBER] if len(spans) < len(self.matrices) else None
+        self._members[:, INDICES] = self._indices.current(used)
+        self._members[:, VALUES] = self._values.current(used)
         return self._members
 
     def measure(self, rows: np.ndarray) -> np.ndarray:
-        """Return a span for each row, within its member's bounds, and one more for the end."""
+        """Return the spans of `rows`, and one more whose `OFFSET` counts all their entries."""
         if self.device != CPU:
             self._follow_device()
-        spans = np.empty((len(rows) + 1, 3), np.int64)
+        used = few_members(self._first_rows[:-1], rows)
+        if self._values.refresh(used):  # the structure may have moved too, though it cannot change
+            self._indptrs.refresh()
+            self._indices.refresh()
+        indptrs = self._indptrs.current(None if used is None else np.array(used, np.int64))
+
+        spans = np.empty((len(rows) + 1, SPAN_COLUMNS), np.int64)
         spans[-1] = 0
-        among = few_members(self._starts[:-1], rows)
-        if self._values.refresh(among):  # the structure may have moved too, though it cannot change
-            self._indptrs.refresh(), self._indices.refresh()
-        indptrs = self._indptrs.current(None if among is None else np.array(among, np.int64))
-        parts = parts_for(16 * len(rows))
-        _measure(parts, self._members, self._starts, indptrs, rows, spans)
-        if (faulty := _accumulate(spans)) >= 0:
-            self.raise_invalid(faulty)
+        _measure(parts_for(16 * len(rows)), self._members, self._first_rows, indptrs, rows, spans)
+        faulty = _accumulate(spans)
+        if faulty >= 0:
+            self.raise_invalid(spans[faulty])
         return spans
 
     def _follow_device(self) -> None:
         """Size batches by what each `indptr` holds now."""
         _check_not_capturing(self.device)
         current = [structure.on_host(matrix.indptr) for matrix in self.matrices]
-        if any(map(operator.is_not, current, self._on_host)):
-            self._on_host, self._indptrs = current, Addresses(current)
+        if any(map(operator.is_not, current, self._host_indptrs)):
+            self._host_indptrs = current
+            self._indptrs = Addresses(current)
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         """Return the address ranges in mapped files that hold the entries of `rows`."""
-        spans, out = self.measure(rows), np.empty((2 * len(rows), 2), np.int64)
-        return out[: _extents(self.members(spans), spans, self.mapped, out)]
+        spans = self.measure(rows)
+        ranges = np.empty((2 * len(rows), 2), np.int64)
+        count = _find_extents(self.members(spans), spans, self._is_member_mapped, ranges)
+        return ranges[:count]
 
-    def raise_invalid(self, member: int) -> NoReturn:
-        """Raise the error for a fault that a kernel met in a member."""
-        matrix: Csr | Packed = self.matrices[member]
-        matrix.raise_invalid()
+    def raise_invalid(self, span: np.ndarray) -> NoReturn:
+        """Raise the error for the row of one span, in which a kernel met a fault."""
+        matrix = self.matrices[span[MEMBER]]
+        if isinstance(matrix, Packed):
+            Packed.raise_damaged(matrix, int(span[START]))
+        Csr.raise_invalid(matrix)
+
+
+def _describe(matrix: Csr | Packed, kind: int) -> list[int]:
+    """Return a member's row in the table of members, from `KIND` on."""
+    itemsizes = [array.itemsize for array in matrix[:3]]
+    packed_bytes, check_bytes = -1, 0
+    if isinstance(matrix, Packed):
+        packed_bytes = len(matrix.data) - len(TAIL)
+        check_bytes = CHECK if matrix.has_checks else 0
+    return [kind, matrix.n_columns, matrix.nnz, *itemsizes, packed_bytes, check_bytes]
 
 
 def _check_not_capturing(device: torch.device) -> None:
@@ -141,78 +171,93 @@ def _check_not_capturing(device: torch.device) -> None:
 
 @parallel
 def _measure(
-    part: int, parts: int, members: In, starts: In, indptrs: In, rows: In, spans: Out
+    part: int, parts: int, members: In, first_rows: In, indptrs: In, rows: In, spans: Out
 ) -> None:
-    """Fill `spans`, with each row's length as its offset, or -1 if it or its bounds are faulty."""
-    first, last = share(len(rows), part, parts)
-    for i in range(first, last + AHEAD):
-        if i < last:
-            _find_bounds(members, starts, indptrs, load(rows, i), spans, 3 * i)
-        if i >= first + AHEAD:
-            _read_bounds(members, indptrs, spans, 3 * (i - AHEAD))
+    """Fill the spans of `rows`, but with each row's length as its `OFFSET`, or -1 if it is faulty.
+
+    `first_rows` numbers each member's first row, and `indptrs` holds the address of its `indptr`.
+    A row's bounds are located and prefetched `AHEAD` rows before they are read.
+    """
+    start, stop = share(len(rows), part, parts)
+    for i in range(start, stop + AHEAD):
+        if i < stop:
+            _locate_bounds(members, first_rows, indptrs, load(rows, i), spans, i)
+        if i >= start + AHEAD:
+            _read_bounds(members, indptrs, spans, i - AHEAD)
+
+
+@helper
+def _locate_bounds(
+    members: np.ndarray,
+    first_rows: np.ndarray,
+    indptrs: np.ndarray,
+    row: int,
+    spans: np.ndarray,
+    i: int,
+) -> None:
+    """Note a row's member in span `i`, and as its `START` the address of its bounds, or 0."""
+    member = locate(first_rows[:-1], row)
+    itemsize = load(members, member * MEMBER_COLUMNS + INDPTR_SIZE)
+    address = load(indptrs, member) + (row - load(first_rows, member)) * itemsize
+    prefetch(pointer(address, _INT32), 0)
+    is_in_member = load(first_rows, member) <= row < load(first_rows, member + 1)
+    store(spans, i * SPAN_COLUMNS + MEMBER, member)
+    store(spans, i * SPAN_COLUMNS + START, address * is_in_member)
+
+
+@helper
+def _read_bounds(members: np.ndarray, indptrs: np.ndarray, spans: np.ndarray, i: int) -> None:
+    """Read the bounds that `_locate_bounds` found, and note the row's `START` and its length."""
+    member = load(spans, i * SPAN_COLUMNS + MEMBER)
+    address = load(spans, i * SPAN_COLUMNS + START)
+    is_int32 = load(members, member * MEMBER_COLUMNS + INDPTR_SIZE) == 4
+    start = stop = -1
+    if address and is_int32:
+        start, stop = load(pointer(address, _INT32), 0), load(pointer(address, _INT32), 1)
+    elif address:
+        start, stop = load(pointer(address, _INT64), 0), load(pointer(address, _INT64), 1)
+    is_sound = 0 <= start <= stop <= load(members, member * MEMBER_COLUMNS + NNZ)
+    store(spans, i * SPAN_COLUMNS + OFFSET, stop - start if is_sound else -1)
+    if load(members, member * MEMBER_COLUMNS + PACKED_BYTES) >= 0:
+        start = (address - load(indptrs, member)) >> (2 if is_int32 else 3)
+    store(spans, i * SPAN_COLUMNS + START, start)
 
 
 @kernel
 def _accumulate(spans: Out) -> int:
-    """Turn lengths into offsets. Return the member of the first faulty row, or -1."""
+    """Turn the lengths that `_measure` wrote into offsets. Return the first faulty span, or -1."""
+    n_rows = len(spans) - 1
     offset = 0
-    for span in range(0, spans.size - 3, 3):
-        length = load(spans, span + OFFSET)
+    for i in range(n_rows):
+        length = load(spans, i * SPAN_COLUMNS + OFFSET)
         if length < 0:
-            return load(spans, span + MEMBER)
-        store(spans, span + OFFSET, offset)
+            return i
+        store(spans, i * SPAN_COLUMNS + OFFSET, offset)
         offset += length
-    store(spans, spans.size - 3 + OFFSET, offset)
+    store(spans, n_rows * SPAN_COLUMNS + OFFSET, offset)
     return -1
 
 
-@helper
-def _find_bounds(
-    members: np.ndarray, starts: np.ndarray, indptrs: np.ndarray, row: int, spans: np.ndarray,
-    span: int,
-) -> None:  # fmt: skip
-    """Note a row's member, and as its start the address of its bounds, or 0. Start loading them."""
-    member = locate(starts[:-1], row)
-    size = load(members, member * members.shape[1] + INDPTR_SIZE)
-    address = load(indptrs, member) + (row - load(starts, member)) * size
-    prefetch(pointer(address, _INT32), 0)
-    store(spans, span + MEMBER, member)
-    store(spans, span + START, address * (load(starts, member) <= row < load(starts, member + 1)))
-
-
-@helper
-def _read_bounds(members: np.ndarray, indptrs: np.ndarray, spans: np.ndarray, span: int) -> None:
-    """Replace that address by the row's start. Note as its offset its length, or -1 if faulty."""
-    facts, address = load(spans, span + MEMBER) * members.shape[1], load(spans, span + START)
-    start, stop = -1, -1
-    if address and load(members, facts + INDPTR_SIZE) == 4:
-        start, stop = load(pointer(address, _INT32), 0), load(pointer(address, _INT32), 1)
-    elif address:
-        start, stop = load(pointer(address, _INT64), 0), load(pointer(address, _INT64), 1)
-    good = 0 <= start <= stop <= load(members, facts + NNZ)
-    store(spans, span + OFFSET, stop - start if good else -1)
-    if load(members, facts + PACKED_BYTES) >= 0:
-        distance = address - load(indptrs, load(spans, span + MEMBER))
-        start = distance >> (2 if load(members, facts + INDPTR_SIZE) == 4 else 3)
-    store(spans, span + START, start)
-
-
 @kernel
-def _extents(members: In, spans: In, mapped: In, out: Out) -> int:
-    """Write the address ranges of the rows that are mapped, and return how many there are."""
+def _find_extents(members: In, spans: In, is_mapped: In, ranges: Out) -> int:
+    """Write the address ranges of the spans whose member `is_mapped`, and return their number.
+
+    A packed row has one range, and a plain row one for its indices and one for its values.
+    """
     count = 0
     for i in range(len(spans) - 1):
-        facts, start = members[spans[i, MEMBER]], spans[i, START]
-        if not mapped[spans[i, MEMBER]]:
+        member, start = members[spans[i, MEMBER]], spans[i, START]
+        if not is_mapped[spans[i, MEMBER]]:
             continue
-        if facts[PACKED_BYTES] >= 0:
+        if member[PACKED_BYTES] >= 0:
             for end in range(2):
-                offset = load(pointer(facts[INDICES], _INT64), start + end)
-                out[count, end] = facts[VALUES] + min(max(offset, 0), facts[PACKED_BYTES])
+                offset = load(pointer(member[INDICES], _INT64), start + end)
+                ranges[count, end] = member[VALUES] + min(max(offset, 0), member[PACKED_BYTES])
             count += 1
             continue
-        for array, size in (INDICES, facts[INDEX_SIZE]), (VALUES, facts[VALUE_SIZE]):
-            out[count, 0] = facts[array] + start * size
-            out[count, 1] = out[count, 0] + (spans[i + 1, OFFSET] - spans[i, OFFSET]) * size
+        length = spans[i + 1, OFFSET] - spans[i, OFFSET]
+        for array, itemsize in (INDICES, member[INDEX_SIZE]), (VALUES, member[VALUE_SIZE]):
+            ranges[count, 0] = member[array] + start * itemsize
+            ranges[count, 1] = ranges[count, 0] + length * itemsize
             count += 1
     return count
