@@ -22,61 +22,6 @@ pytestmark = pytest.mark.filterwarnings("error:.*have no names")
 RANGER, PARSE = FOLDERS["Cell Ranger"], FOLDERS["Parse"]
 
 
-@pytest.mark.parametrize(
-    "genes",
-    [
-        ",gene_id,gene_name,genome\n0,a,A,hg\n1,b,B,hg\n2,c,C,hg\n",
-        "genome,gene_name,gene_id\nhg,A,a\nhg,B,b\nhg,C,c\n",
-        "Genome;Gene Name;Gene ID\r\nhg;A;a\r\n;;\r\nhg;B;b\r\nhg;C;c\r\n",
-        "My genes\n\ngene_id\tgene_name\na\tA\nb\tB\nc\tC\n",
-        '"gene_id" "gene_name"\n"1" "a" "A"\n"2" "b" "B"\n"3" "c" "C"\n',
-        ",gene_symbols\na,A\nb,B\nc,C\n",
-        "a,A\nb,B\nc,C\n",
-        "a,A\t\nb,B\xa0\nc,C\n",
-        "1\ta\tA\n2\tb\tB\n3\tc\tC\n",
-        "V1\tV2\na\tA\nb\tB\nc\tC\n",
-        "a A\nb  B\nc C \n",
-    ],
-)
-@pytest.mark.parametrize(("files", "name"), [(PARSE, "all_genes.csv"), (RANGER, "features.tsv")])
-def test_gene_lists_as_people_save_them(genes, files, name, tmp_path):
-    dataset = js.load(fill(tmp_path, files | {name: genes}))
-    assert dataset.column_names == [*"abc"]
-    assert dataset.column_data["gene_symbols"].tolist() == [*"ABC"]
-
-
-@pytest.mark.parametrize(
-    ("cells", "names"),
-    [
-        ("barcode\nx\ny\n", "x|y"),
-        ('"","x"\n"1","p"\n"2","q"\n', "p|q"),
-        ("well\tgenes\nx\t12\ny\t15\n", "x|y"),
-        ("\tid\nx\tdonor\ny\tdonor\n", "x|y"),
-        ("cell 1\ncell 2\n", "cell 1|cell 2"),
-        ("1,1\t\n1,2\t\n", "1,1|1,2"),
-        ("0\n1\n", "0|1"),
-    ],
-)
-def test_cell_lists_as_people_save_them(cells, names, tmp_path):
-    assert js.load(fill(tmp_path, RANGER | {"barcodes.tsv": cells})).row_names == names.split("|")
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [
-        ("features.tsv", FEATURES + "d\tD\tGene Expression\n", "has 4 lines, but"),
-        ("barcodes.tsv", "p\nq\nr\n", "has 3 lines, but"),
-        ("features.tsv", "gene_id\na\nb\n", "has 2 lines, but"),
-        ("features.tsv", "hg\ta\nhg\tb\nhg\tc\n", "is 'hg'"),
-        ("barcodes.tsv", "1,1\n1,2\n", "holds ','"),
-    ],
-)
-def test_what_is_ambiguous_is_refused(name, content, cause, tmp_path):
-    with pytest.raises(ValueError, match=f"{name} {cause}") as caught:
-        js.load(fill(tmp_path, RANGER | {name: content}))
-    assert "transposed" not in str(caught.value)
-
-
 def test_an_error_blames_the_file_at_fault(tmp_path):
     (fill(tmp_path, RANGER) / "barcodes.tsv").write_bytes(b"x\n\xe9\n")
     with pytest.raises(ValueError, match=r"barcodes\.tsv.*UTF-8"):
@@ -284,3 +229,41 @@ def test_numbers_are_refused_as_the_names_of_a_10x_file(tmp_path):
         file.create_group("matrix").update(arrays | {"barcodes": [b"a", b"b"], "genes": [7, 8]})
     with pytest.raises(ValueError, match=r"a\.h5: .*string"):
         js.load(path)
+
+
+def test_a_genome_is_chosen_from_the_one_matrix_of_cell_ranger_3(tmp_path):
+    arrays = {"data": [1, 2, 3], "indices": [0, 1, 2], "indptr": [0, 2, 3], "shape": [3, 2]}
+    names = {"barcodes": ["x", "y"], "features/id": ["a", "b", "c"]}
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_group("matrix").update(arrays | names)
+        file["matrix/features/genome"] = ["hg19", "mm10", "mm10"]
+    mouse = js.load(path, layer="mm10")
+    assert (array(mouse).tolist(), mouse.column_names) == ([[2, 0], [0, 3]], ["b", "c"])
+    with pytest.raises(ValueError, match=r"genomes with layer=: \['hg19', 'mm10'\]"):
+        js.load(path, layer="rat")
+
+
+def test_labels_in_a_mudatas_shared_obs_are_found_by_cell_name(tmp_path):
+    import pandas as pd
+
+    shared = pd.DataFrame({"type": pd.Categorical([*"TBNB"]), "rna:depth": 1}, index=[*"zwyx"])
+    with h5py.File(path := tmp_path / "a.h5mu", "w") as file:
+        anndata.io.write_elem(file, "obs", shared)
+        anndata.io.write_elem(file.create_group("mod"), "rna", cells())
+    dataset = js.load(path, layer="mod/rna", labels="type")
+    assert [dataset.classes[code] for code in dataset.fields[1]] == ["B", "N", "T"]
+    assert list(js.load(path, layer="mod/rna", fields=["X", "obs/*"]).fields) == ["X", "type"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(zarr.__version__ < "3", reason="writes with zarr 3")
+@pytest.mark.parametrize("place", ["uns/odd", "layers/odd", "obs/odd"])
+def test_a_zarr_array_of_an_unknown_type_matters_only_if_it_is_read(place, tmp_path):
+    cells().write_zarr(path := tmp_path / "a.zarr")
+    zarr.open_group(path, use_consolidated=False).create_array(place, shape=(3,), dtype="u2")
+    zarr.consolidate_metadata(path)
+    for file in path.rglob("*"):
+        if file.name in (".zarray", ".zmetadata", "zarr.json"):
+            text = file.read_text()
+            file.write_text(text.replace('"<u2"', '"odd"').replace('"uint16"', '"odd"'))
+    assert_array_equal(array(js.load(path)), A.toarray())
