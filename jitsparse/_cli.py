@@ -1,9 +1,12 @@
 """The `jitsparse` command."""
 
 import argparse
+import contextlib
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jitsparse._check import check, warm_up
@@ -19,12 +22,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     warnings.filterwarnings("ignore", r"Sparse \w+ tensor support is in beta")
     try:
-        return options.run(options) or 0
+        with _exiting_on_sigterm():
+            return options.run(options) or 0
     except (ImportError, OSError, TypeError, ValueError) as error:
         print(f"jitsparse: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Turn a scheduler's request to stop into an exception, so that temporary files are deleted."""
+    if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _parser() -> argparse.ArgumentParser:

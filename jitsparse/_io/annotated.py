@@ -15,7 +15,7 @@ from jitsparse._data.naming import Names
 from jitsparse._io import contents, stored
 from jitsparse._io.contents import Blocks, Contents, Found, check_count
 from jitsparse._io.lists import are_row_numbers
-from jitsparse._io.options import MODALITIES, Options
+from jitsparse._io.options import MODALITIES, Options, key_of
 from jitsparse._runtime.interop import optional
 
 _AXES = "rows", "columns"
@@ -36,15 +36,25 @@ def from_object(adata: Any, options: Options) -> Contents:
 
 
 def read(store: Any, options: Options, read_whole: Callable[[Any], Any]) -> Contents:
-    """Read an HDF5 or zarr group, touching only the parts that `options` ask for."""
+    """Read an HDF5 or zarr group, touching only the parts that `options` ask for.
+
+    `read_whole` takes the anndata package, and has that read a file from before its version 0.7.
+    """
     options.allow("AnnData files", "labels", "layer", "fields")
     if "mod" in store and "X" not in store:
         return _read_modality(store, options)
     if any(name in store and not stored.is_group(store[name]) for name in ("obs", "var")):
-        return from_object(read_whole(optional("anndata", "anndata")), options)  # version 0.6
-    nested = (f"{part}/{k}" for part in ("layers", "obsm") if part in store for k in store[part])
-    places = [place for place in ("X", *nested, "raw/X") if place in store]
-    obs = stored.Frame(store, "obs")
+        return from_object(read_whole(optional("anndata", "anndata")), options)
+    return _read_group(store, stored.Frame(store, "obs"), options)
+
+
+def _read_group(store: Any, obs: stored.Frame | stored.ModalityFrame, options: Options) -> Contents:
+    places = ["X"] if "X" in store else []
+    for part in "layers", "obsm":
+        if part in store:
+            places += [f"{part}/{name}" for name in stored.member_names(store[part])]
+    if "raw/X" in store:
+        places.append("raw/X")
     var_of = functools.cache(lambda raw: stored.Frame(store, "raw/var" if raw else "var"))
 
     def opened(place: str) -> Any:
@@ -60,12 +70,20 @@ def read(store: Any, options: Options, read_whole: Callable[[Any], Any]) -> Cont
 
 def _read_modality(store: Any, options: Options) -> Contents:
     """Read the AnnData within a MuData that `layer` begins with."""
-    offered, layer = [MODALITIES + name for name in store["mod"]], options.layer or ""
-    chosen = next((own for own in offered if f"{layer}/".startswith(f"{own}/")), None)
+    modalities = stored.member_names(store["mod"])
+    offered, layer = [MODALITIES + name for name in modalities], options.layer or ""
+    chosen = next((place for place in offered if f"{layer}/".startswith(f"{place}/")), None)
     if chosen is None:
         raise ValueError(f"choose one of its modalities with layer=: {offered}")
-    within = replace(options, layer=layer[len(chosen) + 1 :] or None)
-    return read(store[chosen], within, lambda anndata: anndata.io.read_elem(store[chosen]))
+    options = replace(options, layer=layer[len(chosen) + 1 :] or None)
+
+    # The shared obs repeats the columns of each modality, as "rna:type". Only a name brings those.
+    shared = stored.Frame(store, "obs")
+    prefixes = tuple(f"{name}:" for name in modalities)
+    named = {*options.label_columns, *map(key_of, options.places)}
+    shared_names = [name for name in shared if name in named or not name.startswith(prefixes)]
+    obs = stored.ModalityFrame(stored.Frame(store[chosen], "obs"), shared, shared_names)
+    return _read_group(store[chosen], obs, options)
 
 
 def _matrix(node: Any) -> Any:
@@ -103,8 +121,8 @@ def _contents(
 
     def find(label: str | None, place: str) -> Found:
         if place.startswith("obs/"):
-            values, categories = _coded(obs[place.removeprefix("obs/")])
-            return values, Names(label, categories)
+            values, names = _coded(obs[place.removeprefix("obs/")])
+            return values, names._replace(label=label)
         if (matrix := found[place]) is None:
             raise ValueError(f"it has no X; choose a layer from {[*matrices][1:]}")
         if not place.startswith("obsm/"):
@@ -191,14 +209,15 @@ def _numbers(source: Any, place: str) -> np.ndarray:
     return array
 
 
-def _coded(source: Any) -> tuple[np.ndarray, list | None]:
+def _coded(source: Any) -> tuple[np.ndarray, Names]:
     """Return a column of `obs` and its categories. A missing string is -1, as in pandas."""
     import pandas as pd
 
     column = pd.Series(source)
     if column.dtype.kind not in "biuf":
-        column = column.astype("category").cat
-        return column.codes.to_numpy(np.int64), column.categories.tolist()
+        coded = column.astype("category").cat
+        names = Names(categories=coded.categories.tolist(), is_ordered=bool(coded.ordered))
+        return coded.codes.to_numpy(np.int64), names
     if column.hasnans and not isinstance(column.dtype, np.dtype):
-        return column.to_numpy(np.float64, na_value=np.nan), None
-    return np.array(column.to_numpy(getattr(column.dtype, "numpy_dtype", None))), None
+        return column.to_numpy(np.float64, na_value=np.nan), Names()
+    return np.array(column.to_numpy(getattr(column.dtype, "numpy_dtype", None))), Names()

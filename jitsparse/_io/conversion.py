@@ -16,6 +16,7 @@ from jitsparse._csr import LazyMatrix, arrays_of
 from jitsparse._data import joining
 from jitsparse._data.field import Field
 from jitsparse._data.parts import EncodedStrings, Part, SparseParts
+from jitsparse._data.sharing import SharedNames
 from jitsparse._data.table import Table
 from jitsparse._io import archive, formats, npz
 from jitsparse._io.contents import Blocks, Contents
@@ -46,7 +47,7 @@ def convert(
     folder, shown = output.resolve().parent, "{l_bar}{bar}| {elapsed}<{remaining}"
     progress = tqdm(desc="reading", total=2000 * len(inputs), bar_format=shown)
     with progress as bar, archive.writing(output):
-        tables = []
+        tables, shared_names = [], SharedNames()
         for number, path in enumerate(inputs):
 
             def report(share: float, done: int = number) -> None:
@@ -56,7 +57,7 @@ def convert(
             with formats.opened(path, replace(options, may_lack=may_lack)) as found:
                 if isinstance(found, Contents):
                     found = found.table(_Spills(folder, report).keep)
-            tables.append(_with_codes(found))
+            tables.append(shared_names.adopt(_with_codes(found)))
             report(1)
         table = joining.join(tables, join, list(map(str, inputs)), source, members)
         for place in options.places:
@@ -121,7 +122,7 @@ class _Spills:
 
         mapped, width = iter(self._mapped(arrays())), matrix.shape[1]
         parts = [
-            Part(Packed(indptr, offsets, data, width, dtype))
+            Part(Packed(indptr, offsets, data, width, dtype, has_checks=True))
             for dtype, indptr, offsets, data in zip(dtypes, mapped, mapped, mapped, strict=True)
         ]
         stacked = SparseParts(parts, lossless_dtype(dtypes), index_dtype(width))

@@ -1,4 +1,4 @@
-"""Counting the entries of Matrix Market text, and stopping at the first that SciPy would misread.
+"""Counting the entries of Matrix Market text, unless SciPy would misread one.
 
 A regular expression takes several times as long as SciPy's own parse, so the same grammar runs here
 as a table of states, at one look-up a byte.
@@ -9,12 +9,12 @@ import functools
 import numpy as np
 from numba import int64
 
-from jitsparse._runtime.cpu import In, kernel
+from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for
 from jitsparse._runtime.simd import load
 
 DIGITS, BLANKS = "0123456789", " \t"
 
-#: For each kind of field, the next state by state and characters. It may end in a capital state.
+#: For each kind of word, the next state by state and characters. It may end in a capital state.
 GRAMMARS: dict[str, dict[str, dict[str, str]]] = {
     "index": {"start": {DIGITS: "WHOLE"}, "WHOLE": {DIGITS: "WHOLE"}},
     "integer": {
@@ -31,52 +31,98 @@ GRAMMARS: dict[str, dict[str, dict[str, str]]] = {
         "e": {"+-": "e sign", DIGITS: "EXPONENT"},
         "e sign": {DIGITS: "EXPONENT"},
         "EXPONENT": {DIGITS: "EXPONENT"},
-        **{"n": {"aA": "na"}, "na": {"nN": "WORD"}, "i": {"nN": "in"}, "in": {"fF": "INF"}},
-        **{"INF": {"iI": "infi"}, "infi": {"nN": "infin"}, "infin": {"iI": "infini"}},
-        **{"infini": {"tT": "infinit"}, "infinit": {"yY": "WORD"}, "WORD": {}},
+        "n": {"aA": "na"},
+        "na": {"nN": "WORD"},
+        "i": {"nN": "in"},
+        "in": {"fF": "INF"},
+        "INF": {"iI": "infi"},
+        "infi": {"nN": "infin"},
+        "infin": {"iI": "infini"},
+        "infini": {"tT": "infinit"},
+        "infinit": {"yY": "WORD"},
+        "WORD": {},
     },
 }
-BAD, ENTRY = 0, 256  # states are multiples of 256; the second follows each whole entry
+# In the table, a state is a multiple of 256, to which the next byte is added.
+BAD = 0  # it is never left
+ENTRY = 256  # it follows each whole entry
+STRANDS = 4  # runs of lines that one thread follows at once, as each look-up waits for the last
+
+#: The number of a word within its line, and a state of that word's grammar.
+State = tuple[int, str]
 
 
-def count_entries(text: bytes, fields: tuple[str, ...]) -> int | None:
-    """Return the number of lines that are not blank, or None if one is not made of `fields`."""
-    middle = text.find(b"\n", len(text) // 2) + 1
-    count = _scan(np.frombuffer(text, np.uint8), middle, _table(fields))
-    return None if count < 0 else count
+def count_entries(text: bytes, words: tuple[str, ...]) -> int | None:
+    """Return the number of lines that are not blank, or None if one is not made of `words`."""
+    parts = parts_for(len(text) // 4)
+    n_runs = STRANDS * parts
+    line_starts = [text.rfind(b"\n", 0, len(text) * run // n_runs) + 1 for run in range(n_runs)]
+    bounds, counts = np.array([*line_starts, len(text)]), np.zeros(parts, np.int64)
+    if not _scan(parts, np.frombuffer(text, np.uint8), bounds, _table(words), counts):
+        return None
+    return int(counts.sum())
 
 
 @functools.cache
-def _table(fields: tuple[str, ...]) -> np.ndarray:
-    rules: dict[tuple, dict[str, tuple]] = {("bad",): {}, ("entry",): {}}
-    for i, field in enumerate(fields):
-        ending = {BLANKS: (i + 1, "start")} | ({"\n": ("entry",)} if i == len(fields) - 1 else {})
-        for state, moves in GRAMMARS[field].items():
-            rules[i, state] = {characters: (i, target) for characters, target in moves.items()}
-            rules[i, state] |= ending if state.isupper() else {}
-        rules[i, "start"][BLANKS] = i, "start"
-    rules[len(fields), "start"] = {BLANKS: (len(fields), "start"), "\n": ("entry",)}
-    rules[0, "start"]["\n"] = 0, "start"
-    rules["entry",] = rules[0, "start"]
-    numbers = {state: 256 * number for number, state in enumerate(rules)}
-    table = np.full(256 * len(rules), BAD, np.uint16)
-    for state_key, targets in rules.items():
-        for characters, target_key in targets.items():
-            table[[numbers[state_key] + ord(c) for c in characters]] = numbers[target_key]
+def _table(words: tuple[str, ...]) -> np.ndarray:
+    """Return the state that follows each state and byte, in lines that are made of `words`."""
+    bad, entry = (-1, "bad"), (-1, "entry")
+    line_start, line_end = (0, "start"), (len(words), "start")
+    moves: dict[State, dict[str, State]] = {bad: {}, entry: {}}
+    for number, word in enumerate(words):
+        for name, targets in GRAMMARS[word].items():
+            state = number, name
+            moves[state] = {characters: (number, to) for characters, to in targets.items()}
+            if name.isupper():
+                moves[state][BLANKS] = number + 1, "start"
+            if name.isupper() and number == len(words) - 1:
+                moves[state]["\n"] = entry
+        moves[number, "start"][BLANKS] = number, "start"
+    moves[line_end] = {BLANKS: line_end, "\n": entry}
+    moves[line_start]["\n"] = line_start
+    moves[entry] = moves[line_start]
+
+    codes = {state: 256 * number for number, state in enumerate(moves)}
+    table = np.full(256 * len(moves), BAD, np.uint16)
+    for state, moves_from_here in moves.items():
+        for characters, target in moves_from_here.items():
+            for character in characters:
+                table[codes[state] + ord(character)] = codes[target]
     return table
 
 
-@kernel
-def _scan(text: In, middle: int, table: In) -> int:
-    """Follow the lines before and after `middle` at once, as each look-up waits for the last."""
-    first = second = ENTRY
-    count, shared = 0, min(middle, len(text) - middle)
-    for i in range(shared):
-        first = int64(load(table, first + load(text, i)))
-        second = int64(load(table, second + load(text, middle + i)))
-        count += int64(first == ENTRY) + int64(second == ENTRY)
-    state, rest = (first, shared) if middle > shared else (second, 2 * shared)
-    for i in range(rest, rest + len(text) - 2 * shared):
+@parallel
+def _scan(part: int, parts: int, text: In, bounds: In, table: In, counts: Out) -> bool:
+    """Count the entries in this part's `STRANDS` runs of lines. Tell whether all lines are good.
+
+    `bounds` holds where each run begins in `text`, and where the last one ends.
+    """
+    start0, start1, start2, start3, stop = bounds[STRANDS * part : STRANDS * part + STRANDS + 1]
+    shortest = min(start1 - start0, start2 - start1, start3 - start2, stop - start3)
+    state0 = state1 = state2 = state3 = ENTRY
+    count = 0
+    for i in range(shortest):
+        state0 = int64(load(table, state0 + load(text, start0 + i)))
+        state1 = int64(load(table, state1 + load(text, start1 + i)))
+        state2 = int64(load(table, state2 + load(text, start2 + i)))
+        state3 = int64(load(table, state3 + load(text, start3 + i)))
+        count += int64(state0 == ENTRY) + int64(state1 == ENTRY)
+        count += int64(state2 == ENTRY) + int64(state3 == ENTRY)
+    for strand, state in enumerate((state0, state1, state2, state3)):
+        run = STRANDS * part + strand
+        rest = _follow(text, bounds[run] + shortest, bounds[run + 1], table, state)
+        if rest < 0:
+            return False
+        count += rest
+    counts[part] = count
+    return True
+
+
+@helper
+def _follow(text: np.ndarray, start: int, stop: int, table: np.ndarray, state: int) -> int:
+    """Go on from `state` through `text[start:stop]`. Return its entries, or -1 if a line is bad."""
+    count = 0
+    for i in range(start, stop):
         state = int64(load(table, state + load(text, i)))
         count += state == ENTRY
-    return -1 if min(first, second, state) == BAD else count
+    return -1 if state == BAD else count

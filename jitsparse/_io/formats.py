@@ -114,5 +114,8 @@ def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents
 
 
 def _read_zarr(store: Any, root: str | None, options: Options) -> Contents:
-    group = optional("zarr", "zarr").open_group(store, mode="r", path=root)
+    zarr = optional("zarr", "zarr")
+    # zarr 3 would parse the consolidated metadata of every array, needed or not.
+    settings = {} if zarr.__version__.startswith("2.") else {"use_consolidated": False}
+    group = zarr.open_group(store, mode="r", path=root, **settings)
     return annotated.read(group, options, lambda anndata: anndata.read_zarr(checked(group)))

@@ -19,6 +19,7 @@ from jitsparse._data.naming import Names
 from jitsparse._io.contents import Blocks, Contents, Found
 from jitsparse._io.options import Options
 from jitsparse._io.text import chunks, open_text
+from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.interop import optional
 
 #: The start of a line that has features.
@@ -75,6 +76,7 @@ def _fields(path: Path, options: Options, load: Callable) -> Iterator[Found]:
         head, line = next(texts), 1
         if header := _HEADER.match(head):
             promised, width, n_labels = map(int, header.groups())
+            check_shape(promised, max(width, n_labels))
             n_features, line = n_features or width, line + header[0].count(b"\n")
             head = head[header.end() :]
         found = Blocks(blocks(itertools.chain([head], texts), line), (0, 0))

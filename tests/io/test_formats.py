@@ -229,7 +229,8 @@ def test_svmlight_labels(write):
     [
         (MTX.replace("3 3 3", "3 3 4"), {}, "promises 4 entries, but the file holds 3"),
         (MTX.replace("3 3 3", f"3 3 {10**15}"), {}, "promises"),
-        (MTX.replace("3 3 3", f"{10**15} 3 3"), {}, "allocate"),
+        (MTX.replace("3 3 3", f"{10**13} 3 3"), {}, r"rows: the limit is 2\*\*40"),
+        (MTX.replace("3 3 3", f"3 {2**70} 3"), {}, r"columns: the limit is 2\*\*63"),
         (MTX.replace("3 3 3", "3 3"), {}, "numbers of rows"),
         (MTX.replace("2.0", "2,5"), {}, "'1 3 2,5' is not an entry"),
         (MTX.replace("2.0", "2 5"), {}, "is not an entry"),
