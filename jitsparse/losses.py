@@ -135,6 +135,11 @@ def _target_arrays(target: Any) -> Csr:
 
 def _checked(operand: Any, name: str, target: Csr, may_be_row: bool) -> Tensor:
     """Return an operand as a matrix that has the target's shape, or one row of that."""
+    if type(operand) is not Tensor and is_sparse(operand):
+        raise TypeError(
+            f"{name} must be dense, and only the target sparse. Swap them if they are in the wrong "
+            "order, or else convert it with to_dense()"
+        )
     tensor = as_operand(operand, name)
     if tensor.dtype not in SUMMED_IN:
         check_dtype(tensor.dtype, f"the dtype of {name}")

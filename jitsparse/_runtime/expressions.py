@@ -33,7 +33,8 @@ class Expression:
     __mul__ = __rmul__ = _operator("*")
     __sub__, __rsub__ = _operator("-"), _operator("-", True)
     __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
-    __lt__, __neg__, __abs__ = _operator("<"), _function("-"), _function("fabs")
+    __lt__, __gt__ = _operator("<"), _operator(">")
+    __neg__, __abs__ = _function("-"), _function("fabs")
     exp, log, log1p = _function("exp"), _function("log"), _function("log1p")
 
     def where(self, condition: "Expression", other: Any) -> "Expression":

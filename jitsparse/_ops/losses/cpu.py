@@ -12,7 +12,7 @@ import numpy as np
 from numba import int64
 from torch import Tensor
 
-from jitsparse._ops.losses.formulas import OF_COUNTS
+from jitsparse._ops.losses.formulas import MODERATE_LOG_THETA, OF_COUNTS
 from jitsparse._ops.losses.functions import FEW
 from jitsparse._ops.losses.loops import LANES, STRIDE, TILE, loops_of, run_loop
 from jitsparse._ops.losses.operands import check_counts, pad_to_three
@@ -21,7 +21,7 @@ from jitsparse._ops.sums.cpu import add_up
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
 from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
-from jitsparse._runtime.interop import DTYPES, to_torch
+from jitsparse._runtime.interop import DTYPES, to_numpy, to_torch
 from jitsparse._runtime.lanes import extreme
 from jitsparse._runtime.simd import load, move, store
 
@@ -84,8 +84,9 @@ def _prepare(
     n_rows, width = operands[0].shape
     values = target.values
     if name == "NegativeBinomial" and operands[1].shape[0] < n_rows:
-        theta = operands[1].to(values.dtype).exp()
-        name, operands = "GivenTheta", [*operands, theta]
+        log_theta = operands[1].to(values.dtype)
+        if (np.abs(to_numpy(log_theta)) <= MODERATE_LOG_THETA).all():
+            name, operands = "GivenTheta", [*operands, log_theta.exp()]
     x, a, b = padded = pad_to_three(operands)
     parts = min(parts_for(n_rows * width + WORK_PER_ENTRY * values.numel()), max(n_rows, 1))
     return parts, loops_of(name, slopes, values.dtype, x.dtype, a.dtype, b.dtype), padded

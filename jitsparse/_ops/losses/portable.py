@@ -7,7 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from jitsparse._ops.losses.formulas import LOSSES, Categorical, ZeroInflated
+from jitsparse._ops.losses.formulas import LOSSES, Categorical, NegativeBinomial, ZeroInflated
+from jitsparse._ops.losses.functions import LARGEST_LOG
 from jitsparse._ops.losses.operands import check_counts, pad_to_three
 from jitsparse._ops.structure import Csr, expand, on_host, recheck
 from jitsparse._runtime.backends import widest_float
@@ -106,10 +107,26 @@ def _evaluate(
         dense = [x, zero_unless_nan, totals[:, None]]
     dense = pad_to_three(dense)
     gathered = [operand.expand(shape)[rows, columns].to(wide) for operand in dense]
+    is_zero = _zeros_for_their_own_formula(loss, targets, gathered)
+    # Harmless arguments keep NaN out of the gradients of what `where` then discards.
+    arguments = [targets.to(wide).where(~is_zero, 1), *(x.where(~is_zero, 0) for x in gathered)]
 
     results = []
-    for zeros, entries in zip(at_zero(*dense), at_entry(targets.to(wide), *gathered), strict=True):
-        if loss is ZeroInflated:  # the only one whose formulas differ at a stored zero
-            entries = entries.where(targets != 0, zeros[rows, columns])
-        results.append(zeros.expand(shape).index_put((rows, columns), entries.to(dtype)))
+    for zeros, entries in zip(at_zero(*dense), at_entry(*arguments), strict=True):
+        zeros = zeros.expand(shape)
+        entries = entries.to(dtype).where(~is_zero, zeros[rows, columns])
+        results.append(zeros.index_put((rows, columns), entries))
     return results
+
+
+def _zeros_for_their_own_formula(loss: type, targets: Tensor, operands: list[Tensor]) -> Tensor:
+    """Tell which entries are stored zeros at which the formula for entries would be wrong.
+
+    The other stored zeros keep that formula, since it gives a learned target its gradient.
+    """
+    if loss is ZeroInflated:
+        return targets == 0
+    is_extreme = operands[0].isinf()
+    if loss is NegativeBinomial:  # theta may be 0
+        is_extreme = is_extreme | (operands[1] < -LARGEST_LOG)
+    return (targets == 0) & is_extreme
