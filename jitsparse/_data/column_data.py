@@ -64,16 +64,19 @@ def _first_known(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
             return out
         wanted = np.flatnonzero(unknown & (sources >= 0))
         out[wanted] = values = own[sources[wanted]]
-        unknown[wanted] = _is_missing(values)
+        unknown[wanted] = is_missing(values)
     if unknown.any() and out.dtype != bool:
         out = out.astype(np.float64) if out.dtype.kind in "iu" else out
         out[unknown] = None if out.dtype == object else np.nan
     return out
 
 
-def _is_missing(values: np.ndarray) -> np.ndarray | bool:
+def is_missing(values: np.ndarray) -> np.ndarray | bool:
+    """Tell which elements of a vector are None or NaN."""
     if values.ndim > 1 or values.dtype.kind in "biu":
         return False
+    if values.dtype.kind == "f":
+        return np.isnan(values)
     return np.array([value is None or value != value for value in values.tolist()], bool)
 
 
@@ -84,9 +87,15 @@ def measured_in(
 
     A category that several members have counts as measured only where it was in all of them.
     """
-    masks: dict[Any, np.ndarray] = {}
-    for own, sources in members:
-        for category, mask in own.items():
-            masks[category] = np.append(mask, False)[sources] & masks.get(category, True)
-    rows = [masks.get(category, np.zeros(width, bool)) for category in categories]
-    return np.array(rows, bool).reshape(len(categories), width).T.copy()
+    numbers = {category: number for number, category in enumerate(categories)}
+    measured, seen = np.zeros((width, len(categories)), bool), set()
+    for masks, sources in members:
+        for category, mask in masks.items():
+            if category not in numbers:
+                continue
+            column = np.append(mask, False)[sources]
+            if category in seen:
+                column &= measured[:, numbers[category]]
+            measured[:, numbers[category]] = column
+            seen.add(category)
+    return measured

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from jitsparse._ops.combinations import items_of, unrank
+from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import is_scalar, position, positions
 from jitsparse._runtime.cuda import upload
 from jitsparse._runtime.interop import as_signed, from_numpy, uncompiled
@@ -46,6 +47,12 @@ class CombinationsDataset(Dataset):
         if type(self).__getitem__ is not CombinationsDataset.__getitem__:
             return [self[rank] for rank in ranks]
         return list(self[ranks].unbind())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_items": mapping.pack(self._items)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _items=mapping.unpack(state["_items"]))
 
     def _gather(self, ranks: np.ndarray) -> Tensor:
         items = self._items

@@ -11,10 +11,11 @@ from jitsparse._data import column_data, exporting, joining, reindexing
 from jitsparse._data.field import Field, RowNames
 from jitsparse._data.live import LiveDict, live_attribute
 from jitsparse._data.naming import check_index, checked_names
+from jitsparse._data.sharing import SharedNames
 from jitsparse._data.sources import is_anndata, with_given
 from jitsparse._data.table import Table
 from jitsparse._data.wrappers import TableDataset, table_behind, table_of_samples
-from jitsparse._runtime.arguments import is_scalar, positions
+from jitsparse._runtime.arguments import is_scalar
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -176,7 +177,7 @@ class SparseDataset(TableDataset):
         table = table_of_samples(self)
         table = table if fields is None else table.select_fields(fields)
         if rows is not None:
-            rows = positions([rows] if is_scalar(rows) else rows, len(table))
+            rows = table.row_positions([rows] if is_scalar(rows) else rows)
             table = table.select_rows(rows.copy())
         return dataset_of((table if columns is None else table.select_columns(columns)).as_view())
 
@@ -289,12 +290,15 @@ def concat(
     joining.check_options(join, source)
     if isinstance(datasets, SparseDataset):
         raise ValueError("concat takes a list of datasets, not a single one")
-    members = dict(datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets))
-    if not members:
+    members = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
+    shared_names, tables = SharedNames(), {}
+    for key, dataset in members:
+        tables[key] = shared_names.adopt(table_of_samples(_checked(dataset)))
+    if not tables:
         raise ValueError("concat takes a list of at least one dataset")
-    tables = [table_of_samples(_checked(dataset)) for dataset in members.values()]
-    titles = [f"dataset {key!r}" for key in members]
-    return dataset_of(joining.join(tables, join, titles, source, list(members)).as_view())
+    titles = [f"dataset {key!r}" for key in tables]
+    joined = joining.join(list(tables.values()), join, titles, source, list(tables))
+    return dataset_of(joined.as_view())
 
 
 def table_of(dataset: object) -> Table:

@@ -41,6 +41,8 @@ class Field:
     names: Names = Names()  # noqa: RUF009 (a tuple)
     rows: np.ndarray | None = None  # None means all
     is_view: bool = False  # its parts are another dataset's, so the user must not write to them
+    #: For a field of plain integers, the rows that an outer join filled with -1, as a mask.
+    missing: np.ndarray | None = None
 
     @classmethod
     def of(cls, data: Any, names: Names = Names()) -> "Field":  # noqa: B008
@@ -108,16 +110,23 @@ class Field:
         """Return the address ranges in mapped files that hold checked `rows`."""
         return self.parts.extents(self._among_parts(rows))
 
+    def verify(self, n_rows: int) -> None:
+        """Raise if `n_rows` rows are much of a mapped file, and that fails its checksums."""
+        if self.is_mapped:
+            self.parts.verify(n_rows)
+
     def _among_parts(self, rows: np.ndarray) -> np.ndarray:
         return rows if self.rows is None else self.rows[rows]
 
     def read(self, rows: np.ndarray | None = None) -> Any:
         """Return a copy of checked rows, by default all."""
         rows = np.arange(len(self)) if rows is None else rows
+        self.verify(len(rows))
         return next(self.batches(rows, len(rows), Request("matrix"), False))
 
     def blocks(self, rows: np.ndarray | None = None) -> Iterator[Any]:
         """Yield checked rows, by default all, in bounded blocks. No rows make one empty block."""
+        self.verify(len(self if rows is None else rows))
         for run in self._runs(rows):
             ends = self.parts.row_bytes(self._among_parts(run)).cumsum()
             cuts = np.flatnonzero(np.diff((ends - 1) // BLOCK_BYTES)) + 1
@@ -157,13 +166,20 @@ def select_rows(fields: Sequence[Field], rows: np.ndarray) -> list[Field]:
     """Return checked `rows` of each field. Fields that shared their row numbers go on doing so."""
     distinct = {id(field.rows): field.rows for field in fields}
     composed = {key: rows if own is None else own[rows] for key, own in distinct.items()}
-    return [replace(field, rows=composed[id(field.rows)]) for field in fields]
+    selected = []
+    for field in fields:
+        missing = None if field.missing is None else field.missing[rows]
+        selected.append(replace(field, rows=composed[id(field.rows)], missing=missing))
+    return selected
 
 
 def stack(fields: Sequence[Field], promote: Promotion, known: dict[tuple, np.ndarray]) -> Field:
     """Return the rows of like fields as one. `known` shares row numbers among a table's fields."""
     members: list[Parts] = [field.parts for field in fields]
     stacked = Field(members[0].stack(members, promote), fields[0].names)
+    if any(field.missing is not None for field in fields):
+        masks = [np.zeros(len(f), bool) if f.missing is None else f.missing for f in fields]
+        stacked = replace(stacked, missing=np.concatenate(masks))
     if all(field.rows is None for field in fields):
         return stacked
     if (key := (*(id(field.rows) for field in fields), *map(len, members))) not in known:

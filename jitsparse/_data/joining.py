@@ -71,6 +71,7 @@ class _Join:
                 label=next((field.names.label for field in group if field.names.label), None),
                 is_source=any(field.names.is_source for field in group),
                 open_ended=all(field.names.open_ended for field in group),
+                is_ordered=_share_an_order(group),
             )
         named = [table.row_names for table in tables if table.row_names is not None]
         row_names = stack(named, promote, shared_rows) if len(named) == len(tables) else None
@@ -151,12 +152,25 @@ class _Join:
             if problem:
                 raise ValueError(f"cannot join {title}: {problem}")
         if self.how == "outer":
+            self.warn_of_strangers(names)
             return sorted(set().union(*names))
         if not (shared := set(names[0]).intersection(*names)):
             raise ValueError(
                 f"no column is in all of {', '.join(self.titles)}; are they named alike?"
             )
         return [name for name in names[0] if name in shared]
+
+    def warn_of_strangers(self, names: list[list[str]]) -> None:
+        """Warn if a member of an outer join shares no column with the first."""
+        first = set(names[0])
+        for columns, title in zip(names, self.titles, strict=True):
+            if first and columns and first.isdisjoint(columns):
+                warnings.warn(
+                    f"{title} shares no column with {self.titles[0]}: they have names like "
+                    f"{columns[0]!r} and {names[0][0]!r}. Are they named alike?",
+                    stacklevel=2,
+                )
+                return
 
     def recoded(self, key: Hashable, group: list[Field]) -> list[Field]:
         """Return fields that share their codes, which are numbered in order of appearance."""
@@ -185,6 +199,14 @@ class _Join:
                 self.object(f"{problem}; say which field they name, by setting categories")
                 return None
         return self.tables[0].classes
+
+
+def _share_an_order(group: list[Field]) -> bool:
+    """Tell whether all fields that have categories list the same ones, and as ordered."""
+    coded = [field.names for field in group if field.names.categories]
+    if not coded:
+        return False
+    return all(names.is_ordered and names.categories == coded[0].categories for names in coded)
 
 
 def _with_columns(group: list[Field], sources: list[np.ndarray], columns: list[str]) -> list[Field]:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from jitsparse._csr import trusted
@@ -76,6 +77,7 @@ def _field(table: Table, key: Hashable, owner: Table) -> Field:
         dtype, missing = dtype if dtype.is_signed else torch.int8, -1
     row = torch.full(like.parts.row_shape, missing, dtype=dtype)
     categories: list | None = None if like.names.categories is None else []
-    return Field.constant(row, length, like.device).named(
-        categories=categories, columns=like.names.columns
-    )
+    filler = Field.constant(row, length, like.device)
+    if missing == -1 and categories is None:  # the other members may hold -1 too
+        filler = replace(filler, missing=np.ones(length, bool))
+    return filler.named(categories=categories, columns=like.names.columns)

@@ -3,7 +3,7 @@
 import collections
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class Names(NamedTuple):
     column_data: dict[str, np.ndarray] | None = None
     open_ended: bool = False  # its file did not state its width
     is_source: bool = False  # its categories are the members of a join, as in "measured"
+    is_ordered: bool = False  # its categories are listed from the least to the greatest
 
     def copy(self) -> "Names":
         """Return names whose lists and arrays can be changed without changing these."""
@@ -53,11 +54,27 @@ def numbers_of(wanted: list[str], names: Sequence[str] | None) -> np.ndarray:
     return np.array([numbers.get(name, -1) for name in wanted], np.int64)
 
 
-def check_index(given: Any, names: Sequence[str] | None, what: str, axis: str) -> None:
-    """Raise if a pandas object, which is read by position, has names in another order."""
-    is_named = hasattr(given, "iloc") and given.index.inferred_type == "string"
-    if is_named and names is not None and given.index.tolist() != list(names):
-        raise ValueError(
-            f"the index of {what} differs from {axis}_names. Line it up with "
-            f".loc[list(dataset.{axis}_names)], or pass .to_numpy() to go by position"
-        )
+def check_index(values: Any, names: Sequence[str] | None, what: str, axis: str) -> None:
+    """Raise if a pandas object, which is read by position, is indexed by other names."""
+    if names is not None and _is_named(values) and values.index.tolist() != list(names):
+        _refuse_index(what, axis)
+
+
+def check_order(values: Any, names: Sequence[str] | None, what: str, axis: str) -> None:
+    """Raise if a pandas object, which is read by position, has these names in another order."""
+    if names is None or not _is_named(values) or len(values) != len(names):
+        return
+    index, expected = values.index.tolist(), list(names)
+    if index != expected and set(index) == set(expected):
+        _refuse_index(what, axis)
+
+
+def _is_named(values: Any) -> bool:
+    return hasattr(values, "iloc") and values.index.inferred_type == "string"
+
+
+def _refuse_index(what: str, axis: str) -> NoReturn:
+    raise ValueError(
+        f"the index of {what} differs from {axis}_names. Line it up with "
+        f".loc[list(dataset.{axis}_names)], or pass .to_numpy() to go by position"
+    )

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import CSRMatrix, LazyMatrix, arrays_of, as_csr, is_sparse
+from jitsparse._csr import CSRMatrix, LazyMatrix, as_csr, is_sparse, unread_arrays_of
 from jitsparse._data.field import Field, RowNames
-from jitsparse._data.naming import Names, check_index
+from jitsparse._data.naming import check_index
 from jitsparse._data.table import Table
 from jitsparse._data.wrappers import TableDataset, table_of_samples
 from jitsparse._runtime.interop import as_tensor
@@ -33,8 +33,17 @@ def as_field(source: Any, key: Hashable, old: Field | None = None) -> Field:
         return replace(field, names=old.names)
     if old.names.columns is not None and old.is_sparse:
         warnings.warn(f"field {key!r} loses its column names, as its width changes", stacklevel=3)
-    categories = old.names.categories if field.holds_codes else None
-    return replace(field, names=Names(old.names.label, categories, is_source=old.names.is_source))
+    if not _codes_fit(field, old.names.categories):
+        return field.named(label=old.names.label)
+    return replace(field, names=old.names)
+
+
+def _codes_fit(field: Field, categories: list | None) -> bool:
+    """Tell whether each row of a field is one of some categories, or -1 for a missing one."""
+    if categories is None or not field.holds_codes:
+        return False
+    codes = field.read().long()
+    return bool(((codes >= -1) & (codes < len(categories))).all())
 
 
 def with_given(table: Table, given: Iterable[tuple[Hashable, Any]]) -> Table:
@@ -91,7 +100,10 @@ def on_one_device(table: Table) -> Table:
     if not devices or (device := devices.pop()).type == "cpu":
         return table
     return table.updated({
-        key: Field.of(as_tensor(field.shown(), "a field").to(device), field.names)
+        key: replace(
+            Field.of(as_tensor(field.shown(), "a field").to(device), field.names),
+            missing=field.missing,
+        )
         for key, field in table.fields.items()
         if field.is_dense and field.device != device
     })  # fmt: skip
@@ -107,7 +119,10 @@ def as_stored(source: Any, name: str) -> Stored:
         source = _from_pandas(source)
     if is_sparse(source):
         matrix = as_csr(source)
-        if as_tensor(arrays_of(matrix).values, name).requires_grad and torch.is_grad_enabled():
+        if (
+            as_tensor(unread_arrays_of(matrix).values, name).requires_grad
+            and torch.is_grad_enabled()
+        ):
             warnings.warn(f"gradients do not flow back from batches to {name}", stacklevel=2)
         return matrix
     if isinstance(source, Sequence) and not isinstance(source, str | bytes):

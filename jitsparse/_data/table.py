@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from jitsparse._data.column_data import MEASURED
-from jitsparse._data.field import Field, select_rows
-from jitsparse._data.naming import numbers_of
+from jitsparse._data.field import Field, RowNames, select_rows
+from jitsparse._data.naming import check_order, numbers_of
 from jitsparse._data.samples import DictSample, Sample, TupleSample
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import readahead
@@ -119,6 +119,16 @@ class Table:
         row_names = None if self.row_names is None else replace(self.row_names, is_view=True)
         return Table(fields, self.is_keyed, row_names, self.classes and self.classes.copy())
 
+    def check_row_order(self, values: Any, what: str) -> None:
+        """Raise if a pandas object has the names of the rows, but in another order."""
+        if self.row_names is not None and hasattr(values, "iloc"):
+            check_order(values, RowNames(self.row_names), what, "row")
+
+    def row_positions(self, rows: Any) -> np.ndarray:
+        """Return the checked numbers of the rows that a user chooses."""
+        self.check_row_order(rows, "rows")
+        return positions(rows, len(self))
+
     def select_rows(self, rows: np.ndarray) -> "Table":
         """Return the table that shows checked `rows` of this one."""
         named = [] if self.row_names is None else [self.row_names]
@@ -138,7 +148,9 @@ class Table:
         if not keys or len(set(keys)) < len(keys):
             raise ValueError(f"fields must name at least one field, and none twice; got {wanted}")
         fields = {key if self.is_keyed else i: self.fields[key] for i, key in enumerate(keys)}
-        return replace(self, fields=fields)
+        # Classes that fit no one field may have been meant for any of those that go.
+        drops_codes = any(self.fields[key].holds_codes for key in self.fields if key not in keys)
+        return replace(self, fields=fields, classes=None if drops_codes else self.classes)
 
     def select_columns(self, columns: Any) -> "Table":
         """Return the table that shows some columns of the fields that are named like the first."""
@@ -151,6 +163,7 @@ class Table:
                     f"{len(unknown)} of the columns are unknown, such as {unknown[0]!r}; choose "
                     f"from column_names, which begins {known and known[:3]}, or use reindex"
                 )
+        check_order(columns, known, "columns", "column")  # names have become plain numbers
         sources = positions(columns, self.main.width, "column").copy()
         return self.with_columns(sources, known and [known[i] for i in sources.tolist()])
 
@@ -181,12 +194,12 @@ class Table:
 
     def read(self, rows: np.ndarray, request: Request) -> Any:
         """Return checked `rows` as one batch, for a caller that did not know them ahead."""
-        self._prefetch(rows)
+        self._prepare(rows)
         return next(self.batches(rows, len(rows), request))
 
     def samples(self, rows: np.ndarray) -> list[Sample]:
         """Return each of checked `rows` as a sample, in which a sparse row is a COO vector."""
-        self._prefetch(rows)
+        self._prepare(rows)
         listed = frozenset(key for key, f in self.fields.items() if f.is_list)
         samples = list[Sample]()
         for values in zip(*[_elements(field, rows) for field in self.fields.values()], strict=True):
@@ -199,8 +212,11 @@ class Table:
         """Return the address ranges in mapped files that hold checked `rows`."""
         return np.concatenate([f.extents(rows) for f in self.fields.values() if f.is_mapped])
 
-    def _prefetch(self, rows: np.ndarray) -> None:
+    def _prepare(self, rows: np.ndarray) -> None:
+        """Verify and prefetch what mapped files hold of rows that are about to be read."""
         if self.is_mapped:
+            for field in self.fields.values():
+                field.verify(len(rows))
             readahead.prefetch_if_needed(self.extents, rows)
 
     def record(self, values: Iterable[Any]) -> Any:

@@ -64,7 +64,7 @@ def resolve(dataset: Any) -> Table | None:
     if reads_like(dataset, TableDataset):
         return dataset._table
     if reads_like(dataset, Subset) and (inner := resolve(dataset.dataset)) is not None:
-        rows = positions(dataset.indices, len(inner))
+        rows = inner.row_positions(dataset.indices)
         if len(rows) != len(dataset):
             raise TypeError("a Subset's indices must be row numbers; got a boolean mask")
         return inner.select_rows(rows.copy())  # they were checked, so the user must not change them
@@ -90,7 +90,7 @@ def reads_like(dataset: object, base: type) -> bool:
 def _item(dataset: TableDataset, index: Any, caller: FrameType | None) -> Any:
     table = dataset._table
     if not is_scalar(index):
-        return table.read(positions(index, len(table)), Request())
+        return table.read(table.row_positions(index), Request())
     row, (concatenation, fetcher) = position(index, len(table)), _callers(caller)
     if concatenation is not None:
         members = vars(concatenation).get("_jitsparse") or _Members(concatenation)

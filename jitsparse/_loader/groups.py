@@ -4,12 +4,14 @@ Each group is put in order as a dataset of its own would be, and cut into batche
 interleaved, and dealt out to the ranks. Like `Order`, the result must never change.
 """
 
+import warnings
 import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from jitsparse._data import column_data
 from jitsparse._loader.order import Order, Rows, seeds_of, share, shuffle
 from jitsparse._runtime.interop import as_array, index_type
 
@@ -29,14 +31,8 @@ class Groups:
     ) -> None:
         if batch_size is None:
             raise ValueError("groups needs a batch_size")
-        codes = as_array(groups) if isinstance(groups, Tensor) else np.asarray(groups)
-        if codes.shape != (size,):
-            raise ValueError(
-                f"groups must hold one code for each of {size} rows; got {codes.shape}"
-            )
-        if codes.dtype.kind not in "biuUSO" and size:
-            raise TypeError(f"groups must be integer codes or names; got {codes.dtype}")
-        _, codes, sizes = np.unique(codes, return_inverse=True, return_counts=True)
+        order.check_can_be_listed()
+        _, codes, sizes = np.unique(_checked(groups, size), return_inverse=True, return_counts=True)
         self.checksum = zlib.crc32(codes.astype(np.int64).data)
         self.members = np.argsort(codes, kind="stable").astype(index_type(size))
         self.starts = np.append(0, sizes.cumsum())
@@ -46,6 +42,12 @@ class Groups:
             shares = np.bincount(codes, np.diff(order.cumulative, prepend=0))
         least, rest = np.divmod(shares * order.length(size), shares.sum())
         self.least, self.chances = least.astype(np.int64), rest / shares.sum()
+        if size and self.count(ranks=1) == 0:
+            warnings.warn(
+                f"every epoch is empty: no group fills a batch of {batch_size} rows, and drop_last "
+                "drops the others. Use a smaller batch_size",
+                stacklevel=3,
+            )
 
     def _batches_in(self, quotas: np.ndarray) -> np.ndarray:
         return quotas // self.batch_size if self.drop_last else -(-quotas // self.batch_size)
@@ -112,3 +114,20 @@ class Groups:
             weights = np.cumsum(weights[members] - np.where(members, weights[members - 1], 0))
         chosen = order.chosen(len(members), weights, quota, seed, key)
         return members[order.mixed(chosen, quota, seed, (*key, 1))(0, quota)]
+
+
+def _checked(groups: Any, size: int) -> np.ndarray:
+    """Return the code or name of each of `size` rows."""
+    codes = as_array(groups) if isinstance(groups, Tensor) else np.asarray(groups)
+    if codes.shape != (size,):
+        raise ValueError(f"groups must hold one code for each of {size} rows; got {codes.shape}")
+    if codes.dtype.kind in "Of":
+        is_missing = groups.isna() if hasattr(groups, "isna") else column_data.is_missing(codes)
+        for row in np.flatnonzero(is_missing)[:1]:
+            raise ValueError(
+                f"groups has a missing value, {codes[row]}, for row {row}; give such rows a group "
+                "of their own, or leave them out with select"
+            )
+    if codes.dtype.kind not in "biuUSO" and size:
+        raise TypeError(f"groups must be integer codes or names; got {codes.dtype}")
+    return codes

@@ -94,7 +94,10 @@ class SparseLoader(DataLoader):
             raise TypeError("dataset is an AnnData; use from_anndata(adata, labels=...) instead")
         if is_sparse(dataset):
             raise TypeError("dataset is a bare matrix; wrap it in SparseDataset(...)")
-        resolve(dataset)  # a Subset or ConcatDataset that cannot work fails here
+        table = resolve(dataset)  # a Subset or ConcatDataset that cannot work fails here
+        if table is not None:
+            table.check_row_order(weights, "weights")
+            table.check_row_order(groups, "groups")
         options = dataloader_options
         if type(batches := options.get("batch_sampler")) is frameworks.GroupedBatches:  # rebuilt
             del options["batch_sampler"]

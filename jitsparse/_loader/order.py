@@ -5,6 +5,7 @@ asked for, and only what needs randomness is stored: 4 bytes a block, or 8 with 
 """
 
 import functools
+import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from jitsparse._loader.permutation import permutation
-from jitsparse._runtime.arguments import integer
+from jitsparse._runtime.arguments import MOST_ROWS, integer
 from jitsparse._runtime.interop import index_type
 
 #: Returns the rows from one position of an order up to another, as int64.
@@ -45,8 +46,20 @@ class Order:
         self._checksum = None if self.cumulative is None else zlib.crc32(self.cumulative.data)
         if num_samples is not None:
             self.num_samples = integer(num_samples, "num_samples", 1)
+            if self.num_samples > sys.maxsize:
+                raise ValueError(f"num_samples cannot be {num_samples:,}: the limit is 2**63 - 1")
             if not self.is_random:
                 raise ValueError("num_samples needs shuffle=True or weights; or use select")
+        if weights is not None:
+            self.check_can_be_listed()
+
+    def check_can_be_listed(self) -> None:
+        """Raise if an epoch is too long to be held, as one with weights or groups is."""
+        if self.num_samples is not None and self.num_samples > MOST_ROWS:
+            raise ValueError(
+                f"num_samples cannot be {self.num_samples:,}: with weights or groups, the limit is "
+                "2**40. Run several epochs instead"
+            )
 
     @property
     def window(self) -> int | None:

@@ -202,7 +202,8 @@ def test_an_outer_join_fills_in_fields(a):
     more = {"n": [3], "f": [0.5], "flag": [True], "text": ["u"], "pca": np.ones((1, 2))}
     full = keyed(a, layer=a.select(fields=0), **more)
     bare = js.SparseDataset({"X": named([5], "r")})
-    both = js.concat([bare, full], join="outer")
+    with pytest.warns(UserWarning, match="shares no column"):
+        both = js.concat([bare, full], join="outer")
     batch = both[:]
     assert (shown(both, "X")[0], shown(both, "layer")) == ([0, 0, 5], [[0, 0, 0], [1, 2, 0]])
     assert (batch["y"].tolist(), batch["n"].tolist(), batch["text"]) == (
@@ -244,7 +245,8 @@ def test_measured_follows_its_source(a, b, tmp_path):
     first = js.concat({"a": a, "c": named([8, 9], "qr", "B")}, join="outer", source="file")
     js.save(first, tmp_path / "first.npz")
     second = js.concat({"d": named([7], "s", "T")}, source="file")
-    both = js.concat([js.load(tmp_path / "first.npz"), second], join="outer")
+    with pytest.warns(UserWarning, match="shares no column"):
+        both = js.concat([js.load(tmp_path / "first.npz"), second], join="outer")
     assert (both.categories["file"], both.fields[2].tolist()) == ([*"acd"], [0, 1, 2])
     assert both.column_data["measured"].T.tolist() == [[1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 0, 1]]
     view = both.reindex([*"sp"], categories={"file": [*"dca"], 1: [*"TB"]})

@@ -129,3 +129,22 @@ def test_other_groups_cannot_resume_within_an_epoch():
     next(iter(first := loader(groups=CODES)))
     with pytest.raises(ValueError, match="groups="):
         loader(groups=CODES[::-1]).load_state_dict(first.state_dict())
+
+
+def test_an_epoch_that_drop_last_empties_is_warned_of():
+    with pytest.warns(UserWarning, match="every epoch is empty"):
+        js.SparseLoader(js.SparseDataset(np.arange(4)), 3, groups=[0, 0, 1, 1], drop_last=True)
+
+
+@pytest.mark.parametrize("kind", ["list", "Categorical", "Series"])
+def test_a_missing_group_is_refused(kind):
+    make = list if kind == "list" else getattr(pytest.importorskip("pandas"), kind)
+    with pytest.raises(ValueError, match=r"groups has a missing value, \w+, for row 1"):
+        js.SparseLoader(js.SparseDataset(np.arange(3)), 2, groups=make(["a", None, "b"]))
+
+
+@pytest.mark.parametrize("option", ["weights", "groups"])
+def test_an_epoch_too_long_to_hold_is_refused_at_once(option):
+    dataset = js.SparseDataset(np.arange(2))
+    with pytest.raises(ValueError, match=r"num_samples .* the limit is 2\*\*40"):
+        js.SparseLoader(dataset, shuffle=True, num_samples=10**15, **{option: [1, 2]})
