@@ -18,6 +18,7 @@ import jitsparse as js
 from jitsparse._runtime.backends import widest_float
 
 SIZE = 1024  # rows and columns, which is enough work for two threads and for every kernel
+WITHOUT_CSR = ("mps",)
 Results = Iterator[Any]
 
 CALLS: dict[str, Callable[[torch.device, int], Results]] = {}
@@ -63,7 +64,10 @@ def _epochs(dataset: js.SparseDataset, device: torch.device, *layouts: str) -> R
 @_call
 def loading(device: torch.device, n: int) -> Results:
     for dtype in torch.float32, widest_float(device):
-        yield from _epochs(js.SparseDataset(_matrix(device, n, n, dtype)), device, "coo", "csr")
+        dataset = js.SparseDataset(_matrix(device, n, n, dtype))
+        yield from _epochs(dataset, device, "coo")
+        # MPS has no CSR tensors. A `CSRMatrix` holds the same three arrays.
+        yield from _epochs(dataset, device, "matrix" if device.type in WITHOUT_CSR else "csr")
         for width in n, 8 * n:  # wide dense batches are written past the cache
             matrix = _matrix(device, n, width, dtype)
             js.select_rows(matrix, slice(None), layout="dense", dtype=torch.float32)

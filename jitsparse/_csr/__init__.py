@@ -2,7 +2,14 @@
 
 from jitsparse._csr.convert import as_csr, is_sparse
 from jitsparse._csr.lazy import LazyMatrix
-from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed, packed_state, trusted
+from jitsparse._csr.matrix import (
+    CSRMatrix,
+    arrays_of,
+    borrowed,
+    packed_state,
+    trusted,
+    unread_arrays_of,
+)
 from jitsparse._csr.products import apply_product, canonical_operand, matmul, sampled_matmul
 from jitsparse._csr.ranking import topk
 from jitsparse._csr.selection import select_rows
@@ -22,4 +29,5 @@ __all__ = [
     "select_rows",
     "topk",
     "trusted",
+    "unread_arrays_of",
 ]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from jitsparse._csr.copies import as_copy, unmarked
 from jitsparse._ops import sums
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
@@ -22,6 +23,9 @@ class MatrixBase:
     _file: str | None = None  # the file that they map; its indices are checked as they are read
 
     def _arrays(self) -> Csr:
+        """Return the arrays, for code that reads all of them. `_csr` serves to read a few rows."""
+        if self._file is not None and not torch.compiler.is_compiling():
+            mapping.verify(*self._csr[:3])
         return self._csr
 
     def _loaded(self) -> "CSRMatrix":
@@ -42,10 +46,11 @@ class MatrixBase:
         raise NotImplementedError
 
     def _shown(self, number: int) -> Tensor:
-        array: Any = self._arrays()[number]
+        """Return one of the three arrays as the user gets it."""
+        array: Any = self._csr[number]
         if not self._read_only:
             return array
-        return array.clone() if self._protected[number] else mapping.expose(array)
+        return as_copy(array.clone()) if self._protected[number] else mapping.expose(array)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -79,6 +84,19 @@ class MatrixBase:
     def values(self) -> Tensor:
         return self._shown(2)
 
+    @property
+    def is_meta(self) -> bool:
+        """Always False. `torch.nn.Module.load_state_dict` asks this of a buffer."""
+        return False
+
+    def is_floating_point(self) -> bool:
+        """Tell whether the values are floats."""
+        return self.dtype.is_floating_point
+
+    def is_complex(self) -> bool:
+        """Return False. `torch.nn.Module.to` asks this of a buffer."""
+        return False
+
     def row_indices(self) -> Tensor:
         """Return the row of each entry, as int64."""
         arrays = self._arrays()
@@ -106,7 +124,7 @@ class MatrixBase:
             )
         if values.device != self.device:
             raise ValueError(f"values are on {values.device}, but the matrix is on {self.device}")
-        values = values.resolve_neg().contiguous()
+        values = unmarked(values).resolve_neg().contiguous()
         matrix = self._like(Csr(indptr, indices, values, n_columns))
         if self._read_only:
             matrix._read_only, matrix._file = True, self._file

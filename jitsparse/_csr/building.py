@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitsparse._csr.copies import unmarked
 from jitsparse._csr.indexing import as_vector, transposed
 from jitsparse._ops import structure, sums
 from jitsparse._ops.coordinates import DUPLICATES, canonical
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.arguments import integer
+from jitsparse._runtime.arguments import check_shape, integer
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.interop import check_dtype, is_read_only, literal
 from jitsparse._runtime.operators import is_certain, is_transformed
@@ -56,7 +57,9 @@ def _checked(shape: Sequence[int]) -> tuple[int, int]:
         raise ValueError(f"shape must be (rows, columns); got {tuple(shape)}")
     if torch.compiler.is_compiling():  # its sizes may be symbols
         return shape[0], shape[1]
-    return integer(shape[0], "shape[0]", 0), integer(shape[1], "shape[1]", 0)
+    n_rows, n_columns = integer(shape[0], "shape[0]", 0), integer(shape[1], "shape[1]", 0)
+    check_shape(n_rows, n_columns)
+    return n_rows, n_columns
 
 
 def _check_devices(values: Tensor, first: Tensor, second: Tensor) -> None:
@@ -70,7 +73,7 @@ def _check_devices(values: Tensor, first: Tensor, second: Tensor) -> None:
 
 def as_index(array: Any, name: str) -> Tensor:
     """Return a contiguous vector of int32 or int64."""
-    index = as_vector(array, name, torch.int64)
+    index = unmarked(as_vector(array, name, torch.int64))
     if (
         index.is_floating_point()
         or index.is_complex()
@@ -85,7 +88,7 @@ def as_index(array: Any, name: str) -> Tensor:
 
 def as_values(array: Any, *indices: Tensor) -> Tensor:
     """Return contiguous values of a supported type, one for each element of `indices`."""
-    values = as_vector(array, "the values", torch.float32)
+    values = unmarked(as_vector(array, "the values", torch.float32))
     check_dtype(values.dtype, "the matrix's dtype")
     for index in indices:
         if values.ndim != 1 or is_certain(values.shape[0] != index.shape[0]):

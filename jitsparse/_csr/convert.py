@@ -16,6 +16,7 @@ from jitsparse._csr.building import as_index, as_values
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed
 from jitsparse._ops import structure
 from jitsparse._ops.stacking import join_values
+from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.interop import (
     as_signed,
@@ -86,6 +87,7 @@ def _canonical(source: Any) -> CSRMatrix:
     if len(source.shape) != 2:
         raise ValueError(f"the matrix must have 2 dimensions; got shape {tuple(source.shape)}")
     shape = int(source.shape[0]), int(source.shape[1])
+    check_shape(*shape)
     if isinstance(source, Tensor):
         if source.requires_grad and torch.is_grad_enabled():
             warnings.warn(

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and the functions that keep zeros."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,14 @@ from jitsparse._ops.entries import filter_entries, look_up, merge_entries
 from jitsparse._ops.stacking import join_values
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
-from jitsparse._runtime.interop import as_operand, as_signed, check_dtype, gathered, reinterpreted
+from jitsparse._runtime.interop import (
+    as_operand,
+    as_signed,
+    check_dtype,
+    gathered,
+    multiplied,
+    reinterpreted,
+)
 from jitsparse._runtime.operators import is_certain, is_plain
 
 if TYPE_CHECKING:
@@ -56,7 +64,7 @@ class Elementwise(MatrixBase):
         ours, theirs = self._paired(other)
         rows = sums.row_indices(ours.indptr, ours.indices)
         factors, is_shared = look_up(*theirs, rows, ours.indices)
-        products = ours.with_values(ours.values * factors)
+        products = ours.with_values(multiplied(ours.values, factors))
         return self._like(
             Csr(*rearranging.apply(filter_entries, products, is_shared), ours.n_columns)
         )
@@ -120,7 +128,7 @@ class Elementwise(MatrixBase):
         reuse = is_ours and values.is_floating_point() and factors.dtype is values.dtype
         if reuse and not torch.compiler.is_compiling() and is_plain(values) and is_plain(factors):
             return self.with_values(apply(values, factors, out=factors))  # it is still in the cache
-        return self.with_values(apply(values, factors))
+        return self.with_values((multiplied if apply is torch.mul else apply)(values, factors))
 
     def _keeping_zeros(
         self, name: str, apply: Callable[..., Tensor], *operands: Any
@@ -140,13 +148,13 @@ class Elementwise(MatrixBase):
             ]
             matrix = self._like(_merged(*flags))
             places = matrix.row_indices(), matrix.indices
-            ours, theirs = (_comparable(look_up(*own, *places)[0]) for own in pair)
+            ours, theirs = (look_up(*own, *places)[0] for own in pair)
         else:
-            dtype = _comparable(torch.zeros((), dtype=self.dtype, device="cpu")).dtype
-            _check_zeros(f"A {symbol} s, with this s,", compare, dtype, other)
+            exact = functools.partial(_compare_exactly, compare)
+            _check_zeros(f"A {symbol} s, with this s,", exact, self.dtype, other)
             matrix = self._loaded()
-            ours, theirs = _comparable(matrix._csr.values), matrix._by_entry(other)[0]
-        is_true = compare(ours, theirs)
+            ours, theirs = matrix._csr.values, matrix._by_entry(other)[0]
+        is_true = _compare_exactly(compare, ours, theirs)
         return matrix.with_values(is_true).filter(is_true)
 
     def _by_entry(self, operand: Any) -> tuple[Any, Any]:
@@ -195,9 +203,36 @@ def _merged(first: Csr, second: Csr) -> Csr:
     return Csr(*arrays, first.n_columns)
 
 
-def _comparable(values: Tensor) -> Tensor:
-    """Widen small integers, into whose type torch would wrap the other operand."""
+def _compare_exactly(compare: Callable[..., Tensor], values: Tensor, other: Any) -> Tensor:
+    """Compare values with a tensor or a number, without wrapping an integer into another type."""
+    values = _widened(values)
+    other = _widened(other) if isinstance(other, Tensor) else other
+    if values.dtype is not torch.uint64 and getattr(other, "dtype", None) is not torch.uint64:
+        return compare(values, other)
+    # torch cannot order uint64.
+    if _is_float(values) or _is_float(other):
+        return compare(values.double(), other.double() if isinstance(other, Tensor) else other)
+    (high, low), (other_high, other_low) = _halves(values), _halves(other)
+    return compare((low - other_low).where(high == other_high, high - other_high), 0)
+
+
+def _widened(values: Tensor) -> Tensor:
     return values if values.is_floating_point() or values.itemsize == 8 else values.long()
+
+
+def _is_float(operand: Any) -> bool:
+    if isinstance(operand, Tensor):
+        return operand.is_floating_point()
+    return isinstance(operand, (float, np.floating))
+
+
+def _halves(integers: Any) -> tuple[Any, Any]:
+    """Return the upper bits of 64-bit integers, with their sign, and the lower 32 bits."""
+    mask = 2**32 - 1
+    if not isinstance(integers, Tensor):
+        return int(integers) >> 32, int(integers) & mask
+    high = as_signed(integers) >> 32
+    return high & mask if integers.dtype is torch.uint64 else high, as_signed(integers) & mask
 
 
 def _fills_in(name: str) -> str:

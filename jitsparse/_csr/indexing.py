@@ -78,7 +78,12 @@ def as_vector(array: Any, name: str, if_empty: torch.dtype) -> Tensor:
     """Return an array as a tensor, or a list in the type that torch gives it."""
     if not isinstance(array, (list, tuple, range)):
         return as_operand(array, name)
-    return torch.tensor(array, dtype=None if len(array) else if_empty, device=CPU)
+    try:
+        return torch.tensor(array, dtype=None if len(array) else if_empty, device=CPU)
+    except (ValueError, RuntimeError) as error:
+        if "overflow" not in str(error).lower():
+            raise
+        raise ValueError(f"{name} must fit in int64, whose limit is 2**63 - 1") from None
 
 
 def select_rows(matrix: Csr, rows: Any) -> Csr:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._csr import indexing
+from jitsparse._csr.copies import as_copy
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, register_container, trusted
 from jitsparse._ops.matmul import alike, as_wide, multiply, shaped_like
 from jitsparse._ops.rearranging import Arrays
@@ -93,6 +94,10 @@ class LazyMatrix(CSRMatrix):
             return _read_all(self.source)
         values, indices, indptr = read_lazy(self._handle, self.shape[0], self.dtype, self.device)
         return Csr(indptr, indices, values, self.shape[1])
+
+    def _shown(self, number: int) -> Tensor:
+        array: Any = self._arrays()[number]
+        return as_copy(array)
 
     def _blocks(self) -> Iterable[Csr]:
         return super()._blocks() if torch.compiler.is_compiling() else _Blocks(self.source)

@@ -162,12 +162,12 @@ class CSRMatrix(Elementwise, Reductions):
             return indexing.elements(self._csr, rows, columns)
         if indexing.is_all(columns):
             return trusted(self._rows(rows))
-        chosen = self._csr if indexing.is_all(rows) else self._rows(rows)
+        chosen = self._arrays() if indexing.is_all(rows) else self._rows(rows)
         return trusted(indexing.select_columns(chosen, columns))
 
     def _rows(self, rows: Any) -> Csr:
         """Copy some rows. Unless something watches, the matrix's own stack serves every call."""
-        arrays = self._csr
+        arrays = self._arrays() if indexing.is_all(rows) else self._csr
         is_tensor = isinstance(rows, Tensor)
         if is_watched() or not is_plain(arrays.values) or (is_tensor and is_wrapper(rows)):
             return indexing.select_rows(arrays, rows)
@@ -202,7 +202,7 @@ class CSRMatrix(Elementwise, Reductions):
         >>> js.as_csr([[1, 1, 1], [0, 1, 0]]).sample(2, [0, 0, 1]).sum(1)
         tensor([2, 2, 1])
         """
-        return trusted(indexing.sampled(self._arrays(), integer(k, "k", 0), rows, generator))
+        return trusted(indexing.sampled(self._loaded()._csr, integer(k, "k", 0), rows, generator))
 
     def compact_columns(self) -> tuple["CSRMatrix", Tensor]:
         """Return ``A[:, columns]`` and `columns`, which are those that have entries.
@@ -232,7 +232,7 @@ class CSRMatrix(Elementwise, Reductions):
         return self._product(dense, True) if dense.ndim == 1 else self._product(dense.mT, True).mT
 
     def _product(self, dense: Tensor, transposed: bool) -> Tensor:
-        return multiply(self._csr, dense, transposed, trusted=True)
+        return multiply(self._arrays(), dense, transposed, trusted=True)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -282,7 +282,7 @@ class CSRMatrix(Elementwise, Reductions):
         CSRMatrix(shape=(3, 3), nnz=3, dtype=torch.float32, device='cpu')
         """
         matrix = self._loaded()
-        indptr, indices, own, n_columns = matrix._arrays()
+        indptr, indices, own, n_columns = matrix._csr
         values = own.to(*args, **kwargs)
         if values.device == self.device:
             return self if values is own else matrix.with_values(values)
@@ -293,6 +293,23 @@ class CSRMatrix(Elementwise, Reductions):
         if indptr.is_cpu and not torch.compiler.is_compiling():
             structure.mirrored(moved.indptr, indptr.clone())  # ours may be the user's own array
         return trusted(moved)
+
+    def copy_(self, source: "CSRMatrix") -> "CSRMatrix":
+        """Take a copy of another matrix's entries, in this one's type and on its device.
+
+        It is how `load_state_dict` fills a buffer. The matrix gets new arrays, and its old ones
+        are not written.
+        """
+        if type(self) is not CSRMatrix:
+            raise TypeError("a lazy matrix cannot be changed; read it first, with A[:]")
+        if not isinstance(source, CSRMatrix):
+            raise TypeError(f"source must be a CSRMatrix; got {type(source).__name__}. Use as_csr")
+        if source.shape != self.shape:
+            raise ValueAndRuntimeError(f"source must have shape {self.shape}; got {source.shape}")
+        copy = source.to(self.device, self.dtype).clone()
+        vars(self).clear()
+        self._csr = copy._csr
+        return self
 
     def cpu(self) -> "CSRMatrix":
         """Return the matrix on the host."""
@@ -368,13 +385,18 @@ def borrowed(arrays: Csr, read_only: bool, file: str | None = None) -> CSRMatrix
 
 
 def arrays_of(matrix: CSRMatrix) -> Csr:
-    """Return a matrix's own arrays, for code that only reads them and checks what it reads."""
+    """Return a matrix's own arrays, for code that reads all of them and checks what it reads."""
     return matrix._arrays()
+
+
+def unread_arrays_of(matrix: CSRMatrix) -> Csr:
+    """Do `arrays_of` for code that may read only some rows. No file's checksum is verified."""
+    return matrix._loaded()._csr
 
 
 def packed_state(matrix: CSRMatrix) -> tuple:
     """Return what a matrix pickles as. Mapped arrays travel as their path."""
-    return list(map(mapping.pack, matrix._arrays())), matrix._read_only, matrix._file
+    return list(map(mapping.pack, unread_arrays_of(matrix))), matrix._read_only, matrix._file
 
 
 def stack_of(matrix: CSRMatrix) -> Stack:

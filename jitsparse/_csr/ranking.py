@@ -37,6 +37,11 @@ def topk(scores: Any, k: int, *, exclude: Any = None) -> tuple[Tensor, Tensor]:
     >>> js.topk(torch.tensor([[0.5, 0.75, 0.25]]), 3, exclude=js.as_csr([[0, 1, 0]]))
     (tensor([[0.5000, 0.2500,   -inf]]), tensor([[ 0,  2, -1]]))
     """
+    if is_sparse(scores):
+        raise TypeError(
+            "scores must be dense. For the largest entries in each row of a sparse matrix, write "
+            "as_csr(A).to_padded(k, order='value')"
+        )
     scores, k = as_operand(scores, "scores"), integer(k, "k", 0)
     check_dtype(scores.dtype, "the dtype of scores")
     if not scores.is_floating_point():

@@ -6,7 +6,7 @@ import torch
 
 from jitsparse._csr.convert import as_csr
 from jitsparse._csr.lazy import LazyMatrix
-from jitsparse._csr.matrix import arrays_of, stack_of, trusted
+from jitsparse._csr.matrix import arrays_of, stack_of, trusted, unread_arrays_of
 from jitsparse._ops.rows import Request, gather_batch
 from jitsparse._ops.rows.operators import in_layout
 from jitsparse._runtime.arguments import positions
@@ -45,7 +45,7 @@ def select_rows(
     """
     request, matrix = Request.of(layout, dtype), as_csr(matrix)
     rows = positions(rows, matrix.shape[0])
-    if isinstance(matrix, LazyMatrix) or not is_plain(arrays_of(matrix).values):
+    if isinstance(matrix, LazyMatrix) or not is_plain(unread_arrays_of(matrix).values):
         batch = in_layout(arrays_of(matrix[rows].to(dtype=dtype)), request.layout)
     else:
         batch = gather_batch(stack_of(matrix), rows, request)

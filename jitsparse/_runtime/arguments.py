@@ -11,6 +11,9 @@ from torch import Tensor
 
 from jitsparse._runtime.interop import as_tensor, to_numpy
 
+#: The largest shape. The offsets of that many rows would take 8 TiB, and a column is an int64.
+MOST_ROWS, MOST_COLUMNS = 2**40, 2**63 - 1
+
 
 class ValueAndRuntimeError(ValueError, RuntimeError):
     """A bad value for which torch's function of the same name raises `RuntimeError`."""
@@ -33,6 +36,14 @@ def integer(value: Any, name: str, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}; got {number}")
     return number
+
+
+def check_shape(n_rows: int, n_columns: int = 0) -> None:
+    """Raise if a matrix would be larger than jitsparse's limits."""
+    if n_rows > MOST_ROWS:
+        raise ValueError(f"a matrix cannot have {n_rows:,} rows: the limit is 2**40")
+    if n_columns > MOST_COLUMNS:
+        raise ValueError(f"a matrix cannot have {n_columns:,} columns: the limit is 2**63 - 1")
 
 
 def axis(dim: Any, ndim: int) -> int:

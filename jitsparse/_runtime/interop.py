@@ -88,6 +88,27 @@ def reinterpreted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
+def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Do `Tensor.to` as the CPU does. A GPU would clamp a negative float to an unsigned 0."""
+    if not (tensor.is_floating_point() and dtype in _WIDE_UNSIGNED):
+        return tensor.to(dtype)
+    if dtype is not torch.uint64:
+        return tensor.long().to(dtype)
+    return tensor.long().where(tensor < 0, as_signed(tensor.to(dtype))).view(dtype)
+
+
+def multiplied(first: Tensor, second: Tensor | float) -> Tensor:
+    """Do `torch.mul`, which a GPU lacks for wide unsigned integers. Signed ones wrap alike."""
+    if first.dtype not in _WIDE_UNSIGNED and getattr(second, "dtype", None) not in _WIDE_UNSIGNED:
+        return first * second
+    dtype = torch.result_type(first, second)
+    if dtype not in _WIDE_UNSIGNED:
+        return first * second
+    if isinstance(second, Tensor):
+        second = as_signed(second.to(dtype))
+    return (as_signed(first.to(dtype)) * second).view(dtype)
+
+
 def gathered(tensor: Tensor, positions: Tensor) -> Tensor:
     """Return the elements, or rows, of a tensor of any type at `positions`."""
     if tensor.dtype in _WIDE_UNSIGNED:
@@ -107,6 +128,11 @@ def as_operand(source: Any, name: str) -> Tensor:
     wrap another tensor, so only an operator, which torch's dispatcher unwraps for, may read it.
     """
     if not isinstance(source, Tensor):
+        if hasattr(source, "nnz"):
+            raise TypeError(
+                f"{name} must be dense; got a sparse {type(source).__name__}. Convert it with "
+                "as_csr(A).to_dense(), a batch of rows at a time if it is large"
+            )
         return torch.as_tensor(source) if torch.compiler.is_compiling() else _share(source, name)
     if source.layout is not torch.strided or source.is_nested:
         raise TypeError(f"{name} must be a dense tensor; got a nested or {source.layout} one")

@@ -45,6 +45,8 @@ WAITING = {
 }
 #: What may take tensors from both sides.
 MIXING = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
+#: The types that CUDA cannot multiply, and into which it converts a negative float as 0.
+UNSIGNED = {torch.uint16, torch.uint32, torch.uint64}
 
 
 class Stream:
@@ -143,6 +145,8 @@ def _compute(name, func, args, kwargs):
         _check_indexing(*args)
     elif there and any(t.ndim for t in here) and name not in MIXING:
         raise RuntimeError(f"{name}: expected all tensors to be on the same device")
+    if there and name.strip("_") in ("mul", "rmul") and torch.result_type(*args) in UNSIGNED:
+        raise NotImplementedError(f'"mul_cuda" not implemented for {there[0].dtype}')
     if there and _waits(name, args, kwargs):
         log.note("wait", name)
 
@@ -180,6 +184,8 @@ def _check_indexing(tensor, key, *value):
         index.dtype is torch.bool or not (index.ndim and _has(index, "on_gpu")) for index in indices
     ):
         log.note("wait", "indexing")
+    elif indices and value and not isinstance(value[0], Tensor):
+        log.note("wait", "assigning a number through an index")
 
 
 def _to(name, tensor, *args, copy=False, **kwargs):
@@ -197,6 +203,8 @@ def _to(name, tensor, *args, copy=False, **kwargs):
             log.note("upload")
         if not (there and non_blocking and _has(tensor, "pinned")):
             log.note("wait", "a blocking copy")
+    if was_there and there and dtype in UNSIGNED and tensor.is_floating_point():
+        tensor = tensor.clamp(min=0)
     result = tensor.to(dtype=dtype, memory_format=layout or torch.preserve_format)
     if copy or there != was_there:
         result = result.clone()

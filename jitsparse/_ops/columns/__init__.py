@@ -10,6 +10,7 @@ from jitsparse._ops.columns.choice import LARGEST_TABLE, choice_of, pays_for_tab
 from jitsparse._ops.counting_sort import POSITION
 from jitsparse._ops.rearranging import Arrays
 from jitsparse._ops.structure import Csr, recheck
+from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.backends import choose
 from jitsparse._runtime.operators import dynamic_size, operator
 
@@ -44,6 +45,7 @@ def take_columns(
     {"values": rearranging.move_back},
 )
 def transpose(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Arrays:
+    check_shape(n_rows=n_columns)
     matrix = rearranging.plain(indptr, indices, values, n_columns)
     return rearranging.as_arrays(choose(values.device, cpu, portable).transpose(matrix), matrix)
 

@@ -13,7 +13,7 @@ from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.columns.transposing import group_entries, transpose
 from jitsparse._ops.rearranging import result_index
 from jitsparse._ops.rows import Request
-from jitsparse._ops.rows.cpu import stream_run
+from jitsparse._ops.rows.cpu import stream_row
 from jitsparse._ops.rows.reading import is_sound, launch, peek, read, reader_for
 from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, Stack
 from jitsparse._ops.structure import Csr, is_canonical_row
@@ -183,11 +183,13 @@ def _filter(
 @parallel
 def _filter_spans(
     part: int, parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In,
-    fault: Out, shifts: In, is_chosen: In, first: In, places: Out, kept: Out, starts: Out,
+    shifts: In, is_chosen: In, first: In, places: Out, kept: Out, starts: Out,
     stops: Out,
-) -> None:  # fmt: skip
+) -> bool:  # fmt: skip
     """Keep the chosen entries of rows of a stack, each from its start on, or from earlier."""
     first_row, last_row = share_rows(spans[:, OFFSET], part, parts)
+    if part == 0:
+        first_row = 0  # a packed row may only seem empty, through damage
     reader = reader_for(spans, first_row, last_row, index_type, value_type)
     for i in range(first_row, last_row):
         member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
@@ -203,14 +205,15 @@ def _filter_spans(
                 indices, values, 0, length, own, own_first, places, kept, starts[i], later
             )
         else:
-            fault[0] = member
+            return False
+    return True
 
 
 @parallel
 def _densify_spans(
     part: int, parts: int, members: In, spans: In, kind: int, index_type: In, value_type: In,
-    fault: Out, shifts: In, is_chosen: In, first: In, keeps_most: bool, streams: bool, out: Out,
-) -> None:  # fmt: skip
+    shifts: In, is_chosen: In, first: In, keeps_most: bool, streams: bool, out: Out,
+) -> bool:  # fmt: skip
     """Write the chosen entries of rows of a stack as dense rows, past the cache if it `streams`."""
     count, width = out.shape
     row = np.empty(width, out.dtype)
@@ -227,8 +230,8 @@ def _densify_spans(
         for column in range(width):
             store(target, column, 0)
         if not is_sound(members, spans, i, reader, indices):
-            fault[0] = member
-        elif keeps_most:
+            return False
+        if keeps_most:
             for entry in range(length):
                 if not entry % 16:
                     prefetch(later[0], entry), prefetch(later[1], entry)
@@ -241,8 +244,9 @@ def _densify_spans(
             for k in range(size):
                 move(kept, k, target, load(places, k), 1)
         if streams:
-            stream_run(row, 1, out, i * width, width, row)
+            stream_row(row, out, i)
     fence()
+    return True
 
 
 @parallel

@@ -69,7 +69,8 @@ def shaped_like(dense: Tensor, out: Tensor) -> Tensor:
 def sample(pattern: Csr, left: Tensor, right: Tensor, autocast: bool = True) -> Tensor:
     """Return the elements of `left @ right.T` at the entries of a `CSRMatrix`."""
     n_rows, n_columns = shape_of(pattern)
-    if left.ndim != 2 or left.shape[0] != n_rows or right.shape != (n_columns, left.shape[1]):
+    sizes = zip((n_rows, n_columns, *left.shape[1:]), (*left.shape[:1], *right.shape), strict=False)
+    if left.ndim != 2 or right.ndim != 2 or any(is_certain(a != b) for a, b in sizes):
         raise ValueAndRuntimeError(
             f"a pattern of shape {pattern.shape} needs left of shape ({n_rows}, m) and right of "
             f"shape ({n_columns}, m); got {tuple(left.shape)} and {tuple(right.shape)}"

@@ -9,14 +9,33 @@ from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._runtime.cuda import check_sortable
 from jitsparse._runtime.interop import SIGNED, literal
 
+#: The devices on which torch's `unique` cuts int64 down to int32.
+NARROWING_DEVICES = ("mps",)
+
 
 def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
     """Return a vector's distinct values, NaNs merged, and its inverse and counts or None."""
     check_sortable(flat)
-    found = torch.unique(encoded(flat), True, *wanted)
+    keys = encoded(flat)
+    if keys.dtype is torch.int64 and keys.device.type in NARROWING_DEVICES:
+        keys, inverse, counts = _by_sorting(keys)
+        inverse, counts = inverse if wanted.inverse else None, counts if wanted.counts else None
+        return _decoded(keys, flat.dtype), inverse, counts
+    found = torch.unique(keys, True, *wanted)
     keys, *rest = found if any(wanted) else [found]
     inverse, counts = rest[0] if wanted.inverse else None, rest[-1] if wanted.counts else None
     return _decoded(keys, flat.dtype), inverse, counts
+
+
+def _by_sorting(keys: Tensor) -> tuple[Tensor, Any, Any]:
+    """Return the distinct keys, the inverse and the counts, without torch's `unique`."""
+    ascending, order = keys.sort()
+    is_first = torch.ones_like(keys, dtype=torch.bool)
+    is_first[1:] = ascending[1:] != ascending[:-1]
+    starts = is_first.nonzero()[:, 0]
+    inverse = torch.empty_like(order).scatter_(0, order, is_first.cumsum(0) - 1)
+    counts = torch.cat([starts, starts.new_full((1,), len(keys))]).diff()
+    return ascending[starts], inverse, counts
 
 
 def first_positions(inverse: Tensor, size: int) -> Tensor:
