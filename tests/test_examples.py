@@ -115,7 +115,7 @@ def test_warmup_caches_every_kernel_that_a_job_and_the_check_need():
         for name in CALLS:
             run_group(name)
         for kernel in (item for item in gc.get_objects() if issubclass(type(item), _Kernel)):
-            if not kernel.builds:
+            if not kernel.builds and kernel.__name__ != "_find_faulty_row":  # it serves errors
                 print("missed", kernel.__module__, kernel.__name__)
         print("warm")
         X = scipy.sparse.random_array((5000, 3000), density=0.1, format="csr", rng=0)

@@ -164,7 +164,10 @@ def _with_labels(described: list[dict], wanted: list[str], is_named: bool) -> li
 def _strings(reader: archive.Reader, axis: str) -> RowNames | None:
     if f"{axis}_names_offsets" not in reader.headers:
         return None
-    offsets, text = (as_tensor(reader.map(f"{axis}_names_{n}"), n) for n in ("offsets", "text"))
+    # Column names are decoded at once. Mapped, their pages would stay for as long as the matrix.
+    fetch = reader.map if axis == "row" else reader.read
+    offsets = as_tensor(fetch(f"{axis}_names_offsets"), "offsets")
+    text = as_tensor(fetch(f"{axis}_names_text"), "text")
     return RowNames(Field.of(EncodedStrings(offsets, text)))
 
 

@@ -76,13 +76,13 @@ def test_a_dense_field_larger_than_memory_opens(tmp_path, monkeypatch):
 
 
 def test_a_system_that_refuses_copy_on_write_gets_a_read_only_map(mapped, tmp_path, monkeypatch):
-    def refusing(self, file, writable):
-        if writable:
-            raise OSError("Cannot allocate memory")
-        return original(self, file, writable)
+    class RefusingMap(mapping._Map):
+        def __init__(self, file, size, *, writable):
+            if writable:
+                raise OSError("Cannot allocate memory")
+            super().__init__(file, size, writable=False)
 
-    original = mapping.MappedFile._map
-    monkeypatch.setattr(mapping.MappedFile, "_map", refusing)
+    monkeypatch.setattr(mapping, "_Map", RefusingMap)
     dataset = js.load(tmp_path / "data.npz")
     assert not dataset.fields[1].flags.writeable
     assert_array_equal(dense(dataset[:][0]), X.toarray())
