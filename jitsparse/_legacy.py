@@ -4,9 +4,7 @@ Those releases pickled their private classes. So this module, alone, reaches int
 puts a stand-in wherever an old pickle looks for a name.
 """
 
-import functools
 import sys
-import weakref
 from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +12,6 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from jitsparse._csr import CSRMatrix, LazyMatrix, borrowed, trusted
 from jitsparse._data.dataset import SparseDataset, table_of
@@ -27,7 +23,7 @@ from jitsparse._loader import frameworks, loader
 from jitsparse._ops.rows import Request
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
-from jitsparse._runtime.interop import common_dtype, uncompiled
+from jitsparse._runtime.interop import common_dtype
 
 # Datasets
 
@@ -144,36 +140,3 @@ _offer("_data.names", SelectedNames=_ViewOfNames, JoinedNames=_ViewOfNames)
 _offer("_data.frameworks", _WholeJob=frameworks.UnshardedSampler)
 for _name in "collate", "loader", "order", "progress", "sampler", "workers":
     sys.modules[f"jitsparse._data.{_name}"] = sys.modules[f"{loader.__package__}.{_name}"]
-
-
-# Release 0.1 stored SparseLinear's weight column by column, and so did its optimizers their state.
-
-
-def adopt_checkpoint(layer: nn.Module) -> None:
-    """Make a loaded layer's parameters contiguous, and later its optimizer's state too."""
-    for parameter in layer.parameters(recurse=False):
-        if not parameter.is_contiguous():
-            parameter.data = parameter.data.contiguous()
-    _watched_layers().add(layer)
-
-
-@functools.cache
-def _watched_layers() -> weakref.WeakSet[nn.Module]:
-    """Return the layers whose optimizer state is laid out like their weight before each step.
-
-    An optimizer keeps the strides of a state that it loads. A fused one then walks the memory of
-    the weight and the state side by side, and would pair the wrong elements without a word.
-    """
-    layers = weakref.WeakSet[nn.Module]()
-
-    @uncompiled
-    def align_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for weight in (p for layer in list(layers) for p in layer.parameters(recurse=False)):
-            state = optimizer.state.get(weight, {})
-            for name, value in state.items():
-                alike = isinstance(value, Tensor) and value.shape == weight.shape
-                if alike and value.layout is torch.strided and value.stride() != weight.stride():
-                    state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
-
-    register_optimizer_step_pre_hook(align_state)
-    return layers

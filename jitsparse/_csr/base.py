@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import check_sizes
 from jitsparse._csr.copies import as_copy, unmarked
 from jitsparse._ops import sums
 from jitsparse._ops.structure import Csr
@@ -116,7 +117,7 @@ class MatrixBase:
         check_dtype(as_operand(values, "values").dtype, "the dtype of values")
         indptr, indices, _, n_columns = self._arrays()
         if values.ndim == 1 and torch.compiler.is_compiling():  # the sizes may depend on the data
-            torch._check(values.shape[0] == indices.shape[0])
+            check_sizes(values.shape[0] == indices.shape[0])
         elif values.shape != indices.shape:
             raise ValueError(
                 f"values must be a vector with one element for each of the {self.nnz} entries, "

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import check_sizes
 from jitsparse._csr.copies import unmarked
 from jitsparse._csr.indexing import as_vector, transposed
 from jitsparse._ops import structure, sums
@@ -46,7 +47,7 @@ def from_compressed(
     if is_eager and structure.check_compressed(indptr, indices, (major, minor), axis):
         matrix = Csr(indptr, indices, values, minor)
         return (transposed(matrix), False) if by_column else (matrix, read_only)
-    torch._check(indptr.shape[0] == major + 1)
+    check_sizes(indptr.shape[0] == major + 1)
     pair = sums.row_indices(indptr, indices), indices
     rows, columns = pair[::-1] if by_column else pair
     return canonical(rows, columns, values, shape), False

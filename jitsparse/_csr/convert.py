@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import coo_indices, coo_values
 from jitsparse._csr import building
 from jitsparse._csr.advice import instead_of
 from jitsparse._csr.building import as_index, as_values
@@ -117,8 +118,8 @@ def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
         return CSRMatrix.from_coo(rows, columns, values, shape)
     check_layout(source)
     if source.layout is torch.sparse_coo:
-        rows, columns = source._indices()
-        return CSRMatrix.from_coo(rows, columns, source._values(), shape)
+        rows, columns = coo_indices(source)
+        return CSRMatrix.from_coo(rows, columns, coo_values(source), shape)
     format = "csr" if source.layout is torch.sparse_csr else "csc"
     # With `.data`, a write into the values does not count as one into the structure.
     indptr, indices, values = compressed_arrays(source)
@@ -181,7 +182,7 @@ def from_rows(rows: Sequence[Any]) -> CSRMatrix:
 def _entries(row: Any) -> tuple[Tensor, Tensor]:
     if isinstance(row, Tensor) and row.layout is torch.sparse_coo:
         check_layout(row)
-        return row._indices()[-1], row._values().detach()
+        return coo_indices(row)[-1], coo_values(row).detach()
     if getattr(row, "format", None) == "csr":
         return as_index(row.indices, "indices"), as_values(row.data)
     return arrays_of(_canonical(row.reshape(1, -1) if len(row.shape) == 1 else row))[1:3]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitsparse._runtime.torch_internals import count_writes, pytree
+from jitsparse._compat.torch_private import COUNTS_WRITES, count_writes, without_subclasses
 
 
 class CopiedArray(Tensor):
@@ -19,8 +19,9 @@ class CopiedArray(Tensor):
     ) -> Any:
         if not all(issubclass(cls, kind) for kind in types):
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
-            copies = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        assert without_subclasses is not None
+        with without_subclasses():
+            copies = _copies_among([*args, *(kwargs or {}).values()])
             writes_before = [count_writes(copy) for copy in copies]
             result = func(*args, **(kwargs or {}))
             was_written = [count_writes(copy) for copy in copies] != writes_before
@@ -42,9 +43,21 @@ class CopiedArray(Tensor):
         return repr(self.as_subclass(Tensor))
 
 
+def _copies_among(arguments: list | tuple) -> list[CopiedArray]:
+    copies = []
+    for argument in arguments:
+        if isinstance(argument, CopiedArray):
+            copies.append(argument)
+        elif isinstance(argument, list | tuple):
+            copies += _copies_among(argument)
+    return copies
+
+
 def as_copy(array: Tensor) -> Tensor:
     """Mark a tensor as a copy of a matrix's array."""
-    return array if torch.compiler.is_compiling() else array.as_subclass(CopiedArray)
+    if torch.compiler.is_compiling() or without_subclasses is None or not COUNTS_WRITES:
+        return array
+    return array.as_subclass(CopiedArray)
 
 
 def unmarked(array: Tensor) -> Tensor:

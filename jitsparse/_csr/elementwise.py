@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import check_in_graph, check_sizes
 from jitsparse._csr.advice import DenseResultError, instead_of
 from jitsparse._csr.base import MatrixBase
 from jitsparse._ops import rearranging, sums
@@ -179,10 +180,10 @@ class Elementwise(MatrixBase):
         check_dtype(operand.dtype, "the operand's dtype")
         if not by_column:
             return sums.repeat_along_rows(self._csr.indptr, self._csr.indices, operand[:, 0]), True
-        torch._check(width == n_columns)
+        check_sizes(width == n_columns)
         if not by_row:
             return gathered(operand.flatten(), self._csr.indices), True
-        torch._check(height == n_rows)
+        check_sizes(height == n_rows)
         return operand[self.row_indices(), self._csr.indices], True
 
     __radd__, __rmul__, __hash__ = __add__, __mul__, object.__hash__
@@ -255,6 +256,6 @@ def _check_zeros(
         torch.zeros(1, dtype=dtype, device=devices[0] if devices else "cpu"), *given
     ).any()
     if torch.compiler.is_compiling():
-        torch._assert_async(~changes.cpu(), _fills_in(name))
+        check_in_graph(~changes.cpu(), _fills_in(name))
     elif changes:
         raise DenseResultError(_fills_in(name))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import pytree
 from jitsparse._csr import building, dispatch, indexing
 from jitsparse._csr.advice import INSTEAD, instead_of
 from jitsparse._csr.elementwise import Elementwise
@@ -31,7 +32,6 @@ from jitsparse._runtime.interop import (
     lasting_view,
 )
 from jitsparse._runtime.operators import is_certain, is_plain, is_watched
-from jitsparse._runtime.torch_internals import pytree
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -428,13 +428,16 @@ def _unflatten(arrays: Iterable[Any], n_columns: int) -> CSRMatrix:
 
 def register_container(kind: type[CSRMatrix], name: str) -> None:
     """Tell `torch.export` and `torch.func` how to take a matrix apart."""
+    if pytree is None:
+        return
+    attribute_key = pytree.GetAttrKey
 
     def flatten(matrix: CSRMatrix) -> tuple[list[Tensor], int]:
         loaded = matrix._loaded()
         return [loaded.indptr, loaded.indices, loaded.values], loaded._csr.n_columns
 
     def with_keys(matrix: CSRMatrix) -> tuple[list, int]:
-        (arrays, width), keys = flatten(matrix), map(pytree.GetAttrKey, Csr._fields)
+        (arrays, width), keys = flatten(matrix), map(attribute_key, Csr._fields)
         return list(zip(keys, arrays, strict=False)), width
 
     pytree.register_pytree_node(

@@ -11,16 +11,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from jitsparse._compat.call_stack import Fetcher, callers_of
 from jitsparse._data import joining
 from jitsparse._data.samples import Row, Selection, collates_rows
 from jitsparse._data.table import Table
 from jitsparse._ops.rows import Request
 from jitsparse._runtime.arguments import is_scalar, position, positions
 from jitsparse._runtime.interop import uncompiled
-from jitsparse._runtime.torch_internals import FETCH_FILE
-
-_CONCAT_CODE = ConcatDataset.__getitem__.__code__
-_DEPTH = 8  # the calls that may lie between a ConcatDataset and the table of one of its members
 
 
 class TableDataset(Dataset):
@@ -82,16 +79,12 @@ def reads_like(dataset: object, base: type) -> bool:
     )
 
 
-# A plain DataLoader asks a ConcatDataset for one sample at a time. To number its classes alike in
-# every batch, a member must know all the others, and only the call stack tells it who they are.
-
-
 @uncompiled
 def _item(dataset: TableDataset, index: Any, caller: FrameType | None) -> Any:
     table = dataset._table
     if not is_scalar(index):
         return table.read(table.row_positions(index), Request())
-    row, (concatenation, fetcher) = position(index, len(table)), _callers(caller)
+    row, (concatenation, fetcher) = position(index, len(table)), callers_of(caller)
     if concatenation is not None:
         members = vars(concatenation).get("_jitsparse") or _Members(concatenation)
         if fetcher is None or not members.line_up(concatenation, fetcher):
@@ -101,23 +94,6 @@ def _item(dataset: TableDataset, index: Any, caller: FrameType | None) -> Any:
             if members.are_gathered:
                 return Row(table, row)
     return table.samples(np.array([row]))[0]
-
-
-def _callers(frame: FrameType | None) -> tuple[Any, Any]:
-    """Return the outermost ConcatDataset that is asking, and the fetcher if only torch asks."""
-    concatenation, only_torch, strangers = None, True, 0
-    while frame is not None and strangers < _DEPTH:
-        code = frame.f_code
-        if code is _CONCAT_CODE:
-            concatenation = frame.f_locals["self"]
-        elif code.co_filename == FETCH_FILE:
-            return concatenation, frame.f_locals["self"] if only_torch else None
-        elif code.co_filename != _CONCAT_CODE.co_filename:
-            if concatenation is not None:
-                break
-            only_torch, strangers = False, strangers + 1
-        frame = frame.f_back
-    return concatenation, None
 
 
 class _Members:
@@ -131,23 +107,23 @@ class _Members:
         self.joined: Table | None = None
         self.firsts: dict[int, int] = {}  # by a member's id, its first row in `joined`
         self.are_plain = self.are_gathered = self.are_compared = False
-        self.fetcher: Any = type(None)
+        self.fetcher: weakref.ref | None = None
 
     def __reduce__(self) -> tuple:
         return type(None), ()
 
-    def line_up(self, concatenation: ConcatDataset, fetcher: Any) -> bool:
+    def line_up(self, concatenation: ConcatDataset, fetcher: Fetcher) -> bool:
         """Join the members as they stand when a pass begins. Tell whether that can be tried."""
-        if self.fetcher() is not fetcher:
+        if self.fetcher != fetcher.identity:
             self.are_plain = _is_plain(concatenation)
             tables = {id(m): m._table for m in _leaves(concatenation) if self.are_plain}
             if self.are_plain and not (self.firsts and tables == self.tables):
                 self.joined, self.tables = _join_if_alike(list(tables.values())), tables
                 starts = itertools.accumulate(map(len, tables.values()), initial=0)
                 self.firsts = dict(zip(tables, starts, strict=False))
-            in_batches = fetcher.auto_collation and collates_rows(fetcher.collate_fn)
+            in_batches = fetcher.collate is not None and collates_rows(fetcher.collate)
             self.are_gathered = in_batches and _is_plain(fetcher.dataset, concatenation)
-            self.fetcher = weakref.ref(fetcher)
+            self.fetcher = fetcher.identity
         return self.are_plain
 
     def warn_if_unlike(self) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_convert
 
+from jitsparse._compat.torch_private import COLLATE_RULES, collate_with
 from jitsparse._csr import is_sparse, select_rows
 from jitsparse._csr.convert import from_rows
 from jitsparse._data.samples import (
@@ -24,7 +25,6 @@ from jitsparse._data.samples import (
 from jitsparse._loader.transfer import map_leaves, move
 from jitsparse._ops.rows import Request
 from jitsparse._runtime.interop import uncompiled
-from jitsparse._runtime.torch_internals import COLLATE_RULES, collate_by
 
 
 class SparseCollate:
@@ -93,7 +93,7 @@ class SparseCollate:
         }
         if scipy_sparse := sys.modules.get("scipy.sparse"):
             rules[scipy_sparse.sparray, scipy_sparse.spmatrix] = self._stack_rows
-        return collate_by(rules, samples)
+        return collate_with(rules, samples)
 
     def _stack_fields(self, samples: Sequence, **_: object) -> Any:
         if isinstance(samples, Selection) and samples.rows is not None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
+from jitsparse._compat import lightning
 from jitsparse._loader.groups import Groups
 from jitsparse._loader.sampler import RowSampler, Shard
 
@@ -17,24 +18,15 @@ _ORDER_OPTIONS = ("weights", "block_size", "buffer_size", "distributed", "groups
 
 
 def allow_rebuilding(loader: DataLoader) -> None:
-    """Mend the arguments that Lightning records for a loader that is built in one of its hooks.
-
-    It passes them again beside `sampler` and `shuffle=False`. So none may be given by position, and
-    the order's options must go: the new sampler holds them or is meant to replace them.
-    """
-    record = vars(loader)
-    if "__pl_saved_args" in record:
-        given = dict(zip(record["__pl_saved_arg_names"], record["__pl_saved_args"], strict=True))
-        given |= record["__pl_saved_kwargs"]
-        record["__pl_saved_kwargs"] = {k: v for k, v in given.items() if k not in _ORDER_OPTIONS}
-        record["__pl_saved_args"] = record["__pl_saved_arg_names"] = ()
+    """Keep Lightning from passing the order's options again: its sampler holds or replaces them."""
+    lightning.forget_arguments(loader, _ORDER_OPTIONS)
 
 
 def sampler_behind(sampler: object) -> RowSampler | None:
     """Return the `RowSampler` that `sampler` is, or holds as Lightning's distributed wrapper."""
     if sampler is None or isinstance(sampler, RowSampler):
         return sampler
-    return sampler_behind(getattr(getattr(sampler, "dataset", None), "_sampler", None))
+    return sampler_behind(lightning.wrapped_sampler(sampler))
 
 
 def unwrapped(sampler: Any, inner: RowSampler) -> RowSampler:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import coo_indices, coo_values
 from jitsparse._csr import CSRMatrix, arrays_of, is_sparse
 from jitsparse._data.samples import shaped_like, values_of
 from jitsparse._loader.failures import attempt
@@ -88,7 +89,7 @@ def _arrays(item: Any) -> tuple[Tensor, ...]:
     if not isinstance(item, Tensor):
         return ()
     if item.layout is torch.sparse_coo:
-        return item._indices(), item._values()
+        return coo_indices(item), coo_values(item)
     if item.layout is torch.sparse_csr:
         return item.crow_indices(), item.col_indices(), item.values()
     return (item,) if item.layout is torch.strided else ()

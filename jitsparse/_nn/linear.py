@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitsparse import _legacy
+from jitsparse._compat.column_major import AdoptsColumnMajorWeight
 from jitsparse._csr import CSRMatrix, LazyMatrix, arrays_of, is_sparse, matmul
 from jitsparse._nn.inputs import as_batch
 from jitsparse._ops.matmul import alike
@@ -16,7 +16,7 @@ DENSE_UP_TO = {("cpu", 4): 3, ("cpu", 8): 3, ("cuda", 2): 64, ("cuda", 4): 16}
 LEAST_DENSE_WIDTH = 32  # outputs, to pay for spreading the entries
 
 
-class SparseLinear(nn.Linear):
+class SparseLinear(AdoptsColumnMajorWeight, nn.Linear):
     """A `torch.nn.Linear` that also takes sparse input, with the same parameters and results.
 
     Its gradient is dense. Where a batch touches few of the columns, use `SparseEmbeddingBag`.
@@ -41,14 +41,6 @@ class SparseLinear(nn.Linear):
                 out = _linear(batch, weight, self.bias)
                 return out if batch is input else out[0]
         return nn.functional.linear(input, self.weight, self.bias)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _legacy.adopt_checkpoint(self)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        _legacy.adopt_checkpoint(self)  # with `assign=True`, the loaded tensor becomes the weight
 
 
 def _linear(batch: Any, weight: Tensor, bias: Tensor | None) -> Tensor:

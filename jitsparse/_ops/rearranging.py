@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import check_sizes
 from jitsparse._ops.structure import Csr, recheck
 from jitsparse._runtime.interop import index_dtype, literal
 from jitsparse._runtime.operators import Call, dynamic_size, first
@@ -66,5 +67,5 @@ def move_back(call: Call, grad: Tensor) -> Tensor:
     """Return the gradient of the values, by rearranging their numbers. 0 marks padding."""
     nnz = call.indices.shape[0]
     sources = first(call.again(values=torch.arange(1, nnz + 1, device=grad.device))).flatten()
-    torch._check(sources.shape[0] == grad.numel())
+    check_sizes(sources.shape[0] == grad.numel())
     return grad.new_zeros(nnz + 1).index_add(0, sources, grad.flatten())[1:]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import count_writes
 from jitsparse._runtime.backends import NUMBA, backend_of
 from jitsparse._runtime.cpu import In, helper, kernel
 from jitsparse._runtime.cuda import check_fork, is_capturing
@@ -13,7 +14,6 @@ from jitsparse._runtime.interop import to_numpy
 from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.memo import Memo
 from jitsparse._runtime.simd import ascends, load
-from jitsparse._runtime.torch_internals import count_writes
 
 LANES = 8
 

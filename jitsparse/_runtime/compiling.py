@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding
 import numba
-from numba.core.caching import CacheImpl
-from numba.core.compiler_lock import global_compiler_lock
-from numba.misc.appdirs import AppDirs
+
+from jitsparse._compat.numba_private import compiler_lock, set_cache_folder, user_cache_folder
 
 _IMPORT = re.compile(rb"^from (jitsparse[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
@@ -41,8 +40,8 @@ def compile_cached(
     if folder is None:
         _announce_compiling()
         folder = cache_folder()
-    vars(function)["jitsparse_cache_folder"] = folder
-    with global_compiler_lock, _without_garbage_collection():
+    set_cache_folder(function, folder)
+    with compiler_lock, _without_garbage_collection():
         if folder is None:
             return jit(cache=False)(function)
         try:
@@ -79,7 +78,7 @@ def _cache_folders() -> _Folders:
     """Look where Numba would: in `NUMBA_CACHE_DIR`, in the package, and in the user's cache."""
     candidates = [
         Path(__file__).parents[1] / "__pycache__" / "kernels",
-        Path(AppDirs(appname="numba", appauthor=False).user_cache_dir, "jitsparse"),
+        user_cache_folder() / "jitsparse",
     ]
     if numba.config.CACHE_DIR:
         candidates.insert(0, Path(numba.config.CACHE_DIR, "jitsparse").absolute())
@@ -125,33 +124,6 @@ def _drop_entry(folder: Path, entry: str, error: Exception) -> None:
             file.unlink()
     if isinstance(error, OSError):
         warnings.warn(f"cannot cache compiled code in {folder}: {error.strerror}", stacklevel=1)
-
-
-class _Locator(NamedTuple):
-    """Tells Numba the folder of one of our functions. Its own locators skip a read-only one."""
-
-    folder: Path
-
-    @classmethod
-    def from_function(cls, function: Callable, file: str) -> "_Locator | None":
-        folder = getattr(function, "jitsparse_cache_folder", None)
-        return None if folder is None else cls(folder)
-
-    def ensure_cache_path(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-
-    def get_cache_path(self) -> str:
-        return str(self.folder)
-
-    def get_source_stamp(self) -> int:
-        return 0  # the entry's name covers the source
-
-    def get_disambiguator(self) -> str:
-        return "0"
-
-
-# Numba has no public way to add a locator. Without this one, it caches in its usual places.
-getattr(CacheImpl, "_locator_classes", []).insert(0, _Locator)
 
 
 @functools.cache

@@ -13,14 +13,14 @@ import torch
 from llvmlite import ir
 from numba import int64, types
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from torch import Tensor
 
+from jitsparse._compat.numba_helpers import allocating_helper, helper, summing_helper
+from jitsparse._compat.numba_private import array_value, compiler_lock, without_reference_counts
 from jitsparse._runtime import threads
 from jitsparse._runtime.compiling import check_jit, compile_cached, source_digest
-from jitsparse._runtime.helpers import allocating_helper, helper, summing_helper
 from jitsparse._runtime.interop import DTYPES
 from jitsparse._runtime.simd import I64, Lowering, choose
 
@@ -49,15 +49,15 @@ GRAIN = 1 << 15
 
 
 def _after_fork() -> None:
-    global_compiler_lock.release()
+    compiler_lock.release()
     if threads.start.cache_info().currsize:  # torch shares OpenMP, and would wait for lost threads
         torch.set_num_threads(1)
 
 
 if hasattr(os, "register_at_fork"):  # a child forked during a compile would inherit a held lock
     os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
+        before=compiler_lock.acquire,
+        after_in_parent=compiler_lock.release,
         after_in_child=_after_fork,
     )
 
@@ -222,11 +222,11 @@ def _as_arrays(_: Any, lowered: Any, received: Any) -> Lowering:
             if not isinstance(kind, types.Array):
                 continue
             if isinstance(lowered[position], types.Array):
-                array = context.make_array(kind)(context, builder, values[position])
-                array.meminfo = array.meminfo.type(None)
+                values[position] = without_reference_counts(
+                    context, builder, kind, values[position]
+                )
             else:
-                array = _array_at(context, builder, kind, values[position])
-            values[position] = array._getvalue()
+                values[position] = array_value(_array_at(context, builder, kind, values[position]))
         return context.make_tuple(builder, result, values)
 
     return result(lowered, received), generate

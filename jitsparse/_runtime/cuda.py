@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import is_bad_cuda_fork
 from jitsparse._runtime.backends import CPU
-from jitsparse._runtime.torch_internals import is_bad_cuda_fork
 
 BLOCK = 256
 MAX_BLOCKS = 1 << 20  # kernels stride over the grid, so any amount of work fits

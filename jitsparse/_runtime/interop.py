@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from jitsparse._compat.torch_private import COMPILER_MODULE, is_zero_tensor
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -215,7 +217,7 @@ def is_read_only(source: Any) -> bool:
 
 def literal(tensor: Tensor) -> Tensor:
     """Return a tensor whose memory holds its values, with no flag that negates or zeroes them."""
-    lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    lazy = tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor)
     return tensor.clone() if lazy else tensor
 
 
@@ -265,7 +267,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         nonlocal disabled
-        if disabled is None and "torch._dynamo" in sys.modules:
+        if disabled is None and COMPILER_MODULE in sys.modules:
             disabled = torch.compiler.disable(function)
         return (disabled or function)(*args, **kwargs)
 

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import count_writes
 from jitsparse._runtime.interop import as_signed, as_tensor
-from jitsparse._runtime.torch_internals import count_writes
 
 PIECE = 4 << 20  # bytes of a file that are compared or summed at a time
 

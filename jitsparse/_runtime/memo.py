@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from jitsparse._runtime.torch_internals import count_writes
+from jitsparse._compat.torch_private import count_writes
 
 T = TypeVar("T")
 

@@ -21,14 +21,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from jitsparse._runtime.interop import is_wrapper, uncompiled
-from jitsparse._runtime.torch_internals import (
+from jitsparse._compat.torch_private import (
     are_transforms_active,
     count_dispatch_modes,
     is_forward_ad_active,
     is_jit_tracing,
-    pytree,
 )
+from jitsparse._runtime.interop import is_wrapper, uncompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -263,7 +262,10 @@ class _Operator:
             one = [a.new_zeros(1, *a.shape[1:]) if i in dims else a for i, a in enumerate(moved)]
             first_dims = tuple(0 if i in dims else None for i in range(len(args)))
             found, places = self.vmap(SimpleNamespace(batch_size=1), first_dims, *one)
-            return pytree.tree_map(lambda x, at: x if at is None else x[:0], found, places), places
+            if isinstance(found, Tensor):
+                return found[:0], places
+            pairs = zip(found, places, strict=True)
+            return tuple(x if at is None else x[:0] for x, at in pairs), places
         results = [
             call.again(**{name: getattr(call, name)[i] for name in batched})
             for i in range(info.batch_size)

@@ -23,6 +23,7 @@ from numba.core.callconv import RETCODE_OK
 from numba.extending import intrinsic
 from torch.utils.data import get_worker_info
 
+from jitsparse._compat.numba_private import without_reference_counts
 from jitsparse._runtime.simd import I8, I32, I64, Lowering
 
 #: A kernel runs serially for a while once threading has cost it `DEBT` more than it saved. Savings
@@ -156,11 +157,8 @@ def _define_run_part(
     address, part = run_part.args[-2:]
     stored = builder.load(builder.inttoptr(address, arguments_type.as_pointer()))
     arguments = cgutils.unpack_tuple(builder, stored)
-    for position, argument_type in enumerate(signature.args[1:]):
-        if isinstance(argument_type, types.Array):  # threads would fight over a reference count
-            array = context.make_array(argument_type)(context, builder, arguments[position])
-            array.meminfo = array.meminfo.type(None)
-            arguments[position] = array._getvalue()
+    for position, kind in enumerate(signature.args[1:]):  # threads would fight over a count
+        arguments[position] = without_reference_counts(context, builder, kind, arguments[position])
     returned = context.get_function(function, signature)(builder, [part, *arguments])
     is_sound = returned if signature.return_type == types.boolean else cgutils.true_bit
     context.call_conv.return_value(builder, builder.select(is_sound, I64(0), I64(FAULTY)))

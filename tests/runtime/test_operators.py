@@ -13,7 +13,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import jitsparse as js
-from jitsparse._csr import arrays_of, operands
+from jitsparse._compat import saved_tensors
+from jitsparse._csr import arrays_of
 from tests.support import random_csr
 
 M = js.as_csr(random_csr(2, 6, 7, np.float64))
@@ -389,6 +390,6 @@ def test_a_checkpoint_recomputes_once(leaf, monkeypatch):
     assert len(calls) == 16
     assert_close(found, torch.autograd.grad(segment(B), values))
     if not leaf:
-        monkeypatch.setattr(operands, "LARGEST_DENSE_GRADIENT", 0)
+        monkeypatch.setattr(saved_tensors, "LARGEST_DENSE_GRADIENT", 0)
         with pytest.warns(UserWarning, match="with_values"):
             checkpoint(segment, B, use_reentrant=False)

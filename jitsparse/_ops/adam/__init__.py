@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import coo_indices, coo_values
 from jitsparse._ops import structure
 from jitsparse._ops.adam import cpu, cuda, portable
 from jitsparse._runtime.backends import choose
@@ -66,18 +67,18 @@ def _distinct_rows(grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     The update is not linear, and threads must never share a row.
     """
-    places, shape = grad._indices(), grad.shape
+    places, shape = coo_indices(grad), grad.shape
     if grad.is_cpu:  # looking costs no wait here, so torch's mark of "coalesced" is not trusted
         if places.shape[0] == 1:
             rows = places.view(-1)
             if structure.ascends_within(rows, shape[0]):
-                return places, rows, grad._values()
+                return places, rows, coo_values(grad)
         for dim, index in enumerate(places):
             structure.check_range(index, shape[dim], "column" if dim else "row")
-        grad = torch.sparse_coo_tensor(places, grad._values(), shape, check_invariants=False)
+        grad = torch.sparse_coo_tensor(places, coo_values(grad), shape, check_invariants=False)
     grad = grad.coalesce()
-    places = grad._indices()
+    places = coo_indices(grad)
     rows = places[0]
     for dim in range(1, places.shape[0]):  # all sparse dimensions are read as one
         rows = rows * shape[dim] + places[dim]
-    return places, rows.contiguous(), grad._values()
+    return places, rows.contiguous(), coo_values(grad)

@@ -5,6 +5,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from jitsparse._compat.torch_private import count_writes
 from jitsparse._ops import structure
 from jitsparse._ops.columns import transpose
 from jitsparse._ops.columns.portable import transposed_structure
@@ -13,7 +14,6 @@ from jitsparse._runtime.cuda import is_capturing, queue_of
 from jitsparse._runtime.interop import index_dtype
 from jitsparse._runtime.memo import Memo
 from jitsparse._runtime.operators import is_dispatched
-from jitsparse._runtime.torch_internals import count_writes
 
 _transposes = Memo[tuple["Pattern", Tensor, Tensor]]()  # by indices; the last is their indptr
 

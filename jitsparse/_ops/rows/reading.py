@@ -14,6 +14,7 @@ import numpy as np
 from numba import int64, types
 from numba.extending import overload
 
+from jitsparse._compat.numba_helpers import overload_options
 from jitsparse._ops.packing.decoding import passes_check, unpack_row
 from jitsparse._ops.rows.stack import (
     CHECK_BYTES,
@@ -32,7 +33,6 @@ from jitsparse._ops.rows.stack import (
 )
 from jitsparse._ops.structure import is_canonical_row
 from jitsparse._runtime.cpu import In, helper, kernel, parts_for
-from jitsparse._runtime.helpers import overload_options
 from jitsparse._runtime.interop import DTYPES
 from jitsparse._runtime.simd import Pointer, load, pointer, prefetch, store
 

@@ -4,8 +4,8 @@ Numba optimises every function and emits its machine code, and then does both ag
 that it is linked into. A helper is never called from Python, so its own machine code would go
 unused. Here it stays LLVM IR until a kernel takes it in.
 
-This overrides private methods of Numba's code library. If a later Numba renames them, they are no
-longer called, and compiling only takes longer.
+This sets Numba's private option `_nrt`, and overrides private methods of its code library. If a
+later Numba renames those methods, they are no longer called, and compiling only takes longer.
 """
 
 from collections.abc import Callable
@@ -60,12 +60,13 @@ class _HelperDispatcher(CPUDispatcher):
 
 
 class _HelperCompiler(Compiler):
-    def __init__(
-        self, typing: Any, target: Any, _: Any, args: Any, result: Any, flags: Any, locals: Any
-    ) -> None:
-        library = _HelperLibrary(target.codegen(), "helper")
+    def __init__(self, *arguments: Any) -> None:
+        typing_context, target_context, _, argument_types, return_type, flags, locals = arguments
+        library = _HelperLibrary(target_context.codegen(), "helper")
         library.counts_references = flags.nrt
-        super().__init__(typing, target, library, args, result, flags, locals)
+        super().__init__(
+            typing_context, target_context, library, argument_types, return_type, flags, locals
+        )
 
     def compile_extra(self, function: Callable) -> Any:
         compiled = super().compile_extra(function)
