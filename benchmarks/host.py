@@ -20,7 +20,7 @@ from benchmarks.harness import OURS, race
 from jitsparse._nn import linear
 from jitsparse._runtime import backends, cuda, memory
 
-ORIGINALS = {"choose": backends.choose, "backend_of": backends.backend_of}
+ORIGINALS = {"choose_backend": backends.choose_backend, "backend_of": backends.backend_of}
 
 
 @contextlib.contextmanager
@@ -37,7 +37,7 @@ def launches_that_do_nothing():
     def quiet_alarm():
         return np.zeros(1, np.int32), 0
 
-    stand_ins = {"choose": choose, "backend_of": lambda device: backends.CUDA}
+    stand_ins = {"choose_backend": choose, "backend_of": lambda device: backends.CUDA}
     with contextlib.ExitStack() as patches:
         for module in [m for name, m in sys.modules.items() if name.startswith("jitsparse")]:
             for name, stand_in in stand_ins.items():

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.harness import seconds
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, parallel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, parallel, part_range, parts_for
 from jitsparse._runtime.simd import STREAM_LANES, fence, load, prefetch, store, stream
 
 
@@ -32,7 +32,7 @@ def _best_time(call):
 
 @parallel
 def _read(part: int, parts: int, array: In, found: Out) -> None:
-    start, stop = share(len(array) // 16, part, parts)
+    start, stop = part_range(len(array) // 16, part, parts)
     seen = 0
     for line in range(start, stop):
         prefetch(array, 16 * line + 1024)
@@ -42,7 +42,7 @@ def _read(part: int, parts: int, array: In, found: Out) -> None:
 
 @parallel
 def _fill(part: int, parts: int, times: int, out: Out) -> None:
-    start, stop = share(len(out), part, parts)
+    start, stop = part_range(len(out), part, parts)
     for turn in range(times):
         for i in range(start, stop):
             store(out, i, turn)
@@ -51,7 +51,7 @@ def _fill(part: int, parts: int, times: int, out: Out) -> None:
 @parallel
 def _clear(part: int, parts: int, times: int, out: Out) -> None:
     """LLVM hands this one to `memset`."""
-    start, stop = share(len(out), part, parts)
+    start, stop = part_range(len(out), part, parts)
     for _ in range(times):
         for i in range(start, stop):
             store(out, i, 0)
@@ -60,7 +60,7 @@ def _clear(part: int, parts: int, times: int, out: Out) -> None:
 
 @parallel
 def _stream(part: int, parts: int, times: int, line: In, out: Out) -> None:
-    start, stop = share(len(out) // STREAM_LANES, part, parts)
+    start, stop = part_range(len(out) // STREAM_LANES, part, parts)
     for _ in range(times):
         for i in range(start, stop):
             stream(line, 0, out, i * STREAM_LANES)

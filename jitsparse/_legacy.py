@@ -23,7 +23,7 @@ from jitsparse._loader import frameworks, loader
 from jitsparse._ops.rows import Request
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
-from jitsparse._runtime.interop import common_dtype
+from jitsparse._runtime.dtypes import common_dtype
 
 # Datasets
 

@@ -14,8 +14,9 @@ from jitsparse._csr import CSRMatrix, arrays_of, as_csr, is_sparse
 from jitsparse._ops.losses import losses_by_row
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
-from jitsparse._runtime.interop import SUMMED_IN, as_operand, check_dtype
-from jitsparse._runtime.operators import is_certain
+from jitsparse._runtime.dtypes import SUMMED_IN, check_dtype
+from jitsparse._runtime.interop import as_operand
+from jitsparse._runtime.tracing import guard_or_false
 
 __all__ = [
     "binary_cross_entropy_with_logits",
@@ -150,9 +151,9 @@ def _checked(operand: Any, name: str, target: Csr, may_be_row: bool) -> Tensor:
         )
     n_rows, width = shape_of(target)
     matrix = tensor.unsqueeze(0) if may_be_row and tensor.ndim == 1 else tensor
-    if matrix.ndim == 2 and not is_certain(matrix.shape[1] != width):
-        is_row = may_be_row and is_certain(matrix.shape[0] == 1)
-        if is_row or not is_certain(matrix.shape[0] != n_rows):
+    if matrix.ndim == 2 and not guard_or_false(matrix.shape[1] != width):
+        is_row = may_be_row and guard_or_false(matrix.shape[0] == 1)
+        if is_row or not guard_or_false(matrix.shape[0] != n_rows):
             return matrix
     shapes = f"{(n_rows, width)}, or ({width},)" if may_be_row else (n_rows, width)
     raise ValueAndRuntimeError(

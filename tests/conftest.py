@@ -75,7 +75,7 @@ def set_threads(monkeypatch):
     """Return a function that makes even tiny inputs run in that many parts."""
     before = torch.get_num_threads()
     monkeypatch.setattr(cpu, "GRAIN", 1)
-    monkeypatch.setattr(cpu.threads, "DEBT", 10**18)
+    monkeypatch.setattr(cpu.threads, "MOST_LOSS", 10**18)
     yield torch.set_num_threads
     torch.set_num_threads(before)
 

@@ -11,7 +11,8 @@ from jitsparse._csr.copies import as_copy, unmarked
 from jitsparse._ops import sums
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
-from jitsparse._runtime.interop import as_operand, check_dtype, is_read_only
+from jitsparse._runtime.dtypes import check_dtype
+from jitsparse._runtime.interop import as_operand, is_read_only
 
 if TYPE_CHECKING:
     from jitsparse._csr.matrix import CSRMatrix

@@ -12,10 +12,11 @@ from jitsparse._csr.indexing import as_vector, transposed
 from jitsparse._ops import structure, sums
 from jitsparse._ops.coordinates import DUPLICATES, canonical
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.arguments import check_shape, integer
+from jitsparse._runtime.arguments import as_integer, check_shape
 from jitsparse._runtime.backends import check_device
-from jitsparse._runtime.interop import check_dtype, is_read_only, literal
-from jitsparse._runtime.operators import is_certain, is_transformed
+from jitsparse._runtime.dtypes import check_dtype
+from jitsparse._runtime.interop import is_read_only, resolve_neg_conj
+from jitsparse._runtime.tracing import guard_or_false, is_transformed
 
 
 def from_coordinates(
@@ -58,7 +59,7 @@ def _checked(shape: Sequence[int]) -> tuple[int, int]:
         raise ValueError(f"shape must be (rows, columns); got {tuple(shape)}")
     if torch.compiler.is_compiling():  # its sizes may be symbols
         return shape[0], shape[1]
-    n_rows, n_columns = integer(shape[0], "shape[0]", 0), integer(shape[1], "shape[1]", 0)
+    n_rows, n_columns = as_integer(shape[0], "shape[0]", 0), as_integer(shape[1], "shape[1]", 0)
     check_shape(n_rows, n_columns)
     return n_rows, n_columns
 
@@ -92,8 +93,8 @@ def as_values(array: Any, *indices: Tensor) -> Tensor:
     values = unmarked(as_vector(array, "the values", torch.float32))
     check_dtype(values.dtype, "the matrix's dtype")
     for index in indices:
-        if values.ndim != 1 or is_certain(values.shape[0] != index.shape[0]):
+        if values.ndim != 1 or guard_or_false(values.shape[0] != index.shape[0]):
             raise ValueError(
                 f"the matrix has {len(index)} indices but values of shape {tuple(values.shape)}"
             )
-    return (values if torch.compiler.is_compiling() else literal(values)).contiguous()
+    return (values if torch.compiler.is_compiling() else resolve_neg_conj(values)).contiguous()

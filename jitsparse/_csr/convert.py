@@ -19,12 +19,9 @@ from jitsparse._ops import structure
 from jitsparse._ops.stacking import join_values
 from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.backends import check_device
-from jitsparse._runtime.interop import (
-    as_signed,
-    as_tensor,
-    check_dtype,
-    uncompiled,
-)
+from jitsparse._runtime.dtypes import as_signed, check_dtype
+from jitsparse._runtime.interop import as_tensor
+from jitsparse._runtime.tracing import uncompiled
 
 
 @uncompiled

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jitsparse._csr.advice import INSTEAD, instead_of
 from jitsparse._csr.base import MatrixBase
-from jitsparse._runtime.operators import is_certain
+from jitsparse._runtime.tracing import guard_or_false
 
 #: torch's functions that are members of the same name.
 _MEMBERS = (
@@ -59,8 +59,8 @@ def call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 def _in_written_order(dense: Tensor, matrix: MatrixBase) -> tuple[Any, Any]:
     """Tell `A @ B` from `B @ A` by the shapes, since Dynamo passes both as the second."""
-    if not dense.ndim or is_certain(dense.shape[-1] != matrix.shape[0]):
+    if not dense.ndim or guard_or_false(dense.shape[-1] != matrix.shape[0]):
         return matrix, dense
-    if is_certain(dense.shape[max(dense.ndim - 2, 0)] != matrix.shape[1]):
+    if guard_or_false(dense.shape[max(dense.ndim - 2, 0)] != matrix.shape[1]):
         return dense, matrix
     raise TypeError("both orders fit this product; write it with torch.matmul to compile it")

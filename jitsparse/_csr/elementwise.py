@@ -16,15 +16,9 @@ from jitsparse._ops.entries import filter_entries, look_up, merge_entries
 from jitsparse._ops.stacking import join_values
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
-from jitsparse._runtime.interop import (
-    as_operand,
-    as_signed,
-    check_dtype,
-    gathered,
-    multiplied,
-    reinterpreted,
-)
-from jitsparse._runtime.operators import is_certain, is_plain
+from jitsparse._runtime.dtypes import as_signed, check_dtype, index_select, multiply_any, view_as
+from jitsparse._runtime.interop import as_operand
+from jitsparse._runtime.tracing import guard_or_false, is_plain
 
 if TYPE_CHECKING:
     from jitsparse._csr.matrix import CSRMatrix
@@ -65,7 +59,7 @@ class Elementwise(MatrixBase):
         ours, theirs = self._paired(other)
         rows = sums.row_indices(ours.indptr, ours.indices)
         factors, is_shared = look_up(*theirs, rows, ours.indices)
-        products = ours.with_values(multiplied(ours.values, factors))
+        products = ours.with_values(multiply_any(ours.values, factors))
         return self._like(
             Csr(*rearranging.apply(filter_entries, products, is_shared), ours.n_columns)
         )
@@ -91,7 +85,7 @@ class Elementwise(MatrixBase):
         ours, theirs = self._paired(other)
         values = theirs.values.to(torch.promote_types(self.dtype, other.dtype))
         negated = as_signed(values).neg()
-        negated = reinterpreted(negated, values.dtype)
+        negated = view_as(negated, values.dtype)
         return self._like(_merged(ours, theirs.with_values(negated)))
 
     def __rsub__(self, other: Any) -> "CSRMatrix":
@@ -111,7 +105,7 @@ class Elementwise(MatrixBase):
         return self._like(Csr(indptr.clone(), indices.clone(), values.clone(), n_columns))
 
     def _paired(self, other: MatrixBase) -> tuple[Csr, Csr]:
-        if is_certain(self.shape[0] != other.shape[0]) or is_certain(
+        if guard_or_false(self.shape[0] != other.shape[0]) or guard_or_false(
             self.shape[1] != other.shape[1]
         ):
             raise ValueAndRuntimeError(
@@ -129,7 +123,7 @@ class Elementwise(MatrixBase):
         reuse = is_ours and values.is_floating_point() and factors.dtype is values.dtype
         if reuse and not torch.compiler.is_compiling() and is_plain(values) and is_plain(factors):
             return self.with_values(apply(values, factors, out=factors))  # it is still in the cache
-        return self.with_values((multiplied if apply is torch.mul else apply)(values, factors))
+        return self.with_values((multiply_any if apply is torch.mul else apply)(values, factors))
 
     def _keeping_zeros(
         self, name: str, apply: Callable[..., Tensor], *operands: Any
@@ -164,11 +158,11 @@ class Elementwise(MatrixBase):
             return operand, False
         operand, (n_rows, n_columns) = as_operand(operand, "the operand"), self.shape
         height, width = (1, 1, *operand.shape)[-2:]
-        by_row, by_column = not is_certain(height == 1), not is_certain(width == 1)
+        by_row, by_column = not guard_or_false(height == 1), not guard_or_false(width == 1)
         if operand.ndim <= 2 and not (by_row or by_column):
             return operand.flatten() if operand.ndim else operand, False
-        misfit = (by_row and is_certain(height != n_rows)) or (
-            by_column and is_certain(width != n_columns)
+        misfit = (by_row and guard_or_false(height != n_rows)) or (
+            by_column and guard_or_false(width != n_columns)
         )
         if misfit or operand.ndim > 2:
             raise ValueError(
@@ -182,7 +176,7 @@ class Elementwise(MatrixBase):
             return sums.repeat_along_rows(self._csr.indptr, self._csr.indices, operand[:, 0]), True
         check_sizes(width == n_columns)
         if not by_row:
-            return gathered(operand.flatten(), self._csr.indices), True
+            return index_select(operand.flatten(), self._csr.indices), True
         check_sizes(height == n_rows)
         return operand[self.row_indices(), self._csr.indices], True
 

@@ -13,10 +13,10 @@ from jitsparse._ops.rearranging import apply
 from jitsparse._ops.rows.operators import take_rows
 from jitsparse._ops.sampling import sample_entries
 from jitsparse._ops.structure import Csr, shape_of
-from jitsparse._runtime.arguments import is_scalar, position, positions
+from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
 from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.interop import as_operand, from_numpy
-from jitsparse._runtime.operators import is_certain
+from jitsparse._runtime.tracing import guard_or_false
 
 ALL = slice(None)
 
@@ -45,12 +45,12 @@ def paired(shape: tuple[int, int], rows: Any, columns: Any) -> tuple[Tensor, Ten
                 "A[rows, columns] takes vectors; for a submatrix, write A[rows][:, columns]"
             )
         own = as_selection(index, size, axis)
-        if own.dtype is torch.bool and is_certain(own.shape[0] != size):
+        if own.dtype is torch.bool and guard_or_false(own.shape[0] != size):
             raise IndexError(f"a mask of length {len(own)} does not match {size} {axis}s")
         pair.append(own.nonzero()[:, 0] if own.dtype is torch.bool else own)
     first, second = pair
-    first = first.expand_as(second) if is_certain(first.shape[0] == 1) else first
-    return first, second.expand_as(first) if is_certain(second.shape[0] == 1) else second
+    first = first.expand_as(second) if guard_or_false(first.shape[0] == 1) else first
+    return first, second.expand_as(first) if guard_or_false(second.shape[0] == 1) else second
 
 
 def elements(matrix: Csr, rows: Any, columns: Any) -> Tensor:
@@ -126,11 +126,11 @@ def as_selection(index: Any, size: int, axis: str) -> Tensor:
         if torch.compiler.is_compiling():
             index = torch.as_tensor(index, device=CPU)
         elif is_scalar(index):
-            return from_numpy(np.array([position(index, size, axis)]))
+            return from_numpy(np.array([as_position(index, size, axis)]))
         elif isinstance(index, np.ndarray) and index.shape == (size,) and index.dtype == bool:
             return from_numpy(np.ascontiguousarray(index))
         else:
-            return from_numpy(positions(index, size, axis))
+            return from_numpy(as_positions(index, size, axis))
     if index.is_floating_point() or index.is_complex():
         raise TypeError(f"{axis}s must be integers or a boolean mask; got {index.dtype}")
     if index.ndim > 1:

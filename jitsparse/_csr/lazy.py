@@ -17,8 +17,9 @@ from jitsparse._csr.matrix import CSRMatrix, arrays_of, register_container, trus
 from jitsparse._ops.matmul import alike, as_wide, multiply, shaped_like
 from jitsparse._ops.rearranging import Arrays
 from jitsparse._ops.structure import Csr, accumulate
-from jitsparse._runtime.arguments import is_scalar, positions
-from jitsparse._runtime.interop import as_signed, from_numpy, index_dtype
+from jitsparse._runtime.arguments import as_positions, is_scalar
+from jitsparse._runtime.dtypes import as_signed, index_dtype
+from jitsparse._runtime.interop import from_numpy
 from jitsparse._runtime.operators import Call, dynamic_size, operator
 
 LARGE = 256 << 20  # bytes; reading all of a matrix this large into memory is warned about
@@ -118,7 +119,7 @@ class LazyMatrix(CSRMatrix):
         if indexing.picks_elements(rows, columns):
             found = self._elements(*indexing.paired(self.shape, rows, columns))
             return found[0] if is_scalar(rows) else found
-        chosen = positions([rows] if is_scalar(rows) else rows, self.shape[0])
+        chosen = as_positions([rows] if is_scalar(rows) else rows, self.shape[0])
         if indexing.is_all(columns):
             return self.source.read(chosen)
         return self._mapped(chosen, lambda block: block[:, columns])
@@ -126,7 +127,7 @@ class LazyMatrix(CSRMatrix):
     def _elements(self, rows: Tensor, columns: Tensor) -> Tensor:
         if rows.shape != columns.shape:
             return self.source.read(np.arange(0))[rows, columns]  # which raises
-        distinct, places = np.unique(positions(rows, self.shape[0]), return_inverse=True)
+        distinct, places = np.unique(as_positions(rows, self.shape[0]), return_inverse=True)
         order = np.argsort(places)
         ascending, first = places[order], 0
         found = torch.empty(len(rows), dtype=self.dtype, device=self.device)
@@ -143,7 +144,7 @@ class LazyMatrix(CSRMatrix):
         if torch.compiler.is_compiling():
             return super().sample(k, rows, generator=generator)
         rows = slice(None) if rows is None else [rows] if is_scalar(rows) else rows
-        blocks = self.source.blocks(positions(rows, self.shape[0]))
+        blocks = self.source.blocks(as_positions(rows, self.shape[0]))
         return torch.cat([block.sample(k, generator=generator) for block in blocks])  # type: ignore
 
     def _mapped(self, rows: np.ndarray, function: Callable[[CSRMatrix], CSRMatrix]) -> CSRMatrix:
@@ -196,8 +197,8 @@ def _transposed_product(call: Call, grad: Tensor) -> Tensor:
 
 
 @operator(
-    lambda a: a.dense.new_empty(a.height, a.dense.shape[1]),
-    {"dense": _transposed_product},
+    fake=lambda a: a.dense.new_empty(a.height, a.dense.shape[1]),
+    gradients={"dense": _transposed_product},
     capturable=False,
 )
 def lazy_product(
@@ -224,7 +225,7 @@ def _fake_read(call: Call) -> Arrays:
     return new(nnz, dtype=call.dtype), indices, indptr
 
 
-@operator(_fake_read, capturable=False)
+@operator(fake=_fake_read, capturable=False)
 def read_lazy(handle: Tensor, n_rows: int, dtype: torch.dtype, device: torch.device) -> Arrays:
     """Return all of a lazy matrix, to a compiled function."""
     indptr, indices, values, _ = _read_all(_sources[int(handle)])

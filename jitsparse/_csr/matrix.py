@@ -22,16 +22,11 @@ from jitsparse._ops.structure import Csr
 from jitsparse._ops.tensors import csr_tensor
 from jitsparse._ops.unique import unique
 from jitsparse._runtime import arguments, mapping
-from jitsparse._runtime.arguments import ValueAndRuntimeError, integer, is_scalar, positions
+from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer, as_positions, is_scalar
 from jitsparse._runtime.backends import check_device
-from jitsparse._runtime.interop import (
-    HALVES,
-    as_operand,
-    check_dtype,
-    is_wrapper,
-    lasting_view,
-)
-from jitsparse._runtime.operators import is_certain, is_plain, is_watched
+from jitsparse._runtime.dtypes import HALVES, check_dtype
+from jitsparse._runtime.interop import as_operand, lasting_view
+from jitsparse._runtime.tracing import guard_or_false, is_plain, is_watched, is_wrapper
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -172,7 +167,7 @@ class CSRMatrix(Elementwise, Reductions):
         if is_watched() or not is_plain(arrays.values) or (is_tensor and is_wrapper(rows)):
             return indexing.select_rows(arrays, rows)
         stack = stack_of(self)
-        numbers = positions([rows] if is_scalar(rows) else rows, stack.n_rows)
+        numbers = as_positions([rows] if is_scalar(rows) else rows, stack.n_rows)
         batch = gather_batch(stack, numbers, _AS_MATRIX)
         if arrays.indptr.dtype is arrays.indices.dtype:
             return batch
@@ -202,7 +197,9 @@ class CSRMatrix(Elementwise, Reductions):
         >>> js.as_csr([[1, 1, 1], [0, 1, 0]]).sample(2, [0, 0, 1]).sum(1)
         tensor([2, 2, 1])
         """
-        return trusted(indexing.sampled(self._loaded()._csr, integer(k, "k", 0), rows, generator))
+        return trusted(
+            indexing.sampled(self._loaded()._csr, as_integer(k, "k", 0), rows, generator)
+        )
 
     def compact_columns(self) -> tuple["CSRMatrix", Tensor]:
         """Return ``A[:, columns]`` and `columns`, which are those that have entries.
@@ -224,7 +221,7 @@ class CSRMatrix(Elementwise, Reductions):
 
     def __rmatmul__(self, dense: Any) -> Tensor:
         dense = as_dense_operand(dense)
-        if not dense.ndim or is_certain(dense.shape[-1] != self.shape[0]):
+        if not dense.ndim or guard_or_false(dense.shape[-1] != self.shape[0]):
             raise ValueAndRuntimeError(
                 f"cannot multiply dense of shape {tuple(dense.shape)} by sparse of shape "
                 f"{self.shape}: dense must have {self.shape[0]} columns"
@@ -270,7 +267,7 @@ class CSRMatrix(Elementwise, Reductions):
             raise ValueError(f"order must be 'column' or 'value'; got {order!r}")
         arrays = self._arrays()
         keys = arrays.values.detach() if order == "value" else None
-        values, columns, mask = pad_rows(*arrays, integer(length, "length", 0), keys)
+        values, columns, mask = pad_rows(*arrays, as_integer(length, "length", 0), keys)
         return columns, values, mask
 
     def to(self, *args: Any, **kwargs: Any) -> "CSRMatrix":
@@ -418,7 +415,9 @@ def _unpickle(arrays: list, read_only: bool, file: str | None) -> CSRMatrix:
         raise ValueError("the stored arrays are not those of a CSRMatrix")
     if not (values.is_shared() and values.is_cpu) and not (read_only and file):  # not from a worker
         found.verify()
-    return borrowed(found._replace(n_columns=integer(n_columns, "the width", 0)), read_only, file)
+    return borrowed(
+        found._replace(n_columns=as_integer(n_columns, "the width", 0)), read_only, file
+    )
 
 
 def _unflatten(arrays: Iterable[Any], n_columns: int) -> CSRMatrix:
@@ -462,6 +461,6 @@ def _concatenated(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = No
         matrix._verify()
     return trusted(
         concatenate(
-            [m._arrays() for m in tensors], arguments.axis(dim if axis is None else axis, 2)
+            [m._arrays() for m in tensors], arguments.as_axis(dim if axis is None else axis, 2)
         )
     )

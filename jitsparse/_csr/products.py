@@ -13,7 +13,8 @@ from jitsparse._ops.matmul import multiply, multiply_and_reduce, sample
 from jitsparse._ops.matmul.row_sparse import sample_rows
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
-from jitsparse._runtime.interop import as_operand, uncompiled
+from jitsparse._runtime.interop import as_operand
+from jitsparse._runtime.tracing import uncompiled
 
 
 def matmul(sparse: Any, dense: Any, *, reduce: str = "sum") -> Tensor:

@@ -8,9 +8,10 @@ from torch import Tensor
 from jitsparse._csr.convert import as_csr, is_sparse
 from jitsparse._csr.matrix import CSRMatrix, arrays_of
 from jitsparse._ops.topk import top_columns
-from jitsparse._runtime.arguments import ValueAndRuntimeError, integer
-from jitsparse._runtime.interop import as_operand, check_dtype
-from jitsparse._runtime.operators import is_certain
+from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer
+from jitsparse._runtime.dtypes import check_dtype
+from jitsparse._runtime.interop import as_operand
+from jitsparse._runtime.tracing import guard_or_false
 
 
 def topk(scores: Any, k: int, *, exclude: Any = None) -> tuple[Tensor, Tensor]:
@@ -42,7 +43,7 @@ def topk(scores: Any, k: int, *, exclude: Any = None) -> tuple[Tensor, Tensor]:
             "scores must be dense. For the largest entries in each row of a sparse matrix, write "
             "as_csr(A).to_padded(k, order='value')"
         )
-    scores, k = as_operand(scores, "scores"), integer(k, "k", 0)
+    scores, k = as_operand(scores, "scores"), as_integer(k, "k", 0)
     check_dtype(scores.dtype, "the dtype of scores")
     if not scores.is_floating_point():
         raise TypeError(f"scores must hold floats; got {scores.dtype}")
@@ -53,7 +54,7 @@ def topk(scores: Any, k: int, *, exclude: Any = None) -> tuple[Tensor, Tensor]:
     else:
         indptr, indices, _, _ = arrays_of(_fitting(exclude, scores))
     columns = top_columns(scores.detach(), k, indptr, indices)
-    if is_certain(scores.shape[1] == 0):
+    if guard_or_false(scores.shape[1] == 0):
         return scores.new_full(columns.shape, -torch.inf), columns
     return scores.gather(1, columns.clamp(min=0)).where(columns >= 0, -torch.inf), columns
 
@@ -62,7 +63,7 @@ def _fitting(exclude: Any, scores: Tensor) -> CSRMatrix:
     if not is_sparse(exclude):
         raise TypeError(f"exclude must be sparse; got {type(exclude).__name__}. Use as_csr(mask)")
     matrix = exclude if isinstance(exclude, CSRMatrix) else as_csr(exclude)
-    if any(is_certain(matrix.shape[i] != scores.shape[i]) for i in (0, 1)):
+    if any(guard_or_false(matrix.shape[i] != scores.shape[i]) for i in (0, 1)):
         raise ValueAndRuntimeError(
             f"exclude must have the shape of scores, {tuple(scores.shape)}; got {matrix.shape}"
         )

@@ -9,7 +9,7 @@ from jitsparse._csr.base import MatrixBase
 from jitsparse._ops import statistics
 from jitsparse._ops.stacking import join_values
 from jitsparse._runtime import arguments
-from jitsparse._runtime.operators import is_certain
+from jitsparse._runtime.tracing import guard_or_false
 
 if TYPE_CHECKING:
     from jitsparse._csr.matrix import CSRMatrix
@@ -74,7 +74,7 @@ class Reductions(MatrixBase):
         >>> js.as_csr([[3.0, 0, 3], [0, 9, 0]]).softmax(1).to_dense().tolist()
         [[0.5, 0.0, 0.5], [0.0, 1.0, 0.0]]
         """
-        if arguments.axis(dim, 2) != 1:
+        if arguments.as_axis(dim, 2) != 1:
             raise ValueError("softmax works along rows, with dim=1; write A.T.softmax(1).T")
         if not self.dtype.is_floating_point:
             raise TypeError(f"softmax needs floats, but got {self.dtype}; write A.float()")
@@ -85,7 +85,7 @@ class Reductions(MatrixBase):
         return self.shape[0] * self.shape[1] if dim is None else self.shape[dim]
 
     def _extreme(self, kind: str, dim: int | None, keepdim: bool) -> Tensor:
-        if is_certain(self._count(dim) == 0):
+        if guard_or_false(self._count(dim) == 0):
             raise IndexError(f"{kind} needs at least one element, but the shape is {self.shape}")
         return self._reduce(statistics.extreme, dim, keepdim, kind)
 
@@ -109,4 +109,4 @@ def _dimension(dim: int | None, axis: int | None) -> int | None:
     if dim is not None and axis is not None:
         raise TypeError("give dim or axis, not both")
     dim = axis if dim is None else dim
-    return None if dim is None else arguments.axis(dim, 2)
+    return None if dim is None else arguments.as_axis(dim, 2)

@@ -9,9 +9,8 @@ from jitsparse._csr.lazy import LazyMatrix
 from jitsparse._csr.matrix import arrays_of, stack_of, trusted, unread_arrays_of
 from jitsparse._ops.rows import Request, gather_batch
 from jitsparse._ops.rows.operators import in_layout
-from jitsparse._runtime.arguments import positions
-from jitsparse._runtime.interop import uncompiled
-from jitsparse._runtime.operators import is_plain
+from jitsparse._runtime.arguments import as_positions
+from jitsparse._runtime.tracing import is_plain, uncompiled
 
 
 @uncompiled
@@ -44,7 +43,7 @@ def select_rows(
             [1, 0, 2]])
     """
     request, matrix = Request.of(layout, dtype), as_csr(matrix)
-    rows = positions(rows, matrix.shape[0])
+    rows = as_positions(rows, matrix.shape[0])
     if isinstance(matrix, LazyMatrix) or not is_plain(unread_arrays_of(matrix).values):
         batch = in_layout(arrays_of(matrix[rows].to(dtype=dtype)), request.layout)
     else:

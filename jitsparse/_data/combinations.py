@@ -8,9 +8,11 @@ from torch.utils.data import Dataset
 
 from jitsparse._ops.combinations import items_of, unrank
 from jitsparse._runtime import mapping
-from jitsparse._runtime.arguments import is_scalar, position, positions
+from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
 from jitsparse._runtime.cuda import upload
-from jitsparse._runtime.interop import as_signed, from_numpy, uncompiled
+from jitsparse._runtime.dtypes import as_signed
+from jitsparse._runtime.interop import from_numpy
+from jitsparse._runtime.tracing import uncompiled
 
 
 class CombinationsDataset(Dataset):
@@ -40,8 +42,8 @@ class CombinationsDataset(Dataset):
     @uncompiled
     def __getitem__(self, index: Any) -> Tensor:
         if is_scalar(index):
-            return self._gather(np.array([position(index, len(self))]))[0]
-        return self._gather(positions(index, len(self)))
+            return self._gather(np.array([as_position(index, len(self))]))[0]
+        return self._gather(as_positions(index, len(self)))
 
     def __getitems__(self, ranks: Any) -> list[Tensor]:
         if type(self).__getitem__ is not CombinationsDataset.__getitem__:

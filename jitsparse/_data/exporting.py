@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jitsparse._data.field import Field, RowNames
 from jitsparse._data.table import Table
-from jitsparse._runtime.interop import as_array, optional
+from jitsparse._runtime.interop import import_optional, to_host_array
 
 #: An array, or one of pandas' own, that can be a column of a data frame.
 FrameColumn = Any
@@ -16,7 +16,7 @@ FrameColumn = Any
 
 def to_anndata(table: Table) -> Any:
     """Return a copy of a table as an `AnnData`."""
-    anndata, pd = optional("anndata", "anndata"), optional("pandas", "pandas")
+    anndata, pd = import_optional("anndata", "anndata"), import_optional("pandas", "pandas")
     main = table.main
     row_names = range(len(table)) if table.row_names is None else RowNames(table.row_names)
     obs_names = pd.Index(list(map(str, row_names)), dtype=object)
@@ -114,4 +114,4 @@ def _matrix(field: Field) -> Any:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    return np.array(as_array(tensor))
+    return np.array(to_host_array(tensor))

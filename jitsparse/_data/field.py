@@ -24,7 +24,7 @@ from jitsparse._data.parts.base import Promotion
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import mapping
-from jitsparse._runtime.arguments import is_scalar, position, positions
+from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
 
 BLOCK_BYTES, BLOCK_ROWS = 16 << 20, 1 << 18  # the most that is streamed at a time
 
@@ -202,8 +202,8 @@ class RowNames(Sequence[str]):
 
     def __getitem__(self, index: Any) -> Any:
         if is_scalar(index):
-            return self.field.read(np.array([position(index, len(self))]))[0]
-        return self.field.read(positions(index, len(self)))
+            return self.field.read(np.array([as_position(index, len(self))]))[0]
+        return self.field.read(as_positions(index, len(self)))
 
     def __iter__(self) -> Iterator[str]:
         return itertools.chain.from_iterable(self.field.blocks())

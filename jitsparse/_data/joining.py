@@ -13,7 +13,7 @@ from jitsparse._data import column_data, matching, provenance
 from jitsparse._data.field import Field, stack
 from jitsparse._data.naming import numbers_of
 from jitsparse._data.table import Table
-from jitsparse._runtime.interop import common_dtype, lossless_dtype
+from jitsparse._runtime.dtypes import common_dtype, lossless_dtype
 
 JOINS = ("exact", "inner", "outer")
 

@@ -9,7 +9,7 @@ from jitsparse._data.column_data import MEASURED
 from jitsparse._data.field import Field, stack
 from jitsparse._data.naming import numbers_of
 from jitsparse._data.table import Table
-from jitsparse._runtime.interop import common_dtype
+from jitsparse._runtime.dtypes import common_dtype
 
 
 def recorded(

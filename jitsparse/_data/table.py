@@ -15,7 +15,7 @@ from jitsparse._data.naming import check_order, numbers_of
 from jitsparse._data.samples import DictSample, Sample, TupleSample
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import readahead
-from jitsparse._runtime.arguments import is_scalar, positions
+from jitsparse._runtime.arguments import as_positions, is_scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +127,7 @@ class Table:
     def row_positions(self, rows: Any) -> np.ndarray:
         """Return the checked numbers of the rows that a user chooses."""
         self.check_row_order(rows, "rows")
-        return positions(rows, len(self))
+        return as_positions(rows, len(self))
 
     def select_rows(self, rows: np.ndarray) -> "Table":
         """Return the table that shows checked `rows` of this one."""
@@ -164,7 +164,7 @@ class Table:
                     f"from column_names, which begins {known and known[:3]}, or use reindex"
                 )
         check_order(columns, known, "columns", "column")  # names have become plain numbers
-        sources = positions(columns, self.main.width, "column").copy()
+        sources = as_positions(columns, self.main.width, "column").copy()
         return self.with_columns(sources, known and [known[i] for i in sources.tolist()])
 
     def with_columns(self, sources: np.ndarray, names: list[str] | None) -> "Table":

@@ -16,8 +16,8 @@ from jitsparse._data import joining
 from jitsparse._data.samples import Row, Selection, collates_rows
 from jitsparse._data.table import Table
 from jitsparse._ops.rows import Request
-from jitsparse._runtime.arguments import is_scalar, position, positions
-from jitsparse._runtime.interop import uncompiled
+from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
+from jitsparse._runtime.tracing import uncompiled
 
 
 class TableDataset(Dataset):
@@ -36,7 +36,7 @@ class TableDataset(Dataset):
 
     def __getitems__(self, rows: Any) -> list:
         """Return the samples of a batch, which the collate function then gathers in one go."""
-        rows = positions(rows, len(self._table))
+        rows = as_positions(rows, len(self._table))
         if type(self).__getitem__ is not TableDataset.__getitem__:
             return [self[row] for row in rows.tolist()]
         return Selection(self._table, rows)
@@ -84,7 +84,7 @@ def _item(dataset: TableDataset, index: Any, caller: FrameType | None) -> Any:
     table = dataset._table
     if not is_scalar(index):
         return table.read(table.row_positions(index), Request())
-    row, (concatenation, fetcher) = position(index, len(table)), callers_of(caller)
+    row, (concatenation, fetcher) = as_position(index, len(table)), callers_of(caller)
     if concatenation is not None:
         members = vars(concatenation).get("_jitsparse") or _Members(concatenation)
         if fetcher is None or not members.line_up(concatenation, fetcher):

@@ -16,7 +16,7 @@ from jitsparse._io import contents, stored
 from jitsparse._io.contents import Blocks, Contents, Found, check_count
 from jitsparse._io.lists import are_row_numbers
 from jitsparse._io.options import MODALITIES, Options, key_of
-from jitsparse._runtime.interop import optional
+from jitsparse._runtime.interop import import_optional
 
 _AXES = "rows", "columns"
 
@@ -44,7 +44,7 @@ def read(store: Any, options: Options, read_whole: Callable[[Any], Any]) -> Cont
     if "mod" in store and "X" not in store:
         return _read_modality(store, options)
     if any(name in store and not stored.is_group(store[name]) for name in ("obs", "var")):
-        return from_object(read_whole(optional("anndata", "anndata")), options)
+        return from_object(read_whole(import_optional("anndata", "anndata")), options)
     return _read_group(store, stored.Frame(store, "obs"), options)
 
 

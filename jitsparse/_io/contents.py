@@ -16,7 +16,8 @@ from jitsparse._data.table import Table
 from jitsparse._io.archive import NO_ROOM
 from jitsparse._io.options import Options
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.interop import as_tensor, index_type
+from jitsparse._runtime.dtypes import numpy_index_dtype
+from jitsparse._runtime.interop import as_tensor
 
 #: About how many entries a reader that can stream puts in one block.
 BLOCK_ENTRIES = 1 << 22
@@ -45,10 +46,12 @@ class Blocks:
         indices, values = Growing(expected=self.entries), Growing(expected=self.entries)
         for block in self.blocks:
             lengths.append(block.indptr.diff().numpy())
-            indices.append(block.indices.numpy().astype(index_type(block.shape[1]), copy=False))
+            indices.append(
+                block.indices.numpy().astype(numpy_index_dtype(block.shape[1]), copy=False)
+            )
             values.append(block.values.numpy())
         indptr = np.concatenate(lengths).cumsum()
-        arrays = indptr.astype(index_type(indptr[-1])), indices.array(), values.array()
+        arrays = indptr.astype(numpy_index_dtype(indptr[-1])), indices.array(), values.array()
         indptr_, indices_, values_ = (as_tensor(array, "the matrix") for array in arrays)
         return borrowed(Csr(indptr_, indices_, values_, self.shape[1]), read_only=False)
 

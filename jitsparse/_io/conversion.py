@@ -24,7 +24,8 @@ from jitsparse._io.npz_writing import Storage
 from jitsparse._io.options import ALL_OBS, Options, key_of
 from jitsparse._ops import packing
 from jitsparse._ops.packing import Packed
-from jitsparse._runtime.interop import as_tensor, index_dtype, lossless_dtype, to_numpy
+from jitsparse._runtime.dtypes import index_dtype, lossless_dtype
+from jitsparse._runtime.interop import as_tensor, to_numpy
 from jitsparse._runtime.mapping import MappedFile
 
 

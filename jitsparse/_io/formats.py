@@ -14,7 +14,7 @@ from jitsparse._io.contents import Contents, naming
 from jitsparse._io.options import Options
 from jitsparse._io.stored import checked
 from jitsparse._io.text import open_text
-from jitsparse._runtime.interop import optional
+from jitsparse._runtime.interop import import_optional
 
 HEAD = 1 << 20  # characters of text that are enough to tell
 _ZARR_MARKS = (".zgroup", "zarr.json")
@@ -94,7 +94,9 @@ def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents
         case ".npz":
             return npz.read(path, options)
         case "zarr":
-            store = stack.enter_context(optional("zarr.storage", "zarr").ZipStore(path, mode="r"))
+            store = stack.enter_context(
+                import_optional("zarr.storage", "zarr").ZipStore(path, mode="r")
+            )
             return _read_zarr(store, _zarr_root(path), options)
         case "HDF5":
             group = stack.enter_context(hdf5.open_file(path))
@@ -114,7 +116,7 @@ def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents
 
 
 def _read_zarr(store: Any, root: str | None, options: Options) -> Contents:
-    zarr = optional("zarr", "zarr")
+    zarr = import_optional("zarr", "zarr")
     # zarr 3 would parse the consolidated metadata of every array, needed or not.
     settings = {} if zarr.__version__.startswith("2.") else {"use_consolidated": False}
     group = zarr.open_group(store, mode="r", path=root, **settings)

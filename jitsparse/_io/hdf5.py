@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from jitsparse._runtime.interop import optional
+from jitsparse._runtime.interop import import_optional
 
 try:
     from isal.isal_zlib import decompress  # twice as fast
@@ -34,7 +34,7 @@ def has_signature(file: IO[bytes]) -> bool:
 def open_file(path: Path) -> Any:
     with contextlib.suppress(ImportError):
         import hdf5plugin  # noqa: F401 (importing it registers zstd, Blosc and others)
-    return optional("h5py", "h5py").File(path, "r")
+    return import_optional("h5py", "h5py").File(path, "r")
 
 
 def check(dataset: Any) -> None:
@@ -44,7 +44,7 @@ def check(dataset: Any) -> None:
             f"{dataset.name} promises {dataset.nbytes:,} bytes, more than the file holds"
         )
     for code in _filters(dataset):
-        if not optional("h5py", "h5py").h5z.filter_avail(code):
+        if not import_optional("h5py", "h5py").h5z.filter_avail(code):
             raise ImportError(f"it is compressed with filter {code}: run `pip install hdf5plugin`")
 
 
@@ -56,7 +56,7 @@ def _filters(dataset: Any) -> list[int]:
 def read_range(vector: Any, start: int, stop: int) -> np.ndarray:
     """Return `vector[start:stop]`."""
     filters = _filters(vector)
-    is_plain = vector.id.get_type() == optional("h5py", "h5py").h5t.py_create(vector.dtype)
+    is_plain = vector.id.get_type() == import_optional("h5py", "h5py").h5t.py_create(vector.dtype)
     if filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]) or not is_plain:
         return vector[start:stop]
     (size,), itemsize = vector.chunks, vector.dtype.itemsize

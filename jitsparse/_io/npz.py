@@ -31,7 +31,8 @@ from jitsparse._ops import structure
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
-from jitsparse._runtime.interop import DTYPES, as_tensor
+from jitsparse._runtime.dtypes import DTYPES
+from jitsparse._runtime.interop import as_tensor
 
 VERSIONS = (1, 2, 3, 4)
 MANIFEST = "jitsparse"

@@ -14,7 +14,8 @@ from jitsparse._data.parts import EncodedStrings
 from jitsparse._io.archive import Member, whole
 from jitsparse._ops import packing
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.interop import DTYPES, HALVES, as_array, index_type
+from jitsparse._runtime.dtypes import DTYPES, HALVES, numpy_index_dtype
+from jitsparse._runtime.interop import to_host_array
 
 #: How sparse fields are stored.
 Storage = Literal["plain", "compact", "packed"]
@@ -38,8 +39,8 @@ def encode_field(
             types, members = _encode_sparse(field, storage == "compact", blocks)
         shape = {"shape": whole(np.array([len(field), field.width]))}
         return described | {"kind": "sparse"} | types, shape | members
-    empty = as_array(field.read(np.arange(0)))
-    array = Member((len(field), *empty.shape[1:]), empty.dtype, map(as_array, field.blocks()))
+    empty = to_host_array(field.read(np.arange(0)))
+    array = Member((len(field), *empty.shape[1:]), empty.dtype, map(to_host_array, field.blocks()))
     return described | {"kind": "dense"}, {"array": array}
 
 
@@ -65,7 +66,7 @@ def _encode_packed(
     """Read the field once to size its rows, and again to pack them."""
     lengths, sizes = [np.zeros(1, np.int64)], [np.zeros(1, np.int64)]
     for block in blocks():
-        lengths.append(np.diff(as_array(block.indptr)))
+        lengths.append(np.diff(to_host_array(block.indptr)))
         sizes.append(np.diff(packing.row_offsets(block)))
     indptr, offsets = (np.concatenate(own).cumsum() for own in (lengths, sizes))
     rows = (
@@ -73,10 +74,10 @@ def _encode_packed(
         for block, own in zip(blocks(), sizes[1:], strict=True)
     )
     size = int(offsets[-1]) + len(packing.TAIL)
-    index = np.promote_types(DTYPES[block.indices.dtype], index_type(field.width))
+    index = np.promote_types(DTYPES[block.indices.dtype], numpy_index_dtype(field.width))
     types = {"dtype": str(field.dtype), "index": f"torch.{index}", "half": None}
     return {"packed": True, "checks": True} | types, {
-        "indptr": whole(indptr.astype(index_type(indptr[-1]), copy=False)),
+        "indptr": whole(indptr.astype(numpy_index_dtype(indptr[-1]), copy=False)),
         "offsets": whole(offsets),
         "packed": Member((size,), packing.TAIL.dtype, itertools.chain(rows, [packing.TAIL])),
     }
@@ -91,24 +92,28 @@ def _encode_sparse(
     fitting = [t for t in _WHOLE_TYPES if compact and t.itemsize < value_type.itemsize]
     lengths = [np.zeros(1, np.int64)]
     for block in blocks():
-        lengths.append(np.diff(as_array(block.indptr)))
+        lengths.append(np.diff(to_host_array(block.indptr)))
         index = np.promote_types(index, DTYPES[block.indices.dtype])
-        while fitting and not _holds(fitting[0], as_array(block.values)):
+        while fitting and not _holds(fitting[0], to_host_array(block.values)):
             del fitting[0]
-        fitting[1:] = [t for t in fitting[1:] if _spans(t, as_array(block.values))]
+        fitting[1:] = [t for t in fitting[1:] if _spans(t, to_host_array(block.values))]
     indptr = np.concatenate(lengths).cumsum()
     nnz, narrowed = int(indptr[-1]), {}
-    indptr = indptr.astype(np.promote_types(index, index_type(nnz)))
+    indptr = indptr.astype(np.promote_types(index, numpy_index_dtype(nnz)))
     if compact:
         narrowed = {"dtype": str(field.dtype), "index": f"torch.{index}"}
         last = np.array([max(field.width - 1, 0)])
-        index = next((t for t in _WHOLE_TYPES[:3:2] if _spans(t, last)), index_type(field.width))
+        index = next(
+            (t for t in _WHOLE_TYPES[:3:2] if _spans(t, last)), numpy_index_dtype(field.width)
+        )
     return narrowed, {
         "format": whole(np.array(b"csr")),
         "_is_array": whole(np.array(True)),
         "indptr": whole(indptr),
-        "indices": Member((nnz,), index, (as_array(block.indices) for block in blocks())),
-        "data": Member((nnz,), [*fitting, value_type][0], (as_array(b.values) for b in blocks())),
+        "indices": Member((nnz,), index, (to_host_array(block.indices) for block in blocks())),
+        "data": Member(
+            (nnz,), [*fitting, value_type][0], (to_host_array(b.values) for b in blocks())
+        ),
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from jitsparse._runtime.arguments import check_shape, integer
+from jitsparse._runtime.arguments import as_integer, check_shape
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Options:
         if not isinstance(self.zero_based, bool):
             raise TypeError(f"zero_based must be True or False; got {self.zero_based!r}")
         if self.n_features is not None:
-            check_shape(0, integer(self.n_features, "n_features", 1))
+            check_shape(0, as_integer(self.n_features, "n_features", 1))
         if len(set(self.label_columns)) < len(self.label_columns):
             raise ValueError(f"labels names a column twice: {self.labels}")
         if self.fields is None:

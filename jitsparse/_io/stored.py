@@ -17,7 +17,8 @@ from jitsparse._io import contents, hdf5
 from jitsparse._io.contents import Blocks
 from jitsparse._ops import structure
 from jitsparse._runtime.arguments import check_shape
-from jitsparse._runtime.interop import index_type, optional
+from jitsparse._runtime.dtypes import numpy_index_dtype
+from jitsparse._runtime.interop import import_optional
 
 #: A group or an array, of h5py or of zarr.
 Node = Any
@@ -86,7 +87,7 @@ def encoding_of(node: Any, *known: str) -> str | None:
 def element(node: Any) -> Any:
     """Read an array, or anything that anndata has encoded."""
     if "encoding-type" in checked(node).attrs:
-        return optional("anndata", "anndata").io.read_elem(node)
+        return import_optional("anndata", "anndata").io.read_elem(node)
     if _is_hdf5(node) and node.dtype.kind in "OS":
         return node.asstr("utf-8")[()]
     return np.char.decode(node[...]) if node.dtype.kind == "S" else node[...]
@@ -115,7 +116,7 @@ def compressed(group: Any, shape: tuple[int, int], format: str = "csr") -> Block
                 _check_no_chunk_is_lost(indices, columns, own - own[0])
             size = (last - first, shape[1]) if format == "csr" else shape
             yield from_compressed(
-                (own - own[0]).astype(index_type(nnz)), columns, values, size, format
+                (own - own[0]).astype(numpy_index_dtype(nnz)), columns, values, size, format
             )
 
     return Blocks(blocks(), shape, nnz)

@@ -20,7 +20,7 @@ from jitsparse._io.contents import Blocks, Contents, Found
 from jitsparse._io.options import Options
 from jitsparse._io.text import chunks, open_text
 from jitsparse._runtime.arguments import check_shape
-from jitsparse._runtime.interop import optional
+from jitsparse._runtime.interop import import_optional
 
 #: The start of a line that has features.
 LINE = re.compile(r"^[ \t]*+(?:[^\s#:]++[ \t]++)*?(?:qid|[0-9]++):", re.MULTILINE)
@@ -33,7 +33,7 @@ _HEADER = re.compile(rb"(?:\s|#[^\n]*+)*+([0-9]+)[ \t]+([0-9]+)[ \t]+([0-9]+)[ \
 
 def read(path: Path, options: Options) -> Contents:
     options.allow("svmlight files", "n_features", "zero_based")
-    load = optional("sklearn.datasets", "scikit-learn").load_svmlight_file
+    load = import_optional("sklearn.datasets", "scikit-learn").load_svmlight_file
     return Contents(_fields(path, options, load))
 
 

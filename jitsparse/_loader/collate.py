@@ -24,7 +24,7 @@ from jitsparse._data.samples import (
 )
 from jitsparse._loader.transfer import map_leaves, move
 from jitsparse._ops.rows import Request
-from jitsparse._runtime.interop import uncompiled
+from jitsparse._runtime.tracing import uncompiled
 
 
 class SparseCollate:

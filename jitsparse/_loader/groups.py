@@ -13,7 +13,8 @@ from torch import Tensor
 
 from jitsparse._data import column_data
 from jitsparse._loader.order import Order, Rows, seeds_of, share, shuffle
-from jitsparse._runtime.interop import as_array, index_type
+from jitsparse._runtime.dtypes import numpy_index_dtype
+from jitsparse._runtime.interop import to_host_array
 
 _ROWS, _QUOTAS, _BATCHES = range(3)  # keep the random numbers of these apart
 
@@ -34,7 +35,7 @@ class Groups:
         order.check_can_be_listed()
         _, codes, sizes = np.unique(_checked(groups, size), return_inverse=True, return_counts=True)
         self.checksum = zlib.crc32(codes.astype(np.int64).data)
-        self.members = np.argsort(codes, kind="stable").astype(index_type(size))
+        self.members = np.argsort(codes, kind="stable").astype(numpy_index_dtype(size))
         self.starts = np.append(0, sizes.cumsum())
         self.order, self.batch_size, self.drop_last = order, batch_size, drop_last
         shares = sizes
@@ -118,7 +119,7 @@ class Groups:
 
 def _checked(groups: Any, size: int) -> np.ndarray:
     """Return the code or name of each of `size` rows."""
-    codes = as_array(groups) if isinstance(groups, Tensor) else np.asarray(groups)
+    codes = to_host_array(groups) if isinstance(groups, Tensor) else np.asarray(groups)
     if codes.shape != (size,):
         raise ValueError(f"groups must hold one code for each of {size} rows; got {codes.shape}")
     if codes.dtype.kind in "Of":

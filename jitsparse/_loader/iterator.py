@@ -15,9 +15,9 @@ from jitsparse._loader.collate import SparseCollate, settings_of, without_device
 from jitsparse._loader.failures import Failure, attempt, attempts
 from jitsparse._loader.progress import Position, Progress
 from jitsparse._ops.rows import Request
-from jitsparse._runtime.arguments import positions
+from jitsparse._runtime.arguments import as_positions
 from jitsparse._runtime.cuda import queue_of
-from jitsparse._runtime.interop import uncompiled
+from jitsparse._runtime.tracing import uncompiled
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _gather(job: Pass, table: Table, request: Request, pinned: bool) -> Iterator
     """Read batches in this process, many at a time where their rows are known ahead."""
 
     def read(rows: Any) -> Any:
-        return table.read(positions(rows, len(table)), request)
+        return table.read(as_positions(rows, len(table)), request)
 
     if job.size is None:
         yield from attempts(read, job.plan)

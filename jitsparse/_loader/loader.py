@@ -20,7 +20,7 @@ from jitsparse._loader.order import Order
 from jitsparse._loader.progress import Position, Progress
 from jitsparse._loader.sampler import RowSampler, Shard
 from jitsparse._loader.workers import Workers, options_of
-from jitsparse._runtime.arguments import integer
+from jitsparse._runtime.arguments import as_integer
 
 
 class SparseLoader(DataLoader):
@@ -104,7 +104,7 @@ class SparseLoader(DataLoader):
             batch_size, options["drop_last"] = batches.batch_size, batches.drop_last
             options["sampler"] = batches.sampler
         if batch_size is not None:
-            batch_size = integer(batch_size, "batch_size", 1)
+            batch_size = as_integer(batch_size, "batch_size", 1)
         if options.get("collate_fn") is None:
             collate = Unbatched if batch_size is None else SparseCollate
             options["collate_fn"] = collate(layout, dtype=dtype, device=device, transform=transform)
@@ -172,7 +172,7 @@ class SparseLoader(DataLoader):
         >>> torch.equal(next(iter(loader))[0], first)
         True
         """
-        epoch = integer(epoch, "epoch", 0)
+        epoch = as_integer(epoch, "epoch", 0)
         for iterator in list(self._iterators):  # each keeps the epoch that it was made for
             iterator.start()
         self._progress.set_epoch(epoch)

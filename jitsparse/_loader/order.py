@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitsparse._loader.permutation import permutation
-from jitsparse._runtime.arguments import MOST_ROWS, integer
-from jitsparse._runtime.interop import index_type
+from jitsparse._runtime.arguments import MOST_ROWS, as_integer
+from jitsparse._runtime.dtypes import numpy_index_dtype
+from jitsparse._runtime.random import permutation
 
 #: Returns the rows from one position of an order up to another, as int64.
 Rows = Callable[[int, int], np.ndarray]
@@ -41,11 +41,13 @@ class Order:
     ) -> None:
         self.is_random = bool(shuffle) or weights is not None
         self.cumulative = None if weights is None else _accumulate(weights, size)
-        self.block_size = integer(block_size, "block_size", 1)
-        self.buffer_size = None if buffer_size is None else integer(buffer_size, "buffer_size", 1)
+        self.block_size = as_integer(block_size, "block_size", 1)
+        self.buffer_size = (
+            None if buffer_size is None else as_integer(buffer_size, "buffer_size", 1)
+        )
         self._checksum = None if self.cumulative is None else zlib.crc32(self.cumulative.data)
         if num_samples is not None:
-            self.num_samples = integer(num_samples, "num_samples", 1)
+            self.num_samples = as_integer(num_samples, "num_samples", 1)
             if self.num_samples > sys.maxsize:
                 raise ValueError(f"num_samples cannot be {num_samples:,}: the limit is 2**63 - 1")
             if not self.is_random:
@@ -164,7 +166,7 @@ def _drawn(
     points = np.random.Generator(np.random.PCG64(stream)).random(count)
     points.sort()  # searching in order stays in the cache
     points *= np.nextafter(cumulative[-1], 0)
-    ascending = np.empty(count, index_type(size))
+    ascending = np.empty(count, numpy_index_dtype(size))
     for first in range(0, count, CHUNK):
         chunk = slice(first, first + CHUNK)
         ascending[chunk] = np.searchsorted(cumulative, points[chunk], side="right")

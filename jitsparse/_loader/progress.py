@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from jitsparse._runtime.arguments import integer
+from jitsparse._runtime.arguments import as_integer
 
 VERSION = 1
 _KEYS = ("version", "seed", "epoch", "done", "first_batch", "settings")
@@ -38,7 +38,7 @@ class Progress:
     """All that changes as a loader is used. A loader that a framework rebuilds shares it."""
 
     def __init__(self, seed: int | None = None, generator: torch.Generator | None = None) -> None:
-        self.seed = None if seed is None else integer(seed, "seed") % 2**64
+        self.seed = None if seed is None else as_integer(seed, "seed") % 2**64
         self.seed_is_fixed, self.generator = seed is not None, generator
         self.upcoming = Position(0)
         self.latest: Position | None = None  # of the unfinished pass that delivered last
@@ -91,7 +91,7 @@ class Progress:
         Fabric counts from 0 in each process. So a count that lags behind a loaded position means
         that position, and later counts go on from there.
         """
-        count = integer(count, "epoch", 0)
+        count = as_integer(count, "epoch", 0)
         if self._head_start is None:
             self._head_start = max(self.upcoming.epoch - count, 0)
         self._go_to(count + self._head_start)

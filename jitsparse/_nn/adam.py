@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from jitsparse._ops.adam import Constants, moment_dtype, update_rows
 from jitsparse._runtime import memory
 from jitsparse._runtime.backends import CPU
-from jitsparse._runtime.interop import uncompiled
+from jitsparse._runtime.tracing import uncompiled
 
 #: What a state of torch's optimizers may bring along, and is then obeyed.
 _INHERITED = {"maximize": False, "weight_decay": 0, "amsgrad": False}

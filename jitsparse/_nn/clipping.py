@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from jitsparse._runtime.interop import uncompiled
+from jitsparse._runtime.tracing import uncompiled
 
 
 @uncompiled

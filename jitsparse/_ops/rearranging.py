@@ -8,8 +8,9 @@ from torch import Tensor
 
 from jitsparse._compat.torch_private import check_sizes
 from jitsparse._ops.structure import Csr, recheck
-from jitsparse._runtime.interop import index_dtype, literal
-from jitsparse._runtime.operators import Call, dynamic_size, first
+from jitsparse._runtime.dtypes import index_dtype
+from jitsparse._runtime.interop import resolve_neg_conj
+from jitsparse._runtime.operators import Call, dynamic_size, first_result
 
 #: The `values`, `indices` and `indptr` of a new matrix.
 Arrays = tuple[Tensor, Tensor, Tensor]
@@ -26,7 +27,9 @@ def plain(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Cs
             f"the matrix has {len(indices)} indices but values of shape {values.shape}"
         )
     recheck(indptr, indices, n_columns)
-    return Csr(indptr.contiguous(), indices.contiguous(), literal(values).contiguous(), n_columns)
+    return Csr(
+        indptr.contiguous(), indices.contiguous(), resolve_neg_conj(values).contiguous(), n_columns
+    )
 
 
 def result_index(operand: Any) -> torch.dtype:
@@ -66,6 +69,8 @@ def apply(operator: Callable[..., Arrays], matrix: Csr, *arguments: Any) -> Arra
 def move_back(call: Call, grad: Tensor) -> Tensor:
     """Return the gradient of the values, by rearranging their numbers. 0 marks padding."""
     nnz = call.indices.shape[0]
-    sources = first(call.again(values=torch.arange(1, nnz + 1, device=grad.device))).flatten()
+    sources = first_result(
+        call.again(values=torch.arange(1, nnz + 1, device=grad.device))
+    ).flatten()
     check_sizes(sources.shape[0] == grad.numel())
     return grad.new_zeros(nnz + 1).index_add(0, sources, grad.flatten())[1:]

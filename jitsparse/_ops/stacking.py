@@ -9,7 +9,7 @@ from jitsparse._ops import rearranging
 from jitsparse._ops.rows.operators import take_rows
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import ValueAndRuntimeError, check_shape
-from jitsparse._runtime.interop import as_signed, common_dtype, index_dtype, reinterpreted
+from jitsparse._runtime.dtypes import as_signed, common_dtype, index_dtype, view_as
 
 
 def join_values(arrays: Sequence[Tensor]) -> Tensor:
@@ -18,7 +18,7 @@ def join_values(arrays: Sequence[Tensor]) -> Tensor:
     if any(array.dtype is not dtype for array in arrays):
         dtype = common_dtype([array.dtype for array in arrays])
     joined = torch.cat([as_signed(array.to(dtype)) for array in arrays])
-    return reinterpreted(joined, dtype)
+    return view_as(joined, dtype)
 
 
 def concatenate(matrices: Sequence[Csr], dim: int) -> Csr:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from jitsparse._runtime.interop import as_tensor, to_numpy
 
-#: The largest shape. The offsets of that many rows would take 8 TiB, and a column is an int64.
-MOST_ROWS, MOST_COLUMNS = 2**40, 2**63 - 1
+MOST_ROWS = 2**40  # their offsets alone would take 8 TiB
+MOST_COLUMNS = 2**63 - 1  # a column is an int64
 
 
 class ValueAndRuntimeError(ValueError, RuntimeError):
@@ -23,19 +23,22 @@ class TypeAndRuntimeError(TypeError, RuntimeError):
     """A bad type for which torch's function of the same name raises `RuntimeError`."""
 
 
-def integer(value: Any, name: str, minimum: int | None = None) -> int:
+def as_integer(value: Any, name: str, minimum: int | None = None) -> int:
     """Return `value` as an int, or raise if it is a bool, no integer, or below `minimum`."""
     try:
-        if isinstance(value, bool):
-            raise TypeError
         number = operator.index(value)
     except TypeError:
-        raise TypeError(
-            f"{name} must be an integer; got {type(value).__name__} {value!r}"
-        ) from None
+        number = None
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer; got {type(value).__name__} {value!r}")
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}; got {number}")
     return number
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide integers, and round up."""
+    return -(-dividend // divisor)
 
 
 def check_shape(n_rows: int, n_columns: int = 0) -> None:
@@ -46,9 +49,9 @@ def check_shape(n_rows: int, n_columns: int = 0) -> None:
         raise ValueError(f"a matrix cannot have {n_columns:,} columns: the limit is 2**63 - 1")
 
 
-def axis(dim: Any, ndim: int) -> int:
+def as_axis(dim: int, ndim: int) -> int:
     """Return `dim` as a non-negative axis, or raise what torch raises."""
-    dim = integer(dim, "dim")
+    dim = as_integer(dim, "dim")
     if ndim == 0:
         raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
     if not -ndim <= dim < ndim:
@@ -66,53 +69,62 @@ def is_scalar(index: object) -> bool:
     return isinstance(index, (int, float, np.generic)) or getattr(index, "ndim", None) == 0
 
 
-def position(index: Any, size: int, axis: str = "row") -> int:
+def as_position(index: object, size: int, axis: str = "row") -> int:
     """Return one index into `size` rows or columns as a non-negative int."""
     if getattr(index, "dtype", None) is torch.bool:
-        index = bool(index)
-    row = integer(index, f"a {axis} number")
-    if not -size <= row < size:
-        raise IndexError(f"{axis} {row} is out of range for {size} {axis}s")
-    return row % size
+        index = bool(index)  # so that it is refused as Python's own is
+    number = as_integer(index, f"a {axis} number")
+    if not -size <= number < size:
+        raise IndexError(f"{axis} {number} is out of range for {size} {axis}s")
+    return number % size
 
 
-def positions(rows: Any, size: int, axis: str = "row") -> np.ndarray:
+def as_positions(index: Any, size: int, axis: str = "row") -> np.ndarray:
     """Return a selection of rows or columns as a contiguous int64 array within `range(size)`."""
-    if type(rows) is list and rows and type(rows[0]) is int:
+    if type(index) is list and index and type(index[0]) is int:
         with contextlib.suppress(struct.error):  # three times faster than NumPy's conversion
-            rows = np.frombuffer(struct.pack(f"{len(rows)}q", *rows), np.int64)
-    ready = type(rows) is np.ndarray and rows.dtype == np.int64 and rows.strides == (8,)
-    if ready and np.maximum.reduce(rows.view(np.uint64), initial=0) < size:  # negatives wrap high
-        return rows
-    if isinstance(rows, slice):
-        return np.arange(*rows.indices(size), dtype=np.int64)
-    if isinstance(rows, range):
-        for end in (*rows[:1], *rows[-1:]):
-            position(end, size, axis)
-        rows = np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)
-    elif isinstance(rows, Tensor) or hasattr(rows, "__cuda_array_interface__"):
-        rows = as_tensor(rows, f"{axis}s")
-        if rows.is_floating_point():
-            raise TypeError(f"{axis}s must be integers or a boolean mask; got {rows.dtype}")
-        rows = to_numpy(rows.cpu())
-    array = np.asarray(rows)
+            index = np.frombuffer(struct.pack(f"{len(index)}q", *index), np.int64)
+    if type(index) is np.ndarray and index.dtype == np.int64 and index.strides == (8,):
+        highest = np.maximum.reduce(index.view(np.uint64), initial=0)  # negatives wrap high
+        if highest < size:
+            return index
+
+    if isinstance(index, slice):
+        return np.arange(*index.indices(size), dtype=np.int64)
+    if isinstance(index, range):
+        for end in (*index[:1], *index[-1:]):  # before a huge one is listed
+            as_position(end, size, axis)
+        index = np.arange(index.start, index.stop, index.step, dtype=np.int64)
+    elif isinstance(index, Tensor) or hasattr(index, "__cuda_array_interface__"):
+        tensor = as_tensor(index, f"{axis}s")
+        if tensor.is_floating_point():
+            raise TypeError(f"{axis}s must be integers or a boolean mask; got {tensor.dtype}")
+        index = to_numpy(tensor.cpu())
+    return _positions_of_vector(index, size, axis)
+
+
+def _positions_of_vector(index: Any, size: int, axis: str) -> np.ndarray:
+    """Do `as_positions` on the numbers or the mask in a list or a host array."""
+    array = np.asarray(index)
     if array.ndim != 1:
-        raise (ValueError if array.ndim else TypeError)(
+        error = ValueError if array.ndim else TypeError
+        raise error(
             f"{axis}s must be a list, range, slice, vector or boolean mask; "
-            f"got {type(rows).__name__} of shape {array.shape}"
+            f"got {type(index).__name__} of shape {array.shape}"
         )
     if array.dtype.kind == "b":
         if len(array) != size:
             raise IndexError(f"a mask of length {len(array)} does not match {size} {axis}s")
         return np.flatnonzero(array)
-    if not len(array):
+    if len(array) == 0:
         return np.empty(0, np.int64)
     if array.dtype.kind not in "iu":
-        if array.dtype.kind == "O" or isinstance(rows, list | tuple):  # huge or mixed integers
-            return np.array([position(row, size, axis) for row in rows], np.int64)
+        if array.dtype.kind == "O" or isinstance(index, list | tuple):  # huge or mixed integers
+            return np.array([as_position(number, size, axis) for number in index], np.int64)
         raise TypeError(f"{axis}s must be integers or a boolean mask; got {array.dtype}")
-    lowest = int(array.min())
-    position(lowest, size, axis)
-    position(int(array.max()), size, axis)
-    array = np.require(array, np.int64, ["C", "A"])
+
+    lowest, highest = int(array.min()), int(array.max())
+    as_position(lowest, size, axis)
+    as_position(highest, size, axis)
+    array = np.require(array, np.int64, ["C_CONTIGUOUS", "ALIGNED"])
     return array % size if lowest < 0 else array

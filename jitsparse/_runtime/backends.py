@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -33,21 +32,26 @@ def backend_of(device: torch.device) -> str:
     return CUDA if device.type == "cuda" and has_cupy() else PORTABLE
 
 
-def choose(
+def choose_backend(
     device: torch.device, cpu: ModuleType, portable: ModuleType, cuda: ModuleType | None = None
-) -> Any:
+) -> ModuleType:
     """Return the one of an operation's modules that serves `device`."""
     if device == CPU and not _forced:  # spares the most common case a call
         return cpu
     name = backend_of(device)
-    return cpu if name is NUMBA else cuda if name is CUDA and cuda else portable
+    if name is NUMBA:
+        return cpu
+    if name is CUDA and cuda is not None:
+        return cuda
+    return portable
 
 
 @contextlib.contextmanager
 def forcing_portable(force: bool = True) -> Iterator[None]:
     """Override the environment variable within a block, for all threads."""
     global _forced
-    before, _forced = _forced, PORTABLE if force else ""
+    before = _forced
+    _forced = PORTABLE if force else ""
     try:
         yield
     finally:
@@ -55,6 +59,7 @@ def forcing_portable(force: bool = True) -> Iterator[None]:
 
 
 def check_device(device: torch.device) -> None:
+    """Raise if tensors on `device` cannot be computed with."""
     if device.type == "meta":
         raise ValueError("jitsparse cannot compute on the 'meta' device, which holds no data")
 
@@ -86,5 +91,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 def devices() -> list[torch.device]:
     """Return the CPU and every accelerator that is present."""
     kind = torch.accelerator.current_accelerator(check_available=True)
-    count = torch.accelerator.device_count()
-    return [CPU, *(torch.device(kind.type, i) for i in range(count))] if kind else [CPU]
+    if kind is None:
+        return [CPU]
+    accelerators = [torch.device(kind.type, i) for i in range(torch.accelerator.device_count())]
+    return [CPU, *accelerators]

@@ -35,7 +35,8 @@ def compile_cached(
     """
     check_jit()
     digest = hashlib.sha256(repr((identity, _platform())).encode()).hexdigest()
-    entry = function.__qualname__ = f"{name}_{digest[:16]}"
+    entry = f"{name}_{digest[:16]}"
+    function.__qualname__ = entry
     folder = _folder_that_holds(entry)
     if folder is None:
         _announce_compiling()

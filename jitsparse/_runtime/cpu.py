@@ -13,6 +13,9 @@ import torch
 from llvmlite import ir
 from numba import int64, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.ccallback import CFunc
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from torch import Tensor
@@ -21,8 +24,8 @@ from jitsparse._compat.numba_helpers import allocating_helper, helper, summing_h
 from jitsparse._compat.numba_private import array_value, compiler_lock, without_reference_counts
 from jitsparse._runtime import threads
 from jitsparse._runtime.compiling import check_jit, compile_cached, source_digest
-from jitsparse._runtime.interop import DTYPES
-from jitsparse._runtime.simd import I64, Lowering, choose
+from jitsparse._runtime.dtypes import DTYPES
+from jitsparse._runtime.simd import I64, Lowering, select
 
 __all__ = [
     "In",
@@ -32,9 +35,9 @@ __all__ = [
     "kernel",
     "locate",
     "parallel",
+    "part_range",
+    "part_rows",
     "parts_for",
-    "share",
-    "share_rows",
     "summing_helper",
     "threading_layer",
 ]
@@ -70,7 +73,9 @@ def parts_for(work: int) -> int:
 def kernel(function: Callable) -> Callable:
     """Compile `function` on first use, once for each combination of array dtypes.
 
-    Arrays are annotated `In` or `Out`, and each parameter keeps one number of dimensions.
+    Arrays are annotated `In` or `Out`, and each parameter keeps one number of dimensions. Arguments
+    that belong together may form a *record*: a `NamedTuple` whose fields are annotated in the same
+    way. The caller gives any tuple with those fields, and the kernel receives the `NamedTuple`.
     """
     return _Kernel(function)
 
@@ -85,50 +90,67 @@ def parallel(function: Callable[..., bool | None]) -> Callable[..., bool]:
 
 
 @helper
-def share(total: int, part: int, parts: int) -> tuple[int, int]:
+def part_range(total: int, part: int, parts: int) -> tuple[int, int]:
     """Return the bounds of one of `parts` nearly equal runs of `range(total)`."""
-    size, extra = total // parts, total % parts
-    start = part * size + min(part, extra)
-    return start, start + size + (part < extra)
+    size = total // parts
+    n_longer = total % parts  # the first runs are one longer
+    start = part * size + min(part, n_longer)
+    return start, start + size + (part < n_longer)
 
 
 @helper
 def locate(offsets: np.ndarray, position: int) -> int:
     """Return the last `i` with `offsets[i] <= position`, or 0 if there is none."""
-    low, size = 0, len(offsets)
+    low = 0
+    size = len(offsets)
     while size > 1:
         half = size >> 1
-        low = choose(offsets[low + half] <= position, low + half, low)
+        low = select(offsets[low + half] <= position, low + half, low)
         size -= half
     return low
 
 
 @helper
-def share_rows(indptr: np.ndarray, part: int, parts: int) -> tuple[int, int]:
+def part_rows(indptr: np.ndarray, part: int, parts: int) -> tuple[int, int]:
     """Return one of `parts` runs of rows with nearly equal entries. Empty rows may be left out."""
-    start, stop = share(indptr[len(indptr) - 1] - indptr[0], part, parts)
+    nnz = indptr[len(indptr) - 1] - indptr[0]
+    start, stop = part_range(nnz, part, parts)
     return locate(indptr, indptr[0] + start), locate(indptr, indptr[0] + stop)
 
 
 class _Kernel:
+    """A function with its builds.
+
+    A call *lowers* its arguments into one flat tuple of numbers and NumPy arrays: a record becomes
+    its fields, and a tensor its address and shape. That takes a third of the time of viewing the
+    tensor as a NumPy array. The compiled entry point turns them into records and arrays again.
+    """
+
     def __init__(self, function: Callable, skipped_parameters: int = 0) -> None:
         functools.update_wrapper(self, function)
         self.function = function
         parameters = list(inspect.signature(function).parameters.values())[skipped_parameters:]
         self.annotations = [parameter.annotation for parameter in parameters]
-        self.array_positions = [i for i, kind in enumerate(self.annotations) if kind in (In, Out)]
         self.builds: dict[tuple, Callable] = {}
 
-    def __call__(self, *args: Any) -> Any:
-        """Find the build for the arrays' dtypes, and hand it each tensor as address and shape.
+        self.record_positions: list[int] = []  # last first, so that spreading one moves no other
+        flat_annotations = []
+        for position, annotation in enumerate(self.annotations):
+            if _is_record(annotation):
+                self.record_positions.insert(0, position)
+                flat_annotations += annotation.__annotations__.values()
+            else:
+                flat_annotations.append(annotation)
+        self.array_positions = [i for i, kind in enumerate(flat_annotations) if kind in (In, Out)]
 
-        That takes a third of the time of viewing the tensor as a NumPy array.
-        """
+    def __call__(self, *args: Any) -> Any:
         lowered = list(args)
+        for position in self.record_positions:
+            lowered[position : position + 1] = args[position]
         dtypes = []
         copies = []  # they must live until the kernel returns
         for position in self.array_positions:
-            array = args[position]
+            array = lowered[position]
             dtypes.append(array.dtype)
             if type(array) is not np.ndarray and isinstance(array, Tensor):
                 address = array.data_ptr()
@@ -144,18 +166,19 @@ class _Kernel:
     def run(self, build: Callable, lowered: tuple) -> Any:
         return build(lowered)
 
-    def entry_point(self, lowered: types.Type) -> tuple[Callable, tuple]:
+    def entry_point(self, lowered_type: types.Type) -> tuple[Callable, tuple]:
         """Return the function that Python calls, and its signature."""
-        return _call_body, (lowered,)
+        return _call_body, (lowered_type,)
 
     def compile(self, args: tuple) -> Callable:
-        pairs = [_types_of(*pair) for pair in zip(args, self.annotations, strict=True)]
-        lowered, received = (types.Tuple(column) for column in zip(*pairs, strict=True))
-        template, signature = self.entry_point(lowered)
-        names = globals() | {"body": allocating_helper(self.function), "received": received}
+        """Return the build for arguments of the types of `args`."""
+        lowered_type, received_type = _argument_types(args, self.annotations)
+        template, signature = self.entry_point(lowered_type)
+        names = globals() | {"body": allocating_helper(self.function), "received": received_type}
         function = FunctionType(template.__code__, names, self.function.__name__)
         module = self.function.__module__
-        identity = module, source_digest(module), source_digest(__name__), lowered, received
+        sources = source_digest(module), source_digest(__name__)
+        identity = module, sources, lowered_type, received_type
         jit = functools.partial(
             numba.njit, [signature], nogil=True, error_model="numpy", no_cfunc_wrapper=True
         )
@@ -168,7 +191,8 @@ class _ParallelKernel(_Kernel):
         self.launcher = threads.Launcher()
 
     def run(self, build: Callable, lowered: tuple) -> bool:
-        if lowered[0] == 1:
+        parts = lowered[0]
+        if parts == 1:
             outcome = build(0, 0, lowered)
         else:
             outcome = self.launcher.launch(build, lowered, _driver_address)
@@ -176,22 +200,26 @@ class _ParallelKernel(_Kernel):
             raise MemoryError(f"{self.function.__name__} could not allocate its scratch memory")
         return outcome != threads.FAULTY
 
-    def entry_point(self, lowered: types.Type) -> tuple[Callable, tuple]:
-        return _call_parts, (int64, int64, lowered)
+    def entry_point(self, lowered_type: types.Type) -> tuple[Callable, tuple]:
+        return _call_parts, (int64, int64, lowered_type)
 
 
 # The two entry points. Each build gets a copy of one, in whose globals `body` is the kernel's
 # function and `received` is the type of its arguments.
 body: Any = None
-received: Any = None
+received: types.Type = None
 
 
 def _call_body(lowered: tuple) -> Any:
-    return body(*_as_arrays(lowered, received))
+    return body(*_restore_arguments(lowered, received))
 
 
 def _call_parts(driver: int, clock: int, lowered: tuple) -> int:
-    return threads.run_parts(body, driver, clock, _as_arrays(lowered, received))
+    return threads.run_parts(body, driver, clock, _restore_arguments(lowered, received))
+
+
+def _is_record(annotation: object) -> bool:
+    return hasattr(annotation, "_fields")
 
 
 def _plain_copy(tensor: Tensor) -> Tensor:
@@ -201,40 +229,56 @@ def _plain_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _types_of(argument: Any, annotation: Any) -> tuple[types.Type, types.Type]:
-    """Return the Numba types in which an argument leaves Python and reaches the kernel."""
-    if annotation not in (In, Out):
-        return numba.typeof(argument), numba.typeof(argument)
-    is_tensor = annotation == In and isinstance(argument, Tensor)
-    dtype = numba.from_dtype(DTYPES[argument.dtype] if is_tensor else argument.dtype)
-    array = types.Array(dtype, argument.ndim, "C", readonly=annotation == In)
-    return types.UniTuple(int64, 1 + argument.ndim) if is_tensor else array, array
+def _argument_types(args: tuple, annotations: list) -> tuple[types.Tuple, types.Tuple]:
+    """Return the Numba types in which arguments leave Python, and reach the kernel."""
+    lowered_types = []
+    received_types = []
+    for argument, annotation in zip(args, annotations, strict=True):
+        if _is_record(annotation):
+            fields = list(annotation.__annotations__.values())
+            lowered_fields, received_fields = _argument_types(argument, fields)
+            lowered_types += list(lowered_fields)
+            received_types.append(types.BaseTuple.from_types(list(received_fields), annotation))
+        elif annotation in (In, Out):
+            is_tensor = annotation == In and isinstance(argument, Tensor)
+            dtype = numba.from_dtype(DTYPES[argument.dtype] if is_tensor else argument.dtype)
+            array = types.Array(dtype, argument.ndim, "C", readonly=annotation == In)
+            lowered_types.append(types.UniTuple(int64, 1 + argument.ndim) if is_tensor else array)
+            received_types.append(array)
+        else:
+            lowered_types.append(numba.typeof(argument))
+            received_types.append(numba.typeof(argument))
+    return types.Tuple(lowered_types), types.Tuple(received_types)
 
 
 @intrinsic
-def _as_arrays(_: Any, lowered: Any, received: Any) -> Lowering:
-    """Return the arguments with each address and shape as an array. None counts references."""
-    result = received.instance_type
+def _restore_arguments(_: object, lowered: types.Tuple, received: types.TypeRef) -> Lowering:
+    """Undo the lowering of a call's arguments. No array in the result counts references."""
+    result_type = received.instance_type
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        values = cgutils.unpack_tuple(builder, args[0])
-        for position, kind in enumerate(result):
-            if not isinstance(kind, types.Array):
-                continue
-            if isinstance(lowered[position], types.Array):
-                values[position] = without_reference_counts(
-                    context, builder, kind, values[position]
-                )
-            else:
-                values[position] = array_value(_array_at(context, builder, kind, values[position]))
-        return context.make_tuple(builder, result, values)
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        remaining = zip(lowered, cgutils.unpack_tuple(builder, args[0]), strict=True)
 
-    return result(lowered, received), generate
+        def restore(kind: types.Type) -> ir.Value:
+            if isinstance(kind, types.BaseNamedTuple):
+                return context.make_tuple(builder, kind, [restore(field) for field in kind])
+            lowered_type, value = next(remaining)
+            if lowered_type == kind:
+                return without_reference_counts(context, builder, kind, value)
+            return _array_at(context, builder, kind, value)
+
+        return context.make_tuple(builder, result_type, [restore(kind) for kind in result_type])
+
+    return result_type(lowered, received), generate
 
 
-def _array_at(context: Any, builder: ir.IRBuilder, kind: types.Array, place: ir.Value) -> Any:
+def _array_at(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Array, address_and_shape: ir.Value
+) -> ir.Value:
     """Generate the C-contiguous array that a tuple of an address and a shape describes."""
-    address, *shape = cgutils.unpack_tuple(builder, place)
+    address, *shape = cgutils.unpack_tuple(builder, address_and_shape)
     itemsize = I64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
     strides = [itemsize]
     for size in reversed(shape[1:]):
@@ -242,11 +286,12 @@ def _array_at(context: Any, builder: ir.IRBuilder, kind: types.Array, place: ir.
     array = context.make_array(kind)(context, builder)
     data = builder.inttoptr(address, array.data.type)
     populate_array(array, data, shape, strides, itemsize, meminfo=None)
-    return array
+    return array_value(array)
 
 
 @functools.cache
-def _compiled_driver() -> Any:
+def _compiled_driver() -> CFunc:
+    """Compile `threads.drive`, the one function that runs on Numba's threads."""
     check_jit()
     threads.start()
     function = FunctionType(threads.drive.__code__, vars(threads), "drive")

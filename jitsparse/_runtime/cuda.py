@@ -3,20 +3,22 @@
 import functools
 import re
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from jitsparse._compat.torch_private import is_bad_cuda_fork
+from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.backends import CPU
 
-BLOCK = 256
+BLOCK = 256  # threads
 MAX_BLOCKS = 1 << 20  # kernels stride over the grid, so any amount of work fits
-MOST_SORTED = 2**31 - 1
+MOST_SORTED = 2**31 - 1  # elements, in one of torch's sorts on a GPU
 OPTIONS = ("--std=c++17",)
 #: What a kernel means by the number that it writes into its `Alarm`, as in common.cuh.
 ALARMS = {
@@ -65,6 +67,13 @@ def c_type(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+class Declaration(NamedTuple):
+    """What a kernel's source says about its parameters."""
+
+    template: list[str]  # the names of its template parameters
+    parameters: list[str]  # their types, such as "Value*" or "int64"
+
+
 class Kernels:
     """The kernels of one `.cu` file.
 
@@ -75,7 +84,8 @@ class Kernels:
     """
 
     def __init__(self, path: Path, prelude: Callable[[], str] = str) -> None:
-        self.path, self.prelude = path, prelude
+        self.path = path
+        self.prelude = prelude
 
     @functools.cached_property
     def source(self) -> str:
@@ -83,16 +93,15 @@ class Kernels:
         return common + self.prelude() + self.path.read_text()
 
     @functools.cached_property
-    def declarations(self) -> dict[str, tuple[list[str], list[str]]]:
-        """For each kernel, its template parameters and its parameter types, such as `Value*`."""
-        pattern = r"(?:template <([^>]*)>\s*)?__global__ void (\w+)\(([^)]*)\)"
-        return {
-            name: (
-                re.findall(r"typename (\w+)", template),
-                re.findall(r"(?:const )?(\w+\*?)(?: __restrict__)? \w+(?:,|$)", parameters),
-            )
-            for template, name, parameters in re.findall(pattern, self.source)
-        }
+    def declarations(self) -> dict[str, Declaration]:
+        """The declaration of each kernel, by name."""
+        kernel = r"(?:template <([^>]*)>\s*)?__global__ void (\w+)\(([^)]*)\)"
+        parameter = r"(?:const )?(\w+\*?)(?: __restrict__)? \w+(?:,|$)"
+        declarations = {}
+        for template, name, parameters in re.findall(kernel, self.source):
+            type_names = re.findall(r"typename (\w+)", template)
+            declarations[name] = Declaration(type_names, re.findall(parameter, parameters))
+        return declarations
 
     def launch(self, name: str, threads: int, *args: Tensor | int, **types: str) -> None:
         """Run a kernel on up to `threads` threads, on its tensors' device and current stream."""
@@ -104,7 +113,8 @@ class Kernels:
                 words.append(int(arg))
                 dtypes.append(None)
                 continue
-            address, device = arg.data_ptr(), device or arg.device
+            address = arg.data_ptr()
+            device = device or arg.device
             is_plain = arg.is_contiguous() and not arg.is_neg() and (address or not arg.numel())
             if not is_plain or arg.device != device:
                 raise ValueError(f"{name} needs plain, contiguous tensors on one device")
@@ -112,10 +122,11 @@ class Kernels:
             dtypes.append(arg.dtype)
         if not threads or device is None:
             return
+
         alarm, alarm_address = _alarm()
-        if self.declarations[name][1][-1] == "Alarm*":
+        if self.declarations[name].parameters[-1] == "Alarm*":
             words.append(alarm_address)
-        blocks = min(-(-threads // BLOCK), MAX_BLOCKS)
+        blocks = min(ceil_div(threads, BLOCK), MAX_BLOCKS)
         run(self, instantiate(self, name, *dtypes, **types), device.index, blocks, words)
         if cause := alarm.item():
             silence_alarm(device)
@@ -137,27 +148,37 @@ _alarm = functools.cache(host_flag)
 def silence_alarm(device: torch.device) -> None:
     """Lower the alarm, once the kernels that may raise it for the same fault have run."""
     torch.cuda.synchronize(device)
-    _alarm()[0][0] = 0
+    alarm, _ = _alarm()
+    alarm[0] = 0
 
 
 @functools.cache
-def instantiate(kernels: Kernels, name: str, *dtypes: torch.dtype | None, **bound: str) -> str:
-    """Return the C++ name of the kernel that takes tensors of `dtypes`, where None is a scalar."""
+def instantiate(kernels: Kernels, name: str, *dtypes: torch.dtype | None, **types: str) -> str:
+    """Return the C++ name of the kernel that takes tensors of `dtypes`, where None is a scalar.
+
+    `types` gives the template parameters that no tensor determines.
+    """
     template, parameters = kernels.declarations[name]
-    for parameter, dtype in zip([p for p in parameters if p != "Alarm*"], dtypes, strict=True):
-        found = "int64" if dtype is None else f"{c_type(dtype)}*"
-        if parameter[:-1] in template and dtype is not None:
-            parameter = bound.setdefault(parameter[:-1], c_type(dtype)) + "*"
-        if parameter != found:
-            raise TypeError(f"{name} takes {parameter} where it was given {found}")
-    return f"{name}<{', '.join(bound[key] for key in template)}>" if template else name
+    parameters = [parameter for parameter in parameters if parameter != "Alarm*"]
+    for expected, dtype in zip(parameters, dtypes, strict=True):
+        actual = "int64" if dtype is None else f"{c_type(dtype)}*"
+        element = expected[:-1]
+        if element in template and dtype is not None:
+            expected = types.setdefault(element, c_type(dtype)) + "*"
+        if expected != actual:
+            raise TypeError(f"{name} takes {expected} where it was given {actual}")
+    if not template:
+        return name
+    arguments = ", ".join(types[parameter] for parameter in template)
+    return f"{name}<{arguments}>"
 
 
 def run(kernels: Kernels, name: str, device: int, blocks: int, words: list[int]) -> None:
     """Launch one instantiation. Pointers and scalars alike are passed as 64-bit words."""
     # CuPy follows torch's choice of device. Leaving its own guard would open a context on GPU 0.
     with torch.cuda.device(device), _stream(torch.cuda.current_stream(device)):
-        _compile(kernels, name, device)((blocks,), (BLOCK,), tuple(words))
+        function = _compile(kernels, name, device)
+        function((blocks,), (BLOCK,), tuple(words))
 
 
 @functools.cache
@@ -169,7 +190,8 @@ def _compile(kernels: Kernels, name: str, device_index: int) -> Callable[..., No
 
 
 @functools.lru_cache(maxsize=64)
-def _stream(stream: torch.cuda.Stream) -> Any:
+def _stream(stream: torch.cuda.Stream) -> AbstractContextManager:
+    """Return one of torch's streams as CuPy's."""
     import cupy
 
     handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))

@@ -1,58 +1,88 @@
 """Floats with Python's arithmetic, which writes CUDA C++ as it runs. `Lanes` is its CPU twin."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 
-def _operator(symbol: str, is_reflected: bool = False) -> Any:
-    def method(self: "Expression", other: Any) -> "Expression":
-        names = self.name, self.like(other).name
-        return self.define(f" {symbol} ".join(reversed(names) if is_reflected else names))
+def _operator(symbol: str, *, reflected: bool = False) -> Callable[..., "Expression"]:
+    def method(self: "Expression", other: "Expression | float") -> "Expression":
+        left, right = self.name, self.like(other).name
+        if reflected:
+            left, right = right, left
+        return self.define(f"{left} {symbol} {right}")
 
     return method
 
 
-def _function(name: str) -> Any:
-    return lambda self: self.define(f"{name}({self.name})")
+def _function(name: str) -> Callable[..., "Expression"]:
+    def method(self: "Expression") -> "Expression":
+        return self.define(f"{name}({self.name})")
+
+    return method
 
 
 class Expression:
-    """A value of type `real` in a function, whose `body` gives a name to each distinct step."""
+    """A variable of the C++ type `real`, within a function that is being written.
+
+    `body` is that function so far: for the code of each distinct step, the name of its variable.
+    """
 
     def __init__(self, name: str, real: str, body: dict[str, str]) -> None:
-        self.name, self.real, self.body, self.is_double = name, real, body, real == "float64"
+        self.name = name
+        self.real = real
+        self.body = body
+        self.is_double = real == "float64"
 
     def define(self, code: str) -> "Expression":
-        return Expression(self.body.setdefault(code, f"v{len(self.body)}"), self.real, self.body)
+        """Return the variable that holds `code`, which is added to the function if it is new."""
+        name = self.body.setdefault(code, f"v{len(self.body)}")
+        return Expression(name, self.real, self.body)
 
-    def like(self, other: Any) -> "Expression":
+    def like(self, other: "Expression | float") -> "Expression":
         """Return a number as an expression of this type."""
         return other if isinstance(other, Expression) else self.define(f"{self.real}({other!r})")
 
     __add__ = __radd__ = _operator("+")
     __mul__ = __rmul__ = _operator("*")
-    __sub__, __rsub__ = _operator("-"), _operator("-", True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
-    __lt__, __gt__ = _operator("<"), _operator(">")
-    __neg__, __abs__ = _function("-"), _function("fabs")
-    exp, log, log1p = _function("exp"), _function("log"), _function("log1p")
+    __sub__ = _operator("-")
+    __rsub__ = _operator("-", reflected=True)
+    __truediv__ = _operator("/")
+    __rtruediv__ = _operator("/", reflected=True)
+    __lt__ = _operator("<")
+    __gt__ = _operator(">")
+    __neg__ = _function("-")
+    __abs__ = _function("fabs")
+    exp = _function("exp")
+    log = _function("log")
+    log1p = _function("log1p")
 
-    def where(self, condition: "Expression", other: Any) -> "Expression":
+    def where(self, condition: "Expression", other: "Expression | float") -> "Expression":
+        """Keep this value if `condition` holds, and take `other` if not, as a tensor does."""
         return self.define(f"{condition.name} ? {self.name} : {self.like(other).name}")
 
 
-def structure_of(name: str, *members: tuple[str, Callable, str]) -> str:
-    """Return a C++ type with a static function for each name, formula and type of floats.
+class Method(NamedTuple):
+    """A formula that is to become a static function of a C++ type."""
 
-    Each writes its `RESULTS` results into its last argument.
-    """
+    name: str
+    formula: Callable
+    real: str  # "float32" or "float64"
+
+
+def cpp_struct(name: str, methods: Sequence[Method]) -> str:
+    """Return a C++ type with some methods. Each writes `RESULTS` numbers into its last argument."""
     lines = [f"struct {name} {{"]
-    for member, formula, real in members:
-        body, parameters = dict[str, str](), [f"p{i}" for i in range(formula.__code__.co_argcount)]
-        results = formula(*(Expression(own, real, body) for own in parameters))
-        results = results if isinstance(results, tuple) else [results]
-        signature = "".join(f"{real} {own}, " for own in parameters)
-        lines += [f"static __device__ void {member}({signature}{real}* out) {{"]
-        lines += [f"  const auto {own} = {code};" for code, own in body.items()]
-        lines += [*(f"  out[{i}] = {result.name};" for i, result in enumerate(results)), "}"]
-    return "\n".join([*lines, f"enum {{ RESULTS = {len(results)} }};", "};\n"])
+    for method in methods:
+        body: dict[str, str] = {}
+        parameters = [f"p{i}" for i in range(method.formula.__code__.co_argcount)]
+        results = method.formula(*[Expression(name, method.real, body) for name in parameters])
+        if not isinstance(results, tuple):
+            results = (results,)
+        declarations = "".join(f"{method.real} {name}, " for name in parameters)
+        lines.append(f"static __device__ void {method.name}({declarations}{method.real}* out) {{")
+        lines += [f"  const auto {name} = {code};" for code, name in body.items()]
+        lines += [f"  out[{i}] = {result.name};" for i, result in enumerate(results)]
+        lines.append("}")
+    lines.append(f"enum {{ RESULTS = {len(results)} }};")
+    lines.append("};\n")
+    return "\n".join(lines)

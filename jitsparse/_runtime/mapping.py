@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from jitsparse._compat.torch_private import count_writes
-from jitsparse._runtime.interop import as_signed, as_tensor
+from jitsparse._runtime.dtypes import as_signed
+from jitsparse._runtime.interop import as_tensor
 
 PIECE = 4 << 20  # bytes of a file that are compared or summed at a time
 
@@ -93,7 +94,11 @@ class MappedFile:
             return all(file.read(len(piece)) == piece.tobytes() for piece in pieces)
 
     def __reduce__(self) -> tuple:
-        return _map_again, (self.path, self.stamp, [tuple(own) for own in self.unverified])
+        return _map_again, (
+            self.path,
+            self.stamp,
+            [tuple(checksum) for checksum in self.unverified],
+        )
 
 
 class _Map:

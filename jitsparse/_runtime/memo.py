@@ -25,9 +25,14 @@ class Memo(Generic[T]):
     def get(self, tensor: Tensor, context: Hashable = None) -> T | None:
         """Return what was put for an unchanged tensor in an equal `context`, or None."""
         entry = self._entries.get(id(tensor))
-        return entry[1] if entry and entry[0] == (count_writes(tensor), context) else None
+        if entry is None:
+            return None
+        conditions, value, _ = entry
+        return value if conditions == (count_writes(tensor), context) else None
 
     def put(self, tensor: Tensor, value: T, context: Hashable = None) -> T:
+        """Remember a value for a tensor as it is now, and return that value."""
+        conditions = count_writes(tensor), context
         watcher = weakref.ref(tensor, functools.partial(self._entries.pop, id(tensor)))
-        self._entries[id(tensor)] = (count_writes(tensor), context), value, watcher
+        self._entries[id(tensor)] = conditions, value, watcher
         return value

@@ -17,14 +17,16 @@ import numpy as np
 import torch
 
 from jitsparse._runtime.backends import CPU
-from jitsparse._runtime.interop import DTYPES, SIGNED, to_torch
+from jitsparse._runtime.dtypes import DTYPES, SIGNED
+from jitsparse._runtime.interop import to_torch
 
 T = TypeVar("T")
 
 #: Memory for a kernel to fill.
 Block = np.ndarray | torch.Tensor
 
-LINE, HUGE_PAGE = 64, 2 << 20  # bytes
+LINE = 64  # bytes of a cache line
+HUGE_PAGE = 2 << 20  # bytes
 #: From this size on, a block outgrows the caches, and `malloc` takes new, zeroed pages for it.
 LARGE = 32 << 20
 #: Smaller blocks are left to `malloc`, which keeps their pages by itself.
@@ -55,7 +57,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.nd
     """Allocate on the host. `advice` ends the error for a result that does not fit."""
     if math.prod(shape) * dtype.itemsize < RECYCLED:
         return np.empty(shape, DTYPES[dtype])
-    return recycled(shape, dtype, advice)[0]
+    array, _ = recycled(shape, dtype, advice)
+    return array
 
 
 def recycled(
@@ -65,13 +68,17 @@ def recycled(
     size = math.prod(shape) * dtype.itemsize
     if size < RECYCLED:
         return np.empty(shape, DTYPES[dtype]), False
-    block, zeroed = pool.take(size), False
-    if block is None and size >= LARGE:
-        block, zeroed = zeros((size,), torch.uint8, advice), True
-    elif block is None:
-        room = size + size // 16  # the next batch may be a little larger
-        block = _aligned(np.empty(room + LINE, np.uint8), LINE, (room,), torch.uint8)
-    return np.ndarray(shape, DTYPES[dtype], np.asarray(_Lease(block, pool))), zeroed
+    block = pool.take(size)
+    holds_zeros = block is None and size >= LARGE
+    if block is None:
+        block = zeros((size,), torch.uint8, advice) if holds_zeros else _new_block(size)
+    leased = np.asarray(_Lease(block, pool))
+    return np.ndarray(shape, DTYPES[dtype], leased), holds_zeros
+
+
+def _new_block(size: int) -> np.ndarray:
+    room = size + size // 16  # the next batch may be a little larger
+    return _aligned(np.empty(room + LINE, np.uint8), LINE, (room,), torch.uint8)
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.ndarray:
@@ -96,7 +103,9 @@ def cache_aligned(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
 def _aligned(
     block: np.ndarray, alignment: int, shape: tuple[int, ...], dtype: torch.dtype
 ) -> np.ndarray:
-    return np.ndarray(shape, DTYPES[dtype], block.data, -block.ctypes.data % alignment)
+    """Return an array that begins at the first aligned address within a block of bytes."""
+    offset = -block.ctypes.data % alignment
+    return np.ndarray(shape, DTYPES[dtype], block.data, offset)
 
 
 class _Pool:
@@ -107,9 +116,11 @@ class _Pool:
     """
 
     def __init__(self) -> None:
-        self.idle: dict[int, np.ndarray] = {}
-        self.lent: dict[int, int] = {}
-        self.most_bytes, self.most_blocks = IDLE_BYTES, IDLE_BLOCKS
+        self.idle: dict[int, np.ndarray] = {}  # by the block's id
+        self.lent: dict[int, int] = {}  # by the block's id, its size
+        # A block may come back while the interpreter exits, when the module's names are gone.
+        self.most_bytes = IDLE_BYTES
+        self.most_blocks = IDLE_BLOCKS
 
     def take(self, size: int) -> np.ndarray | None:
         """Return an idle block that fits `size` closely, or make room for a new one."""
@@ -138,9 +149,12 @@ class _Pool:
             _thread.start_new_thread(_thread.interrupt_main, ())
 
     def give_back(self, block: np.ndarray) -> None:
+        """Keep a block that was dropped, and free older ones if too much is kept."""
         self.idle[id(block)] = block
-        if sum(map(len, self.idle.copy().values())) > self.most_bytes:
-            self.trim(self.most_bytes + sum(self.lent.copy().values()))
+        idle_bytes = sum(map(len, self.idle.copy().values()))
+        if idle_bytes > self.most_bytes:
+            lent_bytes = sum(self.lent.copy().values())
+            self.trim(self.most_bytes + lent_bytes)
         elif len(self.idle) > self.most_blocks:
             self.trim(self.most_bytes)
 
@@ -160,7 +174,8 @@ class _Lease:
     """The owner of every view of a block. It hands the block back when the last one has gone."""
 
     def __init__(self, block: np.ndarray, pool: _Pool) -> None:
-        self.__array_interface__, self.loan = block.__array_interface__, pool.lend(block)
+        self.__array_interface__ = block.__array_interface__
+        self.loan = pool.lend(block)
         next(self.loan)
 
 
@@ -171,6 +186,7 @@ class Allocator(NamedTuple):
     pinned: bool = False
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> Block:
+        """Allocate. `advice` ends the error for a result that does not fit."""
         if self.device != CPU:
             return empty_on(self.device, shape, dtype, advice)
         if self.pinned:
@@ -181,7 +197,7 @@ class Allocator(NamedTuple):
         self, shape: tuple[int, ...], dtype: torch.dtype, advice: str = ""
     ) -> tuple[Block, bool]:
         """Allocate, and tell whether the memory is known to hold zeros."""
-        if self == (CPU, False):
+        if self.device == CPU and not self.pinned:
             return recycled(shape, dtype, advice)
         return self.empty(shape, dtype, advice), False
 
@@ -209,7 +225,9 @@ def empty_on(
 def _allocate(
     allocate: Callable[[], T], shape: tuple[int, ...], dtype: torch.dtype, limit: int, advice: str
 ) -> T:
-    size, cause = math.prod(shape) * dtype.itemsize, None
+    """Call `allocate`, or raise `AllocationError` if that fails or would pass `limit` bytes."""
+    size = math.prod(shape) * dtype.itemsize
+    cause = None
     if size <= limit:  # an overcommitting system grants more, then kills the process that fills it
         try:
             return allocate()

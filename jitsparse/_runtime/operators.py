@@ -11,9 +11,10 @@ A call pays only for what watches it:
 """
 
 import contextvars
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
@@ -24,12 +25,16 @@ from torch.compiler import is_compiling
 from jitsparse._compat.torch_private import (
     are_transforms_active,
     count_dispatch_modes,
-    is_forward_ad_active,
     is_jit_tracing,
 )
-from jitsparse._runtime.interop import is_wrapper, uncompiled
+from jitsparse._runtime.tracing import is_tracked, is_watched, uncompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+#: What autograd hands to `forward` and `backward`. It takes any attribute.
+Context = Any
+#: What an operator returns: a tensor, or several of which only the first has a gradient.
+Result = Any
 
 _LIBRARY = torch.library.Library("jitsparse", "DEF")
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None)])
@@ -39,32 +44,53 @@ _dispatched = contextvars.ContextVar("dispatched", default=False)
 class Call(SimpleNamespace):
     """The arguments of one call of an operator, by name."""
 
-    def again(self, **changes: Any) -> Any:
+    def again(self, **changes: object) -> Result:
         """Call the operator with some arguments changed."""
         arguments = vars(self) | changes
-        return arguments.pop("operator")(*arguments.values())
+        function = cast(Callable[..., Result], arguments.pop("operator"))
+        return function(*arguments.values())
 
 
 #: Returns the gradient of one argument, given that of the result.
 Gradient = Callable[[Call, Tensor], Tensor]
 #: Takes a call whose named tensors have a batch dimension first. Returns the result and the place
 #: of that dimension in it, or None to have the operator called for each element of the batch.
-Batching = Callable[[Call, set[str]], tuple[Any, Any] | None]
+Batching = Callable[[Call, set[str]], tuple[Result, int] | None]
 
 
-def is_tracked(tensor: Tensor) -> bool:
-    """Tell whether autograd or `torch.func` may be following `tensor`."""
-    return (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed()
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class operator:
+    """Register a function as `torch.ops.jitsparse.<its name>`. It is called by position only.
 
+    Exported programs hold that name, and the names of the parameters, so neither may change.
 
-def is_transformed() -> bool:
-    """Tell whether `torch.func` or forward-mode autograd is at work."""
-    return are_transforms_active() or is_forward_ad_active()
+    Attributes
+    ----------
+    fake
+        Returns empty results of the right shapes and types.
+    gradients
+        By name, the arguments in which the first result is linear. The other results must not
+        depend on them. A gradient sees its own argument as None, unless another one needs it.
+    batching
+        A quicker way for `vmap` than a loop.
+    capturable
+        False if it waits for the GPU or keeps memory there, which a CUDA graph cannot record.
+    check
+        The function trusts its callers in this package. When torch calls it, as from an exported
+        program that may be given anything, this sees the arguments first.
+    name
+        The operator's name, where that is not the function's.
+    """
 
+    fake: Callable[[Call], Result]
+    gradients: Mapping[str, Gradient] = dataclasses.field(default_factory=dict)
+    batching: Batching | None = None
+    capturable: bool = True
+    check: Callable[[Call], None] | None = None
+    name: str | None = None
 
-def is_plain(tensor: Tensor) -> bool:
-    """Tell whether `tensor` is nothing but its memory: neither tracked nor a wrapper."""
-    return not (is_tracked(tensor) or is_wrapper(tensor))
+    def __call__(self, function: F) -> F:
+        return cast(F, _Operator(function, self).entry)
 
 
 def is_dispatched() -> bool:
@@ -72,66 +98,32 @@ def is_dispatched() -> bool:
     return _dispatched.get()
 
 
-def is_watched() -> bool:
-    """Tell whether anything but plain autograd follows the calls that are made now."""
-    return bool(
-        is_compiling()
-        or are_transforms_active()
-        or is_forward_ad_active()
-        or count_dispatch_modes()
-        or is_jit_tracing()
-    )
+def first_result(result: Result) -> Tensor:
+    """Return the only result of an operator, or the first of several."""
+    return result if isinstance(result, Tensor) else result[0]
 
 
-def operator(
-    fake: Callable[[Call], Any],
-    gradients: Mapping[str, Gradient] | None = None,
-    batching: Batching | None = None,
-    *,
-    capturable: bool = True,
-    check: Callable[[Call], None] | None = None,
-) -> Callable[[F], F]:
-    """Register a function as `torch.ops.jitsparse.<its name>`. It is called by position only.
-
-    `fake` returns empty results of the right shapes. The first result must be linear in each of the
-    arguments that `gradients` names, and the others must not depend on them. A gradient sees those
-    arguments as None, unless it belongs to another of them. An operator that waits for the GPU, or
-    keeps memory there, is not `capturable` in a CUDA graph.
-
-    The function trusts its callers in this package. When torch calls it, as from an exported
-    program that may be given anything, `check` sees the arguments first.
-    """
-
-    def register(function: F) -> F:
-        return cast(
-            F, _Operator(function, fake, gradients or {}, batching, capturable, check).entry
-        )
-
-    return register
+def dynamic_size(least: int = 0) -> int:
+    """Return, within `fake`, a size that depends on the data."""
+    return cast(int, torch.library.get_ctx().new_dynamic_size(min=least))
 
 
 class _Operator:
-    def __init__(
-        self,
-        function: Callable,
-        fake: Callable[[Call], Any],
-        gradients: Mapping[str, Gradient],
-        batching: Batching | None,
-        capturable: bool,
-        check: Callable[[Call], None] | None,
-    ) -> None:
+    """One function, with the four ways to call it. `entry` chooses among them."""
+
+    def __init__(self, function: Callable, rules: operator) -> None:
+        self.function = function
+        self.rules = rules
         parameters = inspect.signature(function).parameters
-        self.function, self.fake, self.check = function, fake, check
-        self.gradients, self.batching = gradients, batching
         self.names = list(parameters)
-        #: The positions of the differentiable arguments, and of all that are tensors.
-        self.linear = [self.names.index(name) for name in gradients]
-        self.tensors = [
+        self.linear_positions = [self.names.index(name) for name in rules.gradients]
+        self.tensor_positions = [
             position
             for position, parameter in enumerate(parameters.values())
             if parameter.annotation in (Tensor, Tensor | None)
         ]
-        self.op = self.register(capturable)
+
+        self.op = self.register()
         backward = uncompiled(self.backward)  # as when a compiled function calls `backward()`
         self.plain_autograd = self.autograd_function(forward=self.forward, backward=backward)
         self.transformable = self.autograd_function(
@@ -143,160 +135,175 @@ class _Operator:
         )
         self.entry = self.make_entry()
 
-    def register(self, capturable: bool) -> Callable:
+    def register(self) -> Callable:
         """Define the `torch.library` operator, and return it."""
-        name = self.function.__name__
+        name = self.rules.name or self.function.__name__
         schema = torch.library.infer_schema(self.function, mutates_args=())
-        _LIBRARY.define(name + schema, tags=() if capturable else (torch.Tag.cudagraph_unsafe,))
+        tags = () if self.rules.capturable else (torch.Tag.cudagraph_unsafe,)
+        _LIBRARY.define(name + schema, tags=tags)
         _LIBRARY.impl(name, uncompiled(self.dispatched), "CompositeExplicitAutograd")
         op = getattr(torch.ops.jitsparse, name).default
-        torch.library.register_fake(op, lambda *args: self.fake(self.bind(args)), lib=_LIBRARY)
+
+        def fake(*args: object) -> Result:
+            return self.rules.fake(self.bind(args))
+
+        torch.library.register_fake(op, fake, lib=_LIBRARY)
         torch.library.register_vmap(op, self.vmap, lib=_LIBRARY)
-        if self.gradients:
+        if self.rules.gradients:
             torch.library.register_autograd(
                 op, self.backward, setup_context=self.save, lib=_LIBRARY
             )
         return op
 
-    def autograd_function(self, **methods: Callable) -> Any:
+    def autograd_function(self, **methods: Callable) -> Callable:
+        """Return the `apply` of a new `autograd.Function` that has these methods."""
         namespace = {name: staticmethod(method) for name, method in methods.items()}
-        return type(self.function.__name__, (torch.autograd.Function,), namespace)
+        subclass = type(self.function.__name__, (torch.autograd.Function,), namespace)
+        return cast(type[torch.autograd.Function], subclass).apply
 
     def make_entry(self) -> Callable:
         """Return the function that the package calls. Dynamo traces it."""
-        function, op, tensors, linear = self.function, self.op, self.tensors, self.linear
-        with_autograd, transformed = self.plain_autograd.apply, uncompiled(self.transformed)
+        function, op = self.function, self.op
+        tensor_positions, linear_positions = self.tensor_positions, self.linear_positions
+        with_autograd = self.plain_autograd
+        transformed = uncompiled(self.transformed)
 
         @functools.wraps(function)
-        def entry(*args: Any) -> Any:
+        def entry(*args: Any) -> Result:
             if is_watched():
                 if is_compiling() and not are_transforms_active():
                     return op(*args)
                 return transformed(args)
-            for position in tensors:
+            for position in tensor_positions:
                 if type(args[position]) not in _PLAIN_TYPES:
                     return transformed(args)
-            for position in linear:
+            for position in linear_positions:
                 if args[position].requires_grad and torch.is_grad_enabled():
                     return with_autograd(*args)
             return function(*args)
 
         return entry
 
-    def bind(self, args: Any) -> Call:
+    def bind(self, args: Sequence) -> Call:
         call = Call()
         vars(call).update(zip(self.names, args, strict=True), operator=self.entry)
         return call
 
-    def dispatched(self, *args: Any) -> Any:
-        if self.check is not None:
-            self.check(self.bind(args))
+    def dispatched(self, *args: object) -> Result:
+        """Serve a call that comes from torch's dispatcher."""
+        if self.rules.check is not None:
+            self.rules.check(self.bind(args))
         token = _dispatched.set(True)
         try:
             return self.function(*args)
         finally:
             _dispatched.reset(token)
 
-    def transformed(self, args: tuple) -> Any:
+    def transformed(self, args: tuple) -> Result:
         """Make an eager call that `torch.func`, a dispatch mode or a tensor subclass follows."""
-        if any(is_tracked(args[position]) for position in self.linear):
-            return self.transformable.apply(*args)
+        if any(is_tracked(args[position]) for position in self.linear_positions):
+            return self.transformable(*args)
         return self.run(args)
 
-    def run(self, args: tuple) -> Any:
+    def run(self, args: tuple) -> Result:
         """Call the function, through torch's dispatcher if that has wrappers or modes to serve."""
         has_modes = count_dispatch_modes() or are_transforms_active() or is_jit_tracing()
-        has_subclass = any(type(args[position]) not in _PLAIN_TYPES for position in self.tensors)
+        has_subclass = any(type(args[i]) not in _PLAIN_TYPES for i in self.tensor_positions)
         return self.op(*args) if has_modes or has_subclass else self.function(*args)
 
-    def forward(self, ctx: Any, *args: Any) -> Any:
+    # Autograd
+
+    def forward(self, ctx: Context, *args: object) -> Result:
         result = _detached(self.function(*args))
         self.save(ctx, args, result)
         return result
 
-    def save(self, ctx: Any, inputs: tuple, output: Any) -> None:
+    def save(self, ctx: Context, inputs: tuple, output: Result) -> None:
         """Keep the arguments, but of the linear ones only those that another's gradient needs."""
-        needed = [position for position in self.linear if ctx.needs_input_grad[position]]
-        unused = needed[0] if len(needed) == 1 else None
-        ctx.kept = [position for position in self.tensors if position != unused]
-        ctx.arguments = list(inputs)
-        for position in self.tensors:
-            ctx.arguments[position] = None
-        ctx.save_for_backward(*[inputs[position] for position in ctx.kept])
+        wanted = [i for i in self.linear_positions if ctx.needs_input_grad[i]]
+        unneeded = wanted[0] if len(wanted) == 1 else None
+        ctx.saved_positions = [i for i in self.tensor_positions if i != unneeded]
+        ctx.other_arguments = list(inputs)
+        for position in self.tensor_positions:
+            ctx.other_arguments[position] = None
+        ctx.save_for_backward(*[inputs[i] for i in ctx.saved_positions])
         ctx.set_materialize_grads(False)
 
-    def save_for_both_modes(self, ctx: Any, inputs: tuple, output: Any) -> None:
+    def save_for_both_modes(self, ctx: Context, inputs: tuple, output: Result) -> None:
         self.save(ctx, inputs, output)
-        ctx.structures = 0 if isinstance(output, Tensor) else len(output) - 1
-        ctx.save_for_forward(*[inputs[position] for position in self.tensors])
+        ctx.n_other_results = 0 if isinstance(output, Tensor) else len(output) - 1
+        ctx.save_for_forward(*[inputs[i] for i in self.tensor_positions])
 
-    def restore(self, ctx: Any, positions: list[int]) -> Call:
-        arguments = ctx.arguments.copy()
-        for position, tensor in zip(positions, ctx.saved_tensors, strict=True):
+    def restore(self, ctx: Context, saved_positions: list[int]) -> Call:
+        arguments = ctx.other_arguments.copy()
+        for position, tensor in zip(saved_positions, ctx.saved_tensors, strict=True):
             arguments[position] = tensor
         return self.bind(arguments)
 
-    def backward(self, ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        call = self.restore(ctx, ctx.kept)
+    def backward(self, ctx: Context, grad: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
+        call = self.restore(ctx, ctx.saved_positions)
         grads: list[Tensor | None] = [None] * len(self.names)
-        for position, gradient in zip(self.linear, self.gradients.values(), strict=True):
+        for position in self.linear_positions:
             if grad is not None and ctx.needs_input_grad[position]:
+                gradient = self.rules.gradients[self.names[position]]
                 grads[position] = gradient(call, grad)
         return tuple(grads)
 
-    def jvp(self, ctx: Any, *tangents: Any) -> Any:
-        call = self.restore(ctx, self.tensors)
-        moving = {self.names[i]: tangents[i] for i in self.linear if tangents[i] is not None}
-        terms = [first(call.again(**{name: tangent})) for name, tangent in moving.items()]
+    def jvp(self, ctx: Context, *tangents: Tensor | None) -> Result:
+        """Add up the results for each linear argument's tangent in that argument's place."""
+        call = self.restore(ctx, self.tensor_positions)
+        terms = []
+        for position in self.linear_positions:
+            if tangents[position] is not None:
+                result = call.again(**{self.names[position]: tangents[position]})
+                terms.append(first_result(result))
         total = functools.reduce(torch.add, terms)
-        return (total, *[None] * ctx.structures) if ctx.structures else total
+        return (total, *[None] * ctx.n_other_results) if ctx.n_other_results else total
 
-    def vmap(self, info: Any, in_dims: tuple, *args: Any) -> tuple[Any, Any]:
-        dims = {i: in_dims[i] for i in self.tensors if in_dims[i] is not None}
-        moved = [a.movedim(dims[i], 0) if i in dims else a for i, a in enumerate(args)]
-        call = self.bind(moved)
-        batched = {self.names[i] for i in dims}
-        if self.batching is not None and (answer := self.batching(call, batched)) is not None:
-            return answer
-        if not info.batch_size:  # the shapes of the results come from one item of zeros
-            one = [a.new_zeros(1, *a.shape[1:]) if i in dims else a for i, a in enumerate(moved)]
-            first_dims = tuple(0 if i in dims else None for i in range(len(args)))
-            found, places = self.vmap(SimpleNamespace(batch_size=1), first_dims, *one)
-            if isinstance(found, Tensor):
-                return found[:0], places
-            pairs = zip(found, places, strict=True)
-            return tuple(x if at is None else x[:0] for x, at in pairs), places
-        results = [
-            call.again(**{name: getattr(call, name)[i] for name in batched})
-            for i in range(info.batch_size)
-        ]
+    # Batching. Each method returns results, and the place of the batch dimension in each.
+
+    def vmap(self, info: Any, in_dims: tuple, *args: Any) -> tuple[Result, Any]:
+        arguments = list(args)
+        batched = set()
+        for position in self.tensor_positions:
+            if in_dims[position] is not None:
+                arguments[position] = args[position].movedim(in_dims[position], 0)
+                batched.add(self.names[position])
+        call = self.bind(arguments)
+        if self.rules.batching is not None:
+            answer = self.rules.batching(call, batched)
+            if answer is not None:
+                return answer
+        if info.batch_size == 0:
+            return self.map_over_nothing(call, batched)
+        return self.map_by_loop(call, batched, info.batch_size)
+
+    def map_by_loop(self, call: Call, batched: set[str], size: int) -> tuple[Result, Any]:
+        results = []
+        for i in range(size):
+            results.append(call.again(**{name: getattr(call, name)[i] for name in batched}))
         if isinstance(results[0], Tensor):
             return torch.stack(results), 0
-        values, *structure = zip(*results, strict=True)
-        if batched <= set(self.gradients):  # all share one structure
-            return (torch.stack(values), *results[0][1:]), (0, *[None] * len(structure))
-        return tuple(map(torch.stack, (values, *structure))), (0,) * len(results[0])
+        values, *others = zip(*results, strict=True)
+        if batched <= set(self.rules.gradients):  # then all elements have the same other results
+            return (torch.stack(values), *results[0][1:]), (0, *[None] * len(others))
+        stacked = tuple(torch.stack(tensors) for tensors in (values, *others))
+        return stacked, (0,) * len(stacked)
+
+    def map_over_nothing(self, call: Call, batched: set[str]) -> tuple[Result, Any]:
+        """Learn the shapes of the results from a batch that holds one element of zeros."""
+        for name in batched:
+            empty = getattr(call, name)
+            setattr(call, name, empty.new_zeros(1, *empty.shape[1:]))
+        results, dims = self.map_by_loop(call, batched, 1)
+        if isinstance(results, Tensor):
+            return results[:0], dims
+        pairs = zip(results, dims, strict=True)
+        return tuple(result if dim is None else result[:0] for result, dim in pairs), dims
 
 
-def _detached(result: Any) -> Any:
+def _detached(result: Result) -> Result:
     """Return an operator's result so that it is no view, which autograd would not let change."""
-    return result.detach() if isinstance(result, Tensor) else (result[0].detach(), *result[1:])
-
-
-def first(result: Any) -> Tensor:
-    """Return the only result of an operator, or the first of several."""
-    return result if isinstance(result, Tensor) else result[0]
-
-
-def dynamic_size(least: int = 0) -> Any:
-    """Return, within `fake`, a size that depends on the data."""
-    return torch.library.get_ctx().new_dynamic_size(min=least)
-
-
-def is_certain(condition: Any) -> bool:
-    """Tell whether a comparison of sizes holds, and not only for some data of a compiled graph."""
-    if not is_compiling():
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    return guard_or_false(condition)
+    if isinstance(result, Tensor):
+        return result.detach()
+    return (result[0].detach(), *result[1:])

@@ -24,7 +24,8 @@ PATIENCE = 4  # checks that must find the disk idle before prefetching stops
 
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
-_reads, _idle = -1, PATIENCE
+_reads = -1  # the process's disk reads at the last check
+_idle = PATIENCE  # the checks since one found new reads
 
 
 def prefetch(extents: np.ndarray) -> None:
@@ -45,10 +46,12 @@ def is_needed(extents_of: Extents, rows: np.ndarray) -> bool:
         return False
     if _reads < 0:
         _reads = _count_reads()
-    if _idle < PATIENCE or not _idle % PATIENCE:  # in between, a page fault still shows
-        prefetch(extents_of(rows[:: max(len(rows) // SAMPLE, 1)].copy()))
-    before, _reads = _reads, _count_reads()
-    _idle = _idle + 1 if _reads == before else 0
+    if _idle < PATIENCE or _idle % PATIENCE == 0:  # in between, a page fault still shows
+        step = max(len(rows) // SAMPLE, 1)
+        prefetch(extents_of(rows[::step].copy()))
+    reads = _count_reads()
+    _idle = _idle + 1 if reads == _reads else 0
+    _reads = reads
     return _idle < PATIENCE
 
 
@@ -61,12 +64,14 @@ def _count_reads() -> int:
 
 
 @kernel
-def _prefetch(extents: In, page: int, advice: int) -> None:
-    """Advise on extents in ascending order, joining those whose pages touch."""
+def _prefetch(extents: In, page_size: int, advice: int) -> None:
+    """Call `madvise` for ascending pairs of a start and a stop, joining those whose pages touch."""
+    page_mask = -page_size
     i = 0
     while i < len(extents):
-        start, stop = extents[i, 0] & -page, extents[i, 0]
-        while i < len(extents) and extents[i, 0] & -page <= stop + page - 1:
+        start = extents[i, 0] & page_mask
+        stop = extents[i, 0]
+        while i < len(extents) and (extents[i, 0] & page_mask) < stop + page_size:
             stop = max(stop, extents[i, 1])
             i += 1
         for address in range(start, stop, LONGEST):

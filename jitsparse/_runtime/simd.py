@@ -10,10 +10,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 #: What an intrinsic's typing function returns: a signature and a code generator.
-Lowering = tuple[Any, Callable[..., Any]]
+Lowering = tuple[Signature, Callable[..., ir.Value | None]]
 #: Within a kernel, a typed address that `load`, `store` and `move` index like an array.
 Pointer = Any
 
@@ -26,7 +28,9 @@ STREAM_LANES = 16  # a cache line of 32-bit elements
 class Buffer:
     """A kernel's array or pointer, as the code being generated sees it."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, kind: Any, array: ir.Value) -> None:
+    def __init__(
+        self, context: BaseContext, builder: ir.IRBuilder, kind: types.Type, array: ir.Value
+    ) -> None:
         self.builder = builder
         self.dtype = kind.dtype
         self.element = storage(kind.dtype)
@@ -36,15 +40,16 @@ class Buffer:
         self.data = builder.bitcast(array, self.element.as_pointer())
 
     def address(self, index: ir.Value, lanes: int = 1) -> ir.Value:
+        """Return a pointer to `lanes` elements from `index` on."""
         pointer = self.builder.gep(self.data, [index])
         return self.builder.bitcast(pointer, vector(self.element, lanes).as_pointer())
 
-    def read(self, index: ir.Value, dtype: Any, lanes: int = 1) -> ir.Value:
+    def read(self, index: ir.Value, dtype: types.Type, lanes: int = 1) -> ir.Value:
         """Load `lanes` elements, converted to `dtype`."""
         value = self.builder.load(self.address(index, lanes), align=self.itemsize)
         return convert(self.builder, value, self.dtype, dtype)
 
-    def write(self, index: ir.Value, value: ir.Value, dtype: Any) -> None:
+    def write(self, index: ir.Value, value: ir.Value, dtype: types.Type) -> None:
         """Convert a scalar or vector from `dtype` and store it."""
         value = convert(self.builder, value, dtype, self.dtype)
         self.builder.store(value, self.address(index, _lanes(value)), align=self.itemsize)
@@ -57,17 +62,20 @@ class Buffer:
         self.builder.call(function, [pointer, I32(0), I32(3), I32(1)])  # read, keep, data
 
 
-def operands(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> list[Any]:
+def operands(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+) -> list[Any]:
     """Return an intrinsic's arguments: arrays as `Buffer`s, and integers widened to 64 bits."""
-    return [
-        Buffer(context, builder, kind, arg)
-        if isinstance(kind, types.Array | types.CPointer)
-        else context.cast(builder, arg, kind, types.int64)
-        for kind, arg in zip(signature.args, args, strict=True)
-    ]
+    converted = []
+    for kind, value in zip(signature.args, args, strict=True):
+        if isinstance(kind, types.Array | types.CPointer):
+            converted.append(Buffer(context, builder, kind, value))
+        else:
+            converted.append(context.cast(builder, value, kind, types.int64))
+    return converted
 
 
-def storage(dtype: Any) -> ir.Type:
+def storage(dtype: types.Type) -> ir.Type:
     """Return the LLVM type that holds one element of a Numba dtype in memory."""
     if isinstance(dtype, types.Record):
         return I16
@@ -76,12 +84,13 @@ def storage(dtype: Any) -> ir.Type:
     return I8 if dtype == types.boolean else ir.IntType(dtype.bitwidth)
 
 
-def widened(dtype: Any) -> Any:
+def widened(dtype: types.Type) -> types.Type:
     """Return the type to compute in: float32 for 16-bit floats, and otherwise `dtype`."""
     return types.float32 if isinstance(dtype, types.Record) else dtype
 
 
 def vector(element: ir.Type, lanes: int) -> ir.Type:
+    """Return the type of `lanes` elements. A single one is a scalar."""
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
@@ -98,108 +107,148 @@ def _lanes(value: ir.Value) -> int:
     return getattr(value.type, "count", 1)
 
 
-def convert(builder: ir.IRBuilder, value: ir.Value, source: Any, target: Any) -> ir.Value:
+def _mask_as_bits(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
+    """Return a vector of up to 64 bools as the lowest bits of an int64."""
+    return builder.zext(builder.bitcast(mask, ir.IntType(_lanes(mask))), I64)
+
+
+def convert(
+    builder: ir.IRBuilder, value: ir.Value, source: types.Type, target: types.Type
+) -> ir.Value:
     """Convert a scalar or vector between Numba dtypes as `Tensor.to` does."""
     if source == target:
         return value
     lanes = _lanes(value)
     result = vector(storage(target), lanes)
     if isinstance(source, types.Record):
-        wide = _decode(
-            builder, builder.zext(value, vector(I32, lanes)), "bfloat16" in source.fields
-        )
-        return convert(builder, wide, types.float32, target)
+        bits = builder.zext(value, vector(I32, lanes))
+        decode = _decode_bfloat16 if "bfloat16" in source.fields else _decode_float16
+        return convert(builder, decode(builder, bits), types.float32, target)
     if isinstance(target, types.Record):
-        wide = convert(builder, value, source, types.float32)
-        return builder.trunc(_encode(builder, wide, "bfloat16" in target.fields), result)
+        encode = _encode_bfloat16 if "bfloat16" in target.fields else _encode_float16
+        return builder.trunc(
+            encode(builder, convert(builder, value, source, types.float32)), result
+        )
+
+    zero = ir.Constant(value.type, None)
     if target == types.boolean:
         compare = builder.fcmp_unordered if source in types.real_domain else builder.icmp_unsigned
-        return builder.zext(compare("!=", value, ir.Constant(value.type, None)), result)
+        return builder.zext(compare("!=", value, zero), result)
+    if source in types.real_domain and target in types.real_domain:
+        resize = builder.fpext if target == types.float64 else builder.fptrunc
+        return resize(value, result)
     if source in types.real_domain:
-        if target in types.real_domain:
-            return (builder.fpext if target == types.float64 else builder.fptrunc)(value, result)
         whole = builder.fptosi(value, vector(I64, lanes))
         if target == types.uint64:  # negative numbers wrap, as they do for the narrower types
-            negative = builder.fcmp_ordered("<", value, ir.Constant(value.type, None))
-            whole = builder.select(negative, whole, builder.fptoui(value, whole.type))
+            is_negative = builder.fcmp_ordered("<", value, zero)
+            whole = builder.select(is_negative, whole, builder.fptoui(value, whole.type))
         return convert(builder, whole, types.int64, target)
-    signed = source in types.signed_domain
+
+    is_signed = source in types.signed_domain
     if target in types.real_domain:
-        return (builder.sitofp if signed else builder.uitofp)(value, result)
+        to_float = builder.sitofp if is_signed else builder.uitofp
+        return to_float(value, result)
     if storage(target).width <= storage(source).width:
         return builder.trunc(value, result)
-    return (builder.sext if signed else builder.zext)(value, result)
+    extend = builder.sext if is_signed else builder.zext
+    return extend(value, result)
 
 
-# LLVM's own half type calls library routines on some processors, and the JIT may lack them. So
-# the two functions below work on bits. 112 is the difference between the exponent biases.
+# LLVM's own half type calls library routines on some processors, and the JIT may lack them. So the
+# functions below work on bits. A 16-bit float lies in the low half of a 32-bit integer.
+
+_BIAS_GAP = 112 << 23  # between the exponents of float16 and float32, in the place of the latter's
+_HALF_INFINITY = 0x7C00
 
 
-def _decode(b: ir.IRBuilder, bits: ir.Value, bfloat: bool) -> ir.Value:
-    """Turn 16-bit floats, held in the low half of 32-bit integers, into float32."""
+def _decode_bfloat16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.shl(bits, bits.type(16)), vector(F32, _lanes(bits)))
+
+
+def _decode_float16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     ints, floats = bits.type, vector(F32, _lanes(bits))
-    if bfloat:
-        return b.bitcast(b.shl(bits, ints(16)), floats)
-    magnitude = b.and_(bits, ints(0x7FFF))
-    finite = b.icmp_signed("<", magnitude, ints(0x7C00))
-    normal = b.add(b.shl(magnitude, ints(13)), b.select(finite, ints(112 << 23), ints(224 << 23)))
-    subnormal = b.bitcast(b.fmul(b.sitofp(magnitude, floats), floats(2.0**-24)), ints)
-    value = b.select(b.icmp_signed("<", magnitude, ints(0x0400)), subnormal, normal)
-    return b.bitcast(b.or_(value, b.shl(b.xor(bits, magnitude), ints(16))), floats)
+    magnitude = builder.and_(bits, ints(0x7FFF))
+    sign = builder.shl(builder.xor(bits, magnitude), ints(16))
+
+    is_finite = builder.icmp_signed("<", magnitude, ints(_HALF_INFINITY))
+    bias = builder.select(is_finite, ints(_BIAS_GAP), ints(2 * _BIAS_GAP))
+    normal = builder.add(builder.shl(magnitude, ints(13)), bias)
+    subnormal = builder.fmul(builder.sitofp(magnitude, floats), floats(2.0**-24))
+    is_subnormal = builder.icmp_signed("<", magnitude, ints(0x0400))
+    unsigned = builder.select(is_subnormal, builder.bitcast(subnormal, ints), normal)
+    return builder.bitcast(builder.or_(unsigned, sign), floats)
 
 
-def _encode(b: ir.IRBuilder, value: ir.Value, bfloat: bool) -> ir.Value:
-    """Round float32 to 16-bit floats, ties to even, in the low half of 32-bit integers."""
+def _encode_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    ints = vector(I32, _lanes(value))
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.select(
+        is_nan, ints(0x7FC0), _round_off(builder, builder.bitcast(value, ints), 16)
+    )
+
+
+def _encode_float16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     ints, floats = vector(I32, _lanes(value)), value.type
-    bits = b.bitcast(value, ints)
-    is_nan = b.fcmp_unordered("uno", value, value)
+    bits = builder.bitcast(value, ints)
+    magnitude = builder.and_(bits, ints(0x7FFFFFFF))
+    sign = builder.lshr(builder.xor(bits, magnitude), ints(16))
 
-    def drop(number: ir.Value, places: int) -> ir.Value:
-        odd = b.and_(b.lshr(number, ints(places)), ints(1))
-        return b.lshr(b.add(b.add(number, odd), ints((1 << places - 1) - 1)), ints(places))
-
-    if bfloat:
-        return b.select(is_nan, ints(0x7FC0), drop(bits, 16))
-    magnitude = b.and_(bits, ints(0x7FFFFFFF))
-    normal = drop(b.sub(magnitude, ints(112 << 23)), 13)
+    normal = _round_off(builder, builder.sub(magnitude, ints(_BIAS_GAP)), 13)
     # Adding 0.5 makes the hardware round to a multiple of 2**-24, the smallest subnormal.
-    aligned = b.bitcast(b.fadd(b.bitcast(magnitude, floats), floats(0.5)), ints)
-    tiny = b.icmp_signed("<", magnitude, ints(113 << 23))
-    half = b.select(tiny, b.sub(aligned, ints(126 << 23)), normal)
-    half = b.select(b.icmp_signed("<", half, ints(0x7C00)), half, ints(0x7C00))
-    half = b.select(is_nan, ints(0x7E00), half)
-    return b.or_(half, b.lshr(b.xor(bits, magnitude), ints(16)))
+    plus_half = builder.fadd(builder.bitcast(magnitude, floats), floats(0.5))
+    subnormal = builder.sub(builder.bitcast(plus_half, ints), ints(126 << 23))
+    is_subnormal = builder.icmp_signed("<", magnitude, ints(113 << 23))
+    half = builder.select(is_subnormal, subnormal, normal)
+
+    is_finite = builder.icmp_signed("<", half, ints(_HALF_INFINITY))
+    half = builder.select(is_finite, half, ints(_HALF_INFINITY))
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.or_(builder.select(is_nan, ints(0x7E00), half), sign)
+
+
+def _round_off(builder: ir.IRBuilder, number: ir.Value, places: int) -> ir.Value:
+    """Drop the lowest `places` bits of integers, rounding to the nearest and ties to even."""
+    ints = number.type
+    is_odd = builder.and_(builder.lshr(number, ints(places)), ints(1))
+    just_under_half = ints((1 << (places - 1)) - 1)
+    return builder.lshr(builder.add(builder.add(number, is_odd), just_under_half), ints(places))
 
 
 @intrinsic
-def pointer(_: Any, address: Any, like: Any) -> Lowering:
+def pointer(_: object, address: types.Type, like: types.Type) -> Lowering:
     """Return an integer address as a pointer to elements of the type of the array `like`."""
     kind = types.CPointer(like.dtype)
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
         return builder.inttoptr(args[0], context.get_value_type(kind))
 
     return kind(types.int64, like), generate
 
 
 @intrinsic
-def load(_: Any, array: Any, index: Any) -> Lowering:
+def load(_: object, array: types.Type, index: types.Type) -> Lowering:
     """`array[index]`, with 16-bit floats as float32 and bools as uint8."""
     dtype = types.uint8 if array.dtype == types.boolean else widened(array.dtype)
 
-    def generate(*call: Any) -> ir.Value:
-        array, index = operands(*call)
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        array, index = operands(context, builder, signature, args)
         return array.read(index, dtype)
 
     return dtype(array, index), generate
 
 
 @intrinsic
-def store(_: Any, array: Any, index: Any, value: Any) -> Lowering:
+def store(_: object, array: types.Type, index: types.Type, value: types.Type) -> Lowering:
     """`array[index] = value`, converted."""
     dtype = types.unliteral(value)
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> None:
         array, index, _ = operands(context, builder, signature, args)
         array.write(index, context.get_value_as_data(builder, dtype, args[2]), dtype)
 
@@ -207,91 +256,128 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Lowering:
 
 
 @intrinsic(prefer_literal=True)
-def move(_: Any, source: Any, start: Any, target: Any, offset: Any, lanes: Any) -> Lowering:
+def move(
+    _: object,
+    source: types.Type,
+    start: types.Type,
+    target: types.Type,
+    offset: types.Type,
+    lanes: types.IntegerLiteral,
+) -> Lowering:
     """`target[offset:offset + lanes] = source[start:start + lanes]`, converted.
 
     `lanes` must be a constant.
     """
 
-    def generate(*call: Any) -> None:
-        source, start, target, offset, _ = operands(*call)
-        target.write(offset, source.read(start, source.dtype, lanes.literal_value), source.dtype)
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> None:
+        source, start, target, offset, _ = operands(context, builder, signature, args)
+        elements = source.read(start, source.dtype, lanes.literal_value)
+        target.write(offset, elements, source.dtype)
 
     return types.void(source, start, target, offset, lanes), generate
 
 
 @intrinsic(prefer_literal=True)
-def fill(_: Any, target: Any, offset: Any, value: Any, lanes: Any) -> Lowering:
+def fill(
+    _: object,
+    target: types.Type,
+    offset: types.Type,
+    value: types.Type,
+    lanes: types.IntegerLiteral,
+) -> Lowering:
     """`target[offset:offset + lanes] = value`, for an integer value and constant `lanes`."""
 
-    def generate(*call: Any) -> None:
-        target, offset, value, _ = operands(*call)
-        target.write(offset, splat(target.builder, value, lanes.literal_value), types.int64)
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> None:
+        target, offset, value, _ = operands(context, builder, signature, args)
+        target.write(offset, splat(builder, value, lanes.literal_value), types.int64)
 
     return types.void(target, offset, value, lanes), generate
 
 
 @intrinsic(prefer_literal=True)
 def compress(
-    _: Any, source: Any, flags: Any, start: Any, target: Any, offset: Any, lanes: Any
+    _: object,
+    source: types.Type,
+    flags: types.Type,
+    start: types.Type,
+    target: types.Type,
+    offset: types.Type,
+    lanes: types.IntegerLiteral,
 ) -> Lowering:
     """Copy those of `lanes` elements from `start` on whose flag is set, and return their number.
 
     `target` has the type of `source`, and room for all of them. `lanes` must be a constant.
     """
 
-    def generate(context: Any, b: ir.IRBuilder, *call: Any) -> ir.Value:
-        source, flags, start, target, offset, _ = operands(context, b, *call)
-        count, bits = lanes.literal_value, 8 * source.itemsize
-        own, data = flags.read(start, flags.dtype, count), source.read(start, source.dtype, count)
-        mask = b.icmp_unsigned("!=", own, ir.Constant(own.type, None))
-        if (count, bits) == (16, 32) and "+avx512f" in context.codegen().magic_tuple()[2]:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        source, flags, start, target, offset, _ = operands(context, builder, signature, args)
+        count = lanes.literal_value
+        data = source.read(start, source.dtype, count)
+        flag_bytes = flags.read(start, flags.dtype, count)
+        mask = builder.icmp_unsigned("!=", flag_bytes, ir.Constant(flag_bytes.type, None))
+        _, _, processor_features = context.codegen().magic_tuple()
+        if count == 16 and source.itemsize == 4 and "+avx512f" in processor_features:
             # Within a register: some processors take a hundred cycles for a compressing store.
             kind = ir.FunctionType(data.type, [data.type, data.type, mask.type])
-            name = f"llvm.x86.avx512.mask.compress.v{count}i{bits}"
-            function = cgutils.get_or_insert_function(b.module, kind, name)
-            target.write(offset, b.call(function, [data, data, mask]), target.dtype)
+            name = "llvm.x86.avx512.mask.compress.v16i32"
+            function = cgutils.get_or_insert_function(builder.module, kind, name)
+            target.write(offset, builder.call(function, [data, data, mask]), target.dtype)
         else:
             for lane in map(I32, range(count)):
-                b.store(b.extract_element(data, lane), target.address(offset))
-                offset = b.add(offset, b.zext(b.extract_element(mask, lane), I64))
-        return b.zext(b.ctpop(b.bitcast(mask, ir.IntType(count))), I64)
+                builder.store(builder.extract_element(data, lane), target.address(offset))
+                is_kept = builder.zext(builder.extract_element(mask, lane), I64)
+                offset = builder.add(offset, is_kept)
+        return builder.ctpop(_mask_as_bits(builder, mask))
 
     return types.int64(source, flags, start, target, offset, lanes), generate
 
 
 @intrinsic
-def stream(_: Any, source: Any, start: Any, target: Any, offset: Any) -> Lowering:
+def stream(
+    _: object, source: types.Type, start: types.Type, target: types.Type, offset: types.Type
+) -> Lowering:
     """Like `move` with `STREAM_LANES`, but past the cache. Call `fence` after the last one.
 
     The target's address must be a multiple of `STREAM_LANES` times its element size.
     """
 
-    def generate(*call: Any) -> None:
-        source, start, target, offset = operands(*call)
-        b, value = target.builder, source.read(start, target.dtype, STREAM_LANES)
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> None:
+        source, start, target, offset = operands(context, builder, signature, args)
+        value = source.read(start, target.dtype, STREAM_LANES)
         address = target.address(offset, STREAM_LANES)
-        written = b.store(value, address, align=STREAM_LANES * target.itemsize)
-        written.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+        written = builder.store(value, address, align=STREAM_LANES * target.itemsize)
+        written.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
     return types.void(source, start, target, offset), generate
 
 
 @intrinsic
-def fence(_: Any) -> Lowering:
+def fence(_: object) -> Lowering:
     """Make what this thread has streamed visible to the others."""
 
-    def generate(context: Any, builder: ir.IRBuilder, *_: Any) -> None:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> None:
         builder.fence("seq_cst")
 
     return types.void(), generate
 
 
 @intrinsic
-def choose(_: Any, condition: Any, this: Any, that: Any) -> Lowering:
-    """`this if condition else that` for integers, never turned into a branch."""
+def select(_: object, condition: types.Type, if_true: types.Type, if_false: types.Type) -> Lowering:
+    """`if_true if condition else if_false` for integers, never turned into a branch."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
         chosen = builder.select(*args)
         chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
         return chosen
@@ -300,95 +386,115 @@ def choose(_: Any, condition: Any, this: Any, that: Any) -> Lowering:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Lowering:
+def prefetch(_: object, array: types.Type, index: types.Type) -> Lowering:
     """Start loading `array[index]` into the cache. Any index is safe."""
 
-    def generate(*call: Any) -> None:
-        array, index = operands(*call)
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> None:
+        array, index = operands(context, builder, signature, args)
         array.prefetch(index)
 
     return types.void(array, index), generate
 
 
 @intrinsic(prefer_literal=True)
-def ascends(_: Any, array: Any, index: Any, lanes: Any) -> Lowering:
+def ascends(
+    _: object, array: types.Type, index: types.Type, lanes: types.IntegerLiteral
+) -> Lowering:
     """Tell whether each of `lanes` integers from `index` on is below its successor.
 
     `lanes` must be a constant above 1.
     """
 
-    def generate(*call: Any) -> ir.Value:
-        array, index, _ = operands(*call)
-        b, count = array.builder, lanes.literal_value
-        these, following = (
-            array.read(i, array.dtype, count) for i in (index, b.add(index, I64(1)))
-        )
-        compare = b.icmp_signed if array.dtype.signed else b.icmp_unsigned
-        mask = b.bitcast(compare(">=", these, following), ir.IntType(count))
-        return b.icmp_unsigned("==", mask, mask.type(0))
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        array, index, _ = operands(context, builder, signature, args)
+        count = lanes.literal_value
+        numbers = array.read(index, array.dtype, count)
+        successors = array.read(builder.add(index, I64(1)), array.dtype, count)
+        compare = builder.icmp_signed if array.dtype.signed else builder.icmp_unsigned
+        out_of_order = _mask_as_bits(builder, compare(">=", numbers, successors))
+        return builder.icmp_unsigned("==", out_of_order, I64(0))
 
     return types.boolean(array, index, lanes), generate
 
 
 @intrinsic(prefer_literal=True)
-def matches(_: Any, array: Any, index: Any, value: Any, lanes: Any) -> Lowering:
+def matches(
+    _: object, array: types.Type, index: types.Type, value: types.Type, lanes: types.IntegerLiteral
+) -> Lowering:
     """Return a bit for each of `lanes` integers from `index` on, set where it equals `value`.
 
     `lanes` must be a constant above 1.
     """
 
-    def generate(*call: Any) -> ir.Value:
-        array, index, value, _ = operands(*call)
-        b, count = array.builder, lanes.literal_value
-        wanted = splat(b, convert(b, value, types.int64, array.dtype), count)
-        equal = b.icmp_unsigned("==", array.read(index, array.dtype, count), wanted)
-        return b.zext(b.bitcast(equal, ir.IntType(count)), I64)
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        array, index, value, _ = operands(context, builder, signature, args)
+        count = lanes.literal_value
+        wanted = splat(builder, convert(builder, value, types.int64, array.dtype), count)
+        is_equal = builder.icmp_unsigned("==", array.read(index, array.dtype, count), wanted)
+        return _mask_as_bits(builder, is_equal)
 
     return types.int64(array, index, value, lanes), generate
 
 
 @intrinsic(prefer_literal=True)
-def exceeds(_: Any, array: Any, index: Any, bound: Any, lanes: Any) -> Lowering:
+def exceeds(
+    _: object, array: types.Type, index: types.Type, bound: types.Type, lanes: types.IntegerLiteral
+) -> Lowering:
     """Return a bit for each of `lanes` floats from `index` on, set unless it is at most `bound`.
 
     `lanes` must be a constant above 1.
     """
 
-    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        floats, count = Buffer(context, b, array, args[0]), lanes.literal_value
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        array_value, index_value, bound_value, _ = args
+        count = lanes.literal_value
         dtype = widened(array.dtype)
-        bounds = splat(b, convert(b, args[2], bound, dtype), count)
-        above = b.fcmp_unordered(">", floats.read(args[1], dtype, count), bounds)
-        return b.zext(b.bitcast(above, ir.IntType(count)), I64)
+        floats = Buffer(context, builder, array, array_value).read(index_value, dtype, count)
+        bounds = splat(builder, convert(builder, bound_value, bound, dtype), count)
+        return _mask_as_bits(builder, builder.fcmp_unordered(">", floats, bounds))
 
     return types.int64(array, types.int64, bound, lanes), generate
 
 
 @intrinsic
-def trailing_zeros(_: Any, bits: Any) -> Lowering:
+def trailing_zeros(_: object, bits: types.Type) -> Lowering:
     """The position of the lowest set bit of an int64, or 64."""
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
         return builder.cttz(args[0], cgutils.false_bit)
 
     return types.int64(types.int64), generate
 
 
 @intrinsic
-def bit_length(_: Any, bits: Any) -> Lowering:
+def bit_length(_: object, bits: types.Type) -> Lowering:
     """The number of bits that an int64 needs when it is read as unsigned."""
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
         return builder.sub(I64(64), builder.ctlz(args[0], cgutils.false_bit))
 
     return types.int64(types.int64), generate
 
 
 @intrinsic
-def bit_count(_: Any, bits: Any) -> Lowering:
+def bit_count(_: object, bits: types.Type) -> Lowering:
     """The number of set bits in an int64."""
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
         return builder.ctpop(args[0])
 
     return types.int64(types.int64), generate

@@ -11,7 +11,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
@@ -19,19 +18,24 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.callconv import RETCODE_OK
+from numba.core.typing import Context as TypingContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 from torch.utils.data import get_worker_info
 
 from jitsparse._compat.numba_private import without_reference_counts
 from jitsparse._runtime.simd import I8, I32, I64, Lowering
 
-#: A kernel runs serially for a while once threading has cost it `DEBT` more than it saved. Savings
-#: count up to `CREDIT`, and the pause grows up to `PAUSE` while threads go on losing. All three are
-#: in nanoseconds.
-CREDIT, DEBT, PAUSE = 20_000_000, 4_000_000, 256_000_000
-#: How a part can go wrong: it returned False, or it raised, which can only be for lack of memory.
-FAULTY, RAISED = -1, -2
+# A kernel runs serially for a while once threading has cost it 4 ms more than it saved.
+MOST_LOSS = 4_000_000  # nanoseconds
+MOST_SAVINGS = 20_000_000  # nanoseconds that count against later losses
+LONGEST_PAUSE = 256_000_000  # nanoseconds; a pause grows while threads go on losing
+
+# How a part can go wrong.
+FAULTY = -1  # it returned False
+RAISED = -2  # it raised, which can only be for lack of memory
 
 _ADDRESS = I8.as_pointer()
 _PART = ir.FunctionType(I32, [_ADDRESS, _ADDRESS, I64, I64])  # Numba's calling convention
@@ -52,36 +56,42 @@ class Launcher:
     """
 
     def __init__(self) -> None:
-        self.balance = self.pause = self.paused_until = 0
+        self.savings = 0
+        self.pause = 0
+        self.paused_until = 0
 
     def launch(self, build: Callable[..., int], args: tuple, driver: Callable[[], int]) -> int:
         """Call a build of `run_parts`. `driver` returns the address of a compiled `drive`."""
-        if args[0] < 2 or not is_free() or time.perf_counter_ns() < self.paused_until:
+        parts = args[0]
+        if parts < 2 or not is_free() or time.perf_counter_ns() < self.paused_until:
             return build(0, 0, args)
         with _lock:  # unlike `acquire` and `try`, it leaves no gap for Ctrl-C
-            address, threads = driver(), torch.get_num_threads()
+            address = driver()
+            torch_threads = torch.get_num_threads()
             began = time.perf_counter_ns()
-            if threads >= numba.config.NUMBA_NUM_THREADS:
+            if torch_threads >= numba.config.NUMBA_NUM_THREADS:
                 shortest = build(address, _CLOCK, args)
             else:
-                theirs = numba.get_num_threads()
-                numba.set_num_threads(threads)  # idle threads would spin
+                numba_threads = numba.get_num_threads()
+                numba.set_num_threads(torch_threads)  # idle threads would spin
                 try:
                     shortest = build(address, _CLOCK, args)
                 finally:
-                    numba.set_num_threads(theirs)
+                    numba.set_num_threads(numba_threads)
         if _CLOCK and shortest >= 0:
-            self.note(args[0] * shortest, began, time.perf_counter_ns())
+            self.note(parts * shortest, began, time.perf_counter_ns())
         return shortest
 
-    def note(self, serial: int, began: int, end: int) -> None:
-        """Count what threads saved, given how long one would have taken."""
-        self.balance = min(self.balance + serial - (end - began), CREDIT)
-        if self.balance == CREDIT:
+    def note(self, serial_time: int, began: int, ended: int) -> None:
+        """Count what threads saved in one launch, given how long one thread would have taken."""
+        saved = serial_time - (ended - began)
+        self.savings = min(self.savings + saved, MOST_SAVINGS)
+        if self.savings == MOST_SAVINGS:
             self.pause = 0
-        elif self.balance < -DEBT:
-            self.pause = min(max(4 * self.pause, DEBT), PAUSE)
-            self.balance, self.paused_until = 0, end + self.pause
+        elif self.savings < -MOST_LOSS:
+            self.pause = min(max(4 * self.pause, MOST_LOSS), LONGEST_PAUSE)
+            self.paused_until = ended + self.pause
+            self.savings = 0
 
 
 def is_free() -> bool:
@@ -92,7 +102,8 @@ def is_free() -> bool:
 @functools.cache
 def start() -> None:
     """Start Numba's threads, and undo what that does to torch and to multiprocessing."""
-    threads, method = torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True)
+    threads = torch.get_num_threads()
+    method = multiprocessing.get_start_method(allow_none=True)
     numba.get_num_threads()
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
@@ -116,18 +127,28 @@ def drive(run_part: int, arguments: int, parts: int, clock: int) -> int:
 
 
 @intrinsic
-def run_parts(typing: Any, function: Any, driver: Any, clock: Any, args: Any) -> Lowering:
-    """Call `function(part, *args)` for each of `args[0]` parts, and return what `drive` does.
+def run_parts(
+    typing_context: TypingContext,
+    function: types.Type,
+    driver: types.Type,
+    clock: types.Type,
+    arguments: types.Tuple,
+) -> Lowering:
+    """Call `function(part, *arguments)` for `arguments[0]` parts, and return what `drive` does.
 
     `driver` is the address of a compiled `drive`, or 0 to run the parts in turn.
     """
-    signature = typing.resolve_function_type(function, (types.int64, *args), {})
-    if signature.return_type not in (types.none, types.boolean):
-        raise TypeError(f"a part returns a bool on every path, or nothing; got {signature}")
+    part_signature = typing_context.resolve_function_type(function, (types.int64, *arguments), {})
+    if part_signature.return_type not in (types.none, types.boolean):
+        raise TypeError(f"a part returns a bool on every path, or nothing; got {part_signature}")
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
-        _, driver, clock, arguments = values
-        run_part = _define_run_part(context, builder.module, function, signature, arguments.type)
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        _, driver, clock, arguments = args
+        run_part = _define_run_part(
+            context, builder.module, function, part_signature, arguments.type
+        )
         stored = cgutils.alloca_once_value(builder, arguments)
         pointers = builder.ptrtoint(run_part, I64), builder.ptrtoint(stored, I64)
         parts = builder.extract_value(arguments, 0)
@@ -142,11 +163,15 @@ def run_parts(typing: Any, function: Any, driver: Any, clock: Any, args: Any) ->
                 builder.store(builder.call(callee, [*pointers, parts, clock]), result)
         return builder.load(result)
 
-    return types.int64(function, types.int64, types.int64, args), generate
+    return types.int64(function, types.int64, types.int64, arguments), generate
 
 
 def _define_run_part(
-    context: Any, module: ir.Module, function: Any, signature: Any, arguments_type: ir.Type
+    context: BaseContext,
+    module: ir.Module,
+    function: types.Type,
+    signature: Signature,
+    arguments_type: ir.Type,
 ) -> ir.Function:
     """Define `run_part(address of the arguments, part)`, which returns 0 or `FAULTY`."""
     kind = context.call_conv.get_function_type(types.int64, [types.int64] * 2)
@@ -178,22 +203,30 @@ def _call(
 
 
 @intrinsic
-def _call_part(_: Any, run_part: Any, arguments: Any, part: Any) -> Lowering:
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
-        return _call(builder, *values)
+def _call_part(
+    _: object, run_part: types.Type, arguments: types.Type, part: types.Type
+) -> Lowering:
+    """Call the function at the address `run_part`, and return 0, `FAULTY` or `RAISED`."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        return _call(builder, *args)
 
     return types.int64(types.int64, types.int64, types.int64), generate
 
 
 @intrinsic
-def _now(_: Any, clock: Any) -> Lowering:
+def _now(_: object, clock: types.Type) -> Lowering:
     """Return nanoseconds, given the address of `clock_gettime`."""
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
         moment = cgutils.alloca_once(builder, ir.ArrayType(I64, 2))
         kind = ir.FunctionType(I32, [I32, moment.type]).as_pointer()
-        builder.call(builder.inttoptr(values[0], kind), [I32(_MONOTONIC), moment])
-        seconds, rest = cgutils.unpack_tuple(builder, builder.load(moment))
-        return builder.add(builder.mul(seconds, I64(10**9)), rest)
+        builder.call(builder.inttoptr(args[0], kind), [I32(_MONOTONIC), moment])
+        seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(moment))
+        return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 
     return types.int64(types.int64), generate

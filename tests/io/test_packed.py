@@ -15,7 +15,7 @@ from jitsparse._csr import arrays_of
 from jitsparse._ops import packing
 from jitsparse._ops.rows import Request, gather_batch
 from jitsparse._ops.rows.stack import Stack
-from jitsparse._runtime.interop import as_signed
+from jitsparse._runtime.dtypes import as_signed
 from tests.support import FLOATS, LAYOUTS, ROOT, dense, needs_posix, random_csr
 
 X = random_csr(0, 300, 200)

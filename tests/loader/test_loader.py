@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 import jitsparse as js
 from jitsparse._loader.order import Order
-from jitsparse._loader.permutation import permutation
 from jitsparse._loader.progress import Progress
 from jitsparse._loader.sampler import RowSampler, Shard
+from jitsparse._runtime.random import permutation
 from tests.support import LAYOUTS, A, dense, needs_posix, random_csr
 
 X = random_csr(0, 50)

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import jitsparse as js
 from jitsparse._ops.matmul import blocked, pattern
 from jitsparse._ops.matmul.cpu import _multiply
-from jitsparse._runtime.interop import FLOAT16
+from jitsparse._runtime.dtypes import FLOAT16
 from tests.support import DATA, FLOATS, A, needs_data, random_csr, run_code
 
 B = torch.tensor([[1.0, 2], [3, 4], [5, 6]])

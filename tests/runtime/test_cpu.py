@@ -176,7 +176,7 @@ def test_parts_run_on_threads_until_those_lose_time(set_threads):
     _note_threads(2, 1, out := np.empty(2))
     assert out[1] == (numba.config.NUMBA_NUM_THREADS > 1) or numba.threading_layer() == "tbb"
     now = time.perf_counter_ns()
-    _note_threads.launcher.note(0, now - 2 * threads.DEBT, now + 10**11)
+    _note_threads.launcher.note(0, now - 2 * threads.MOST_LOSS, now + 10**11)
     _note_threads(2, 1, out)
     assert out.tolist() == [0, 0]
 

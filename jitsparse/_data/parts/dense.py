@@ -13,7 +13,8 @@ from jitsparse._data.parts.base import Part, Parts, split
 from jitsparse._ops.rows import Request, dense
 from jitsparse._ops.rows.dense import DenseStack
 from jitsparse._runtime import cuda
-from jitsparse._runtime.interop import as_signed, as_tensor, gathered, to_torch
+from jitsparse._runtime.dtypes import as_signed, index_select
+from jitsparse._runtime.interop import as_tensor, to_torch
 
 
 class DenseParts(Parts):
@@ -142,7 +143,7 @@ class _TorchReader(NamedTuple):
         return cuda.upload(to_torch(rows - self.start), self.tensor.device)
 
     def select(self, uploaded: Tensor) -> Tensor:
-        return gathered(self.tensor, uploaded)
+        return index_select(self.tensor, uploaded)
 
     def refresh(self, rows: np.ndarray) -> None:
         pass

@@ -9,8 +9,8 @@ from torch import Tensor
 from jitsparse._compat.torch_private import coo_indices, coo_values
 from jitsparse._ops import structure
 from jitsparse._ops.adam import cpu, cuda, portable
-from jitsparse._runtime.backends import choose
-from jitsparse._runtime.interop import as_tensor, literal
+from jitsparse._runtime.backends import choose_backend
+from jitsparse._runtime.interop import as_tensor, resolve_neg_conj
 
 
 class Constants(NamedTuple):
@@ -33,12 +33,12 @@ def update_rows(
     """Update a weight and its two moments in place, where a COO gradient has entries."""
     arrays = [as_tensor(array, "a parameter or its state") for array in (weight, first, second)]
     _check_alike(weight, first, second, grad)
-    backend = choose(weight.device, cpu, portable, cuda)
+    backend = choose_backend(weight.device, cpu, portable, cuda)
     places, rows, values = _distinct_rows(grad)
     sparse_dims = places.shape[0]
     if values.ndim != 2:
         values = values.reshape(rows.numel(), math.prod(weight.shape[sparse_dims:]))
-    values = literal(values).contiguous()
+    values = resolve_neg_conj(values).contiguous()
     if weight.is_contiguous() and first.is_contiguous() and second.is_contiguous():
         tables = arrays if sparse_dims == 1 else [a.flatten(0, sparse_dims - 1) for a in arrays]
         backend.update(tables, rows, values, constants)

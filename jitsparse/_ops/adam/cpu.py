@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._runtime.cpu import In, parallel, parts_for, share
-from jitsparse._runtime.interop import DTYPES
+from jitsparse._runtime.cpu import In, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.memory import LINE
 from jitsparse._runtime.simd import load, pointer, prefetch, store
 
@@ -40,7 +40,7 @@ def _update(
     first_rate, second_rate, eps, step_size, sign, decay = constants
     weight = pointer(weight_at, grad)
     first, second = pointer(first_at, moment_type), pointer(second_at, moment_type)
-    start, stop = share(count, part, parts)
+    start, stop = part_range(count, part, parts)
     for i in range(start, stop):
         later, at = load(rows, min(i + AHEAD, stop - 1)) * width, load(rows, i) * width
         for k in range(later, later + fetched, line):

@@ -7,17 +7,17 @@ from torch import Tensor
 from jitsparse._ops import rearranging
 from jitsparse._ops.columns import cpu, portable
 from jitsparse._ops.columns.choice import LARGEST_TABLE, choice_of, pays_for_tables
-from jitsparse._ops.counting_sort import POSITION
 from jitsparse._ops.rearranging import Arrays
 from jitsparse._ops.structure import Csr, recheck
 from jitsparse._runtime.arguments import check_shape
-from jitsparse._runtime.backends import choose
+from jitsparse._runtime.backends import choose_backend
 from jitsparse._runtime.operators import dynamic_size, operator
+from jitsparse._runtime.sorting import POSITION
 
 
 @operator(
-    lambda a: rearranging.fake_arrays(a, a.indptr.shape[0] - 1, dynamic_size()),
-    {"values": rearranging.move_back},
+    fake=lambda a: rearranging.fake_arrays(a, a.indptr.shape[0] - 1, dynamic_size()),
+    gradients={"values": rearranging.move_back},
     capturable=False,
 )
 def take_columns(
@@ -27,7 +27,7 @@ def take_columns(
     """Return the matrix of the columns that numbers or a mask name, or else of `range(*span)`."""
     matrix = rearranging.plain(indptr, indices, values, n_columns)
     backend, is_narrow = (
-        choose(values.device, cpu, portable),
+        choose_backend(values.device, cpu, portable),
         pays_for_tables(n_columns, len(indices)),
     )
     if backend is cpu and not is_narrow:
@@ -41,13 +41,15 @@ def take_columns(
 
 
 @operator(
-    lambda a: rearranging.fake_arrays(a, a.n_columns, a.indices.shape[0]),
-    {"values": rearranging.move_back},
+    fake=lambda a: rearranging.fake_arrays(a, a.n_columns, a.indices.shape[0]),
+    gradients={"values": rearranging.move_back},
 )
 def transpose(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Arrays:
     check_shape(n_rows=n_columns)
     matrix = rearranging.plain(indptr, indices, values, n_columns)
-    return rearranging.as_arrays(choose(values.device, cpu, portable).transpose(matrix), matrix)
+    return rearranging.as_arrays(
+        choose_backend(values.device, cpu, portable).transpose(matrix), matrix
+    )
 
 
 def group_by_column(matrix: Csr) -> tuple[Tensor, Csr]:
@@ -57,7 +59,7 @@ def group_by_column(matrix: Csr) -> tuple[Tensor, Csr]:
     """
     recheck(matrix.indptr, matrix.indices, matrix.n_columns)
     packable = max(matrix.nnz, matrix.n_columns) <= POSITION
-    backend = choose(matrix.values.device, cpu, portable) if packable else portable
+    backend = choose_backend(matrix.values.device, cpu, portable) if packable else portable
     arrays = matrix.indptr.contiguous(), matrix.indices.contiguous(), matrix.n_columns
     columns, indptr, rows, order = backend.group_entries(*arrays)
     return columns, Csr(indptr, rows, matrix.values.index_select(0, order), matrix.shape[0])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._runtime.arguments import positions
+from jitsparse._runtime.arguments import as_positions
 from jitsparse._runtime.cuda import queue_of, upload
 from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.memo import Memo
@@ -81,7 +81,7 @@ def choice_of(columns: Tensor | range, n_columns: int) -> Choice:
         if choice.n_columns == n_columns and _same(known, key):
             return choice
     key = key if isinstance(key, range) else key.copy()  # the caller may change its own
-    choice = Choice(positions(key, n_columns, "column"), n_columns)
+    choice = Choice(as_positions(key, n_columns, "column"), n_columns)
     _recent.appendleft((key, choice))
     return choice
 

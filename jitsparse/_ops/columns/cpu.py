@@ -18,8 +18,9 @@ from jitsparse._ops.rows.reading import is_sound, launch, peek, read, reader_for
 from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, Stack
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share, share_rows
-from jitsparse._runtime.interop import DTYPES, SIGNED, as_words, index_dtype, to_numpy, to_torch
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, part_rows, parts_for
+from jitsparse._runtime.dtypes import DTYPES, SIGNED, as_words, index_dtype
+from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.simd import (
     bit_count,
     fence,
@@ -164,7 +165,7 @@ def _filter(
     following: In, places: Out, kept: Out, starts: Out, stops: Out, lengths: Out, fault: Out,
 ) -> None:  # fmt: skip
     """Keep the chosen entries with their first places. Note each row's bounds and length."""
-    first_row, last_row = share_rows(indptr, part, parts)
+    first_row, last_row = part_rows(indptr, part, parts)
     at, later = int64(indptr[first_row] - indptr[0]), (indices[AHEAD:], values[AHEAD:])
     for row in range(first_row, last_row):
         start, stop, begin = load(indptr, row), load(indptr, row + 1), at
@@ -187,7 +188,7 @@ def _filter_spans(
     stops: Out,
 ) -> bool:  # fmt: skip
     """Keep the chosen entries of rows of a stack, each from its start on, or from earlier."""
-    first_row, last_row = share_rows(spans[:, OFFSET], part, parts)
+    first_row, last_row = part_rows(spans[:, OFFSET], part, parts)
     if part == 0:
         first_row = 0  # a packed row may only seem empty, through damage
     reader = reader_for(spans, first_row, last_row, index_type, value_type)
@@ -218,7 +219,7 @@ def _densify_spans(
     count, width = out.shape
     row = np.empty(width, out.dtype)
     places, kept = np.empty(width, first.dtype), np.empty(width, out.dtype)
-    first_row, last_row = share(count, part, parts)
+    first_row, last_row = part_range(count, part, parts)
     reader = reader_for(spans, first_row, last_row, index_type, value_type)
     for i in range(first_row, last_row):
         member, length = spans[i, MEMBER], spans[i + 1, OFFSET] - spans[i, OFFSET]
@@ -261,7 +262,7 @@ def _pack(
     indices: Out,
     values: Out,
 ) -> None:
-    first, last = share_rows(offsets, part, parts)
+    first, last = part_rows(offsets, part, parts)
     for row in range(first, last):
         start, shift = starts[row], offsets[row] - starts[row]
         for i in range(start, stops[row]):
@@ -281,7 +282,7 @@ def _pack_sorted(
     """
     flags, words = np.zeros(width + 64, np.int8), np.zeros((width >> 6) + 64, np.int8)
     bits, before = np.empty(len(words), np.int64), np.empty(len(words), np.int64)
-    first, last = share_rows(offsets, part, parts)
+    first, last = part_rows(offsets, part, parts)
     for row in range(first, last):
         for i in range(starts[row], stops[row]):
             place = int64(load(places, i))

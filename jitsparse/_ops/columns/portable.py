@@ -12,7 +12,8 @@ from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import MEMBER, Stack
 from jitsparse._ops.structure import Csr, accumulate, compress, expand
 from jitsparse._runtime.cuda import check_sortable, upload
-from jitsparse._runtime.interop import gathered, index_dtype, to_torch
+from jitsparse._runtime.dtypes import index_dtype, index_select
+from jitsparse._runtime.interop import to_torch
 
 
 def take_columns(matrix: Csr, choice: Choice) -> Csr:
@@ -29,7 +30,7 @@ def take_columns(matrix: Csr, choice: Choice) -> Csr:
         check_sortable(indices)
         order = (expand(indptr, size) * choice.width + indices).argsort()
         indices, entries = indices[order], entries[order]
-    return Csr(indptr, indices, gathered(matrix.values, entries), choice.width)
+    return Csr(indptr, indices, index_select(matrix.values, entries), choice.width)
 
 
 def take_range(matrix: Csr, chosen: range) -> Csr:
@@ -41,13 +42,13 @@ def take_range(matrix: Csr, chosen: range) -> Csr:
     if step < 0:  # turn each row round
         rows = expand(indptr, len(places))
         order = (indptr[:-1] + indptr[1:] - 1)[rows] - torch.arange(len(rows), device=rows.device)
-        places, values = places[order], gathered(values, order)
+        places, values = places[order], index_select(values, order)
     return Csr(indptr, places, values, len(chosen))
 
 
 def transpose(matrix: Csr) -> Csr:
     indptr, rows, order = transposed_structure(matrix.indptr, matrix.indices, matrix.n_columns)
-    return Csr(indptr, rows, gathered(matrix.values, order), matrix.shape[0])
+    return Csr(indptr, rows, index_select(matrix.values, order), matrix.shape[0])
 
 
 def transposed_structure(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:

@@ -12,8 +12,8 @@ from jitsparse._ops.rows import Request
 from jitsparse._ops.rows.operators import in_layout
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.backends import choose
-from jitsparse._runtime.interop import index_dtype
+from jitsparse._runtime.backends import choose_backend
+from jitsparse._runtime.dtypes import index_dtype
 
 
 class ColumnMap:
@@ -50,7 +50,9 @@ def gather_remapped(
 ) -> Iterator[Any]:
     """Yield `rows` in batches of `size`, with columns mapped. No rows make one empty batch."""
     choice, dtype = columns.choice, stack.dtype(request.dtype)
-    gather = (choose(stack.device, cpu, portable) if columns.by_table else portable).gather_columns
+    gather = (
+        choose_backend(stack.device, cpu, portable) if columns.by_table else portable
+    ).gather_columns
     for first in range(0, max(len(rows), 1), max(size, 1)):
         batch = gather(stack, choice, columns.shifts, rows[first : first + size], request, dtype)
         yield _in_layout(batch, request.layout, stack) if isinstance(batch, Csr) else batch

@@ -6,13 +6,14 @@ from numba import int64
 from torch import Tensor
 
 from jitsparse._ops import structure
-from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
 from jitsparse._ops.rearranging import result_index
 from jitsparse._ops.structure import Csr, is_canonical_row, is_sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, kernel
-from jitsparse._runtime.interop import as_words, index_dtype, to_numpy, to_torch
+from jitsparse._runtime.dtypes import as_words, index_dtype
+from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.simd import bit_length, load, move, store
+from jitsparse._runtime.sorting import POSITION, WIDEST_DIGIT, sort_items
 
 
 def transpose(matrix: Csr) -> Csr:

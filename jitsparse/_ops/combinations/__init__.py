@@ -11,9 +11,10 @@ from torch import Tensor
 from jitsparse._ops.combinations import cpu, cuda, portable
 from jitsparse._ops.combinations.operators import combine
 from jitsparse._ops.combinations.space import Space, space_of
-from jitsparse._runtime.arguments import ValueAndRuntimeError, axis, integer
-from jitsparse._runtime.backends import check_device, choose
-from jitsparse._runtime.interop import as_operand, as_tensor, uncompiled
+from jitsparse._runtime.arguments import ValueAndRuntimeError, as_axis, as_integer
+from jitsparse._runtime.backends import check_device, choose_backend
+from jitsparse._runtime.interop import as_operand, as_tensor
+from jitsparse._runtime.tracing import uncompiled
 
 
 def combinations(
@@ -55,8 +56,8 @@ def combinations(
     torch.Size([2, 30])
     """
     x, dim, space = items_of(input, r, with_replacement, dim)
-    start = integer(start, "start")
-    stop = space.size if stop is None else integer(stop, "stop")
+    start = as_integer(start, "start")
+    stop = space.size if stop is None else as_integer(stop, "stop")
     if not 0 <= start <= stop <= space.size:
         raise IndexError(
             f"start={start} and stop={stop} are out of range: there are {space.size} {space}, "
@@ -88,7 +89,7 @@ def iter_combinations(
     [[[0, 1], [0, 2]], [[1, 2]]]
     """
     x, dim, space = items_of(input, r, with_replacement, dim)
-    size, total = integer(batch_size, "batch_size", 1), space.size if space.r else 0
+    size, total = as_integer(batch_size, "batch_size", 1), space.size if space.r else 0
     return (
         combinations(x, r, with_replacement, dim=dim, start=start, stop=min(start + size, total))
         for start in range(0, total, size)
@@ -155,7 +156,7 @@ def rank_combinations(indices: Any, n: int, with_replacement: bool = False) -> T
         raise ValueError("indices must hold combinations along its last dimension; got a scalar")
     space = space_of(n, numbers.shape[-1], with_replacement)
     rows = numbers.view(math.prod(numbers.shape[:-1]), space.r)
-    backend = choose(rows.device, cpu, portable, cuda)
+    backend = choose_backend(rows.device, cpu, portable, cuda)
     ranks = backend.rank(rows, space) if space.size else rows.new_full((len(rows),), -1)
     if len(ranks) and ranks.min() < 0:
         raise ValueError(
@@ -171,13 +172,13 @@ def items_of(input: Any, r: int, with_replacement: bool, dim: int) -> tuple[Tens
     if not x.ndim:
         raise ValueAndRuntimeError("input must have at least one dimension; got a 0-d tensor")
     check_device(x.device)
-    dim = axis(dim, x.ndim)
+    dim = as_axis(dim, x.ndim)
     return x, dim, space_of(x.shape[dim], r, with_replacement)
 
 
 def unrank(ranks: Tensor, space: Space) -> Tensor:
     """Do `unrank_combinations` on a vector of checked ranks."""
-    return choose(ranks.device, cpu, portable, cuda).unrank(ranks, space)
+    return choose_backend(ranks.device, cpu, portable, cuda).unrank(ranks, space)
 
 
 def _integers(source: Any, name: str, too_large: type[Exception]) -> Tensor:
@@ -185,7 +186,7 @@ def _integers(source: Any, name: str, too_large: type[Exception]) -> Tensor:
     if not hasattr(source, "__dlpack__"):
         source = np.array(source, object)  # NumPy would guess floats for some mixes of integers
         try:
-            source = np.array([integer(v, name) for v in source.flat], np.int64).reshape(
+            source = np.array([as_integer(v, name) for v in source.flat], np.int64).reshape(
                 source.shape
             )
         except OverflowError:

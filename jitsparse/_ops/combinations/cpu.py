@@ -12,8 +12,9 @@ from torch import Tensor
 
 from jitsparse._ops.combinations.space import ADVICE, Space, space_of
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
-from jitsparse._runtime.interop import SIGNED, reinterpreted, to_numpy, to_torch
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import SIGNED, view_as
+from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.lanes import add
 from jitsparse._runtime.simd import load, move, store
 
@@ -31,7 +32,7 @@ def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], outer
     words = words.reshape(outer, space.n, -1)
     rows = out.reshape(outer, -1, space.r * words.shape[2])
     _fill(words, _tails(words, space, rows.shape[1]), space, start, rows)
-    return reinterpreted(to_torch(out), items.dtype)
+    return view_as(to_torch(out), items.dtype)
 
 
 def _fill(items: np.ndarray, tails: np.ndarray, space: Space, start: int, out: np.ndarray) -> None:
@@ -70,7 +71,7 @@ def add_back(total: Tensor, indices: Tensor, combined: Tensor) -> None:
 @parallel
 def _add_back(part: int, parts: int, indices: In, combined: In, total: Out) -> None:
     outer, n, size = total.shape
-    for i in range(*share(outer, part, parts)):
+    for i in range(*part_range(outer, part, parts)):
         for k in range(len(indices)):
             source, target = (i * len(indices) + k) * size, (i * n + load(indices, k)) * size
             for j in range(0, size - LANES + 1, LANES):
@@ -127,7 +128,7 @@ def _find(table: np.ndarray, step: int, slack: int, after: int, indices: np.ndar
 def _unrank(
     part: int, parts: int, ranks: In, table: In, step: int, slack: int, size: int, out: Out
 ) -> None:
-    start, stop = share(len(ranks), part, parts)
+    start, stop = part_range(len(ranks), part, parts)
     for i in range(start, stop):
         _find(table, step, slack, size - 1 - ranks[i], out[i])
 
@@ -137,7 +138,7 @@ def _rank(
     part: int, parts: int, indices: In, table: In, step: int, slack: int, size: int, out: Out
 ) -> None:
     r = indices.shape[1]
-    start, stop = share(len(indices), part, parts)
+    start, stop = part_range(len(indices), part, parts)
     for i in range(start, stop):
         rank, least = size - 1, 0
         for j in range(r):
@@ -241,7 +242,7 @@ def _write(
     outer, count, width = out.shape
     indices = np.empty(width // items.shape[2], np.int64)
     prefix = np.empty(width + LANES, items.dtype)
-    at, stop = share(outer * count, part, parts)
+    at, stop = part_range(outer * count, part, parts)
     while at < stop:
         i, row = at // count, at % count
         rows = min(count - row, stop - at)

@@ -12,7 +12,8 @@ from jitsparse._ops.combinations import cpu
 from jitsparse._ops.combinations.space import ADVICE, Space, space_of
 from jitsparse._runtime import cuda, memory
 from jitsparse._runtime.backends import CPU
-from jitsparse._runtime.interop import SIGNED, to_torch
+from jitsparse._runtime.dtypes import SIGNED
+from jitsparse._runtime.interop import to_torch
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 

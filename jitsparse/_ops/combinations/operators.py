@@ -8,8 +8,8 @@ from torch import Tensor
 
 from jitsparse._ops.combinations import cpu, cuda, portable
 from jitsparse._ops.combinations.space import space_of
-from jitsparse._runtime.backends import choose, widest_float
-from jitsparse._runtime.interop import literal
+from jitsparse._runtime.backends import choose_backend, widest_float
+from jitsparse._runtime.interop import resolve_neg_conj
 from jitsparse._runtime.operators import Call, operator
 
 #: Elements of the gradient whose indices exist at one time. On a GPU, each step costs host time.
@@ -37,9 +37,9 @@ def _one_dimension_on(call: Call, _: set[str]) -> tuple[Tensor, int]:
 
 
 @operator(
-    lambda a: a.x.new_empty(_combined_shape(a.x.shape, a.dim, a.r, a.stop - a.start)),
-    {"x": _add_back},
-    _one_dimension_on,
+    fake=lambda a: a.x.new_empty(_combined_shape(a.x.shape, a.dim, a.r, a.stop - a.start)),
+    gradients={"x": _add_back},
+    batching=_one_dimension_on,
     capturable=False,
 )
 def combine(
@@ -52,17 +52,17 @@ def combine(
         raise ValueError(f"these combinations are of {n} items; got {sizes[dim]}")
     if 0 in shape:
         return x.new_empty(shape)
-    items, space = literal(x), space_of(n, r, with_replacement)
+    items, space = resolve_neg_conj(x), space_of(n, r, with_replacement)
     if items.stride(-1) != 1 or not items.is_contiguous():
         items = items.clone(memory_format=torch.contiguous_format)
-    backend = choose(x.device, cpu, portable, cuda)
+    backend = choose_backend(x.device, cpu, portable, cuda)
     return backend.write(items, space, start, shape, math.prod(sizes[:dim]))
 
 
 @operator(
-    lambda a: a.combined.new_empty(_items_shape(a.combined.shape, a.dim, a.n, a.r)),
-    {"combined": lambda a, grad: combine(grad, *_window(a))},
-    _one_dimension_on,
+    fake=lambda a: a.combined.new_empty(_items_shape(a.combined.shape, a.dim, a.n, a.r)),
+    gradients={"combined": lambda a, grad: combine(grad, *_window(a))},
+    batching=_one_dimension_on,
     capturable=False,
 )
 def uncombine(
@@ -73,10 +73,10 @@ def uncombine(
     total = combined.new_zeros(_items_shape(combined.shape, dim, n, r), dtype=wide)
     if not combined.numel():
         return total.to(combined.dtype)
-    backend = choose(combined.device, cpu, portable) if wide is torch.float64 else portable
+    backend = choose_backend(combined.device, cpu, portable) if wide is torch.float64 else portable
     outer, positions = math.prod(total.shape[:dim]), torch.arange(n, device=combined.device)
     most = BACKWARD_CHUNK if combined.is_cpu else GPU_BACKWARD_CHUNK
-    count, combined = stop - start, literal(combined)
+    count, combined = stop - start, resolve_neg_conj(combined)
     is_in_place = backend is cpu and combined.is_contiguous() and (outer == 1 or count * r <= most)
     rows = max(1, most // r if is_in_place else most * count // combined.numel())
     for first in range(start, stop, rows):

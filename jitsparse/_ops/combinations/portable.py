@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jitsparse._ops.combinations.space import ADVICE, Space
 from jitsparse._runtime import memory
-from jitsparse._runtime.interop import SIGNED
+from jitsparse._runtime.dtypes import SIGNED
 
 CHUNK = 1 << 22  # elements of the result whose indices exist at one time
 LONGEST_SEARCHED = 1 << 20  # counts; a longer row of them is bisected without being listed

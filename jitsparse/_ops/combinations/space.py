@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitsparse._runtime.arguments import ValueAndRuntimeError, integer
+from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer
 
 ADVICE = "Stream it with iter_combinations, or take a window with start and stop."
 INT64_MAX = 2**63 - 1
@@ -45,7 +45,7 @@ def _name(n: int, r: int, step: int) -> str:
 
 def space_of(n: Any, r: Any, with_replacement: bool) -> Space:
     """Check `n` and `r`, and that int64 can number the combinations."""
-    n, r, step = integer(n, "n", 0), integer(r, "r"), int(not with_replacement)
+    n, r, step = as_integer(n, "n", 0), as_integer(r, "r"), int(not with_replacement)
     if r < 0:
         raise ValueAndRuntimeError(f"r must be a non-negative number; got {r}")
     slack = n - 1 - (r - 1) * step if r else 0

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from jitsparse._ops import statistics, structure, sums
 from jitsparse._ops.coordinates import cpu, portable
-from jitsparse._ops.counting_sort import POSITION
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.backends import NUMBA, backend_of, choose
-from jitsparse._runtime.interop import gathered, index_dtype
-from jitsparse._runtime.operators import Call, dynamic_size, is_plain, is_watched, operator
+from jitsparse._runtime.backends import NUMBA, backend_of, choose_backend
+from jitsparse._runtime.dtypes import index_dtype, index_select
+from jitsparse._runtime.operators import Call, dynamic_size, operator
+from jitsparse._runtime.sorting import POSITION
+from jitsparse._runtime.tracing import is_plain, is_watched
 
 DUPLICATES = "sum", "max", "last"
 
@@ -25,8 +26,8 @@ def canonical(
             return matrix
     order, starts, indices, indptr = sort_entries(rows, columns, *shape, index)
     if duplicates == "last":
-        return Csr(indptr, indices, gathered(values, order[starts[1:] - 1]), shape[1])
-    values = gathered(values, order)
+        return Csr(indptr, indices, index_select(values, order[starts[1:] - 1]), shape[1])
+    values = index_select(values, order)
     if torch.compiler.is_compiling() or len(indices) < len(order):
         repeats = Csr(starts, order, values, sums.ANY_WIDTH)  # a row for each place
         if duplicates == "max":
@@ -49,7 +50,7 @@ def _fake_sort(call: Call) -> tuple[Tensor, ...]:
     return tuple(call.rows.new_empty(length, dtype=call.index) for length in lengths)
 
 
-@operator(_fake_sort, capturable=False)
+@operator(fake=_fake_sort, capturable=False)
 def sort_entries(
     rows: Tensor, columns: Tensor, n_rows: int, n_columns: int, index: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -59,11 +60,11 @@ def sort_entries(
     structure.check_range(rows, n_rows, "row")
     structure.check_range(columns, n_columns)
     packable = max(len(rows), n_columns) <= POSITION >> 1
-    backend = choose(rows.device, cpu, portable) if packable else portable
+    backend = choose_backend(rows.device, cpu, portable) if packable else portable
     return backend.sort_entries(rows.contiguous(), columns.contiguous(), (n_rows, n_columns), index)
 
 
-@operator(lambda a: torch.empty_like(a.totals, dtype=a.dtype), capturable=False)
+@operator(fake=lambda a: torch.empty_like(a.totals, dtype=a.dtype), capturable=False)
 def narrow_sums(totals: Tensor, dtype: torch.dtype) -> Tensor:
     """Return sums of integers in their own type, or raise if they do not fit."""
     narrow = totals.to(dtype, copy=True)

@@ -5,12 +5,12 @@ import torch
 from numba import int64
 from torch import Tensor
 
-from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share, share_rows
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, part_rows, parts_for
 from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.simd import bit_length, load, prefetch, store
+from jitsparse._runtime.sorting import POSITION, WIDEST_DIGIT, sort_items
 
 SHORT = 24  # entries; a row up to this length is sorted by insertion
 AHEAD = 16  # entries
@@ -37,7 +37,7 @@ def _compress(
 ) -> bool:
     """Write the structure of sorted entries. Stop at the first that is out of order or of range."""
     nnz, n_rows = len(rows), len(indptr) - 1
-    start, stop = share(nnz, part, parts)
+    start, stop = part_range(nnz, part, parts)
     previous_row, previous_column = -1, -1
     if start:
         previous_row, previous_column = load(rows, start - 1), load(columns, start - 1)
@@ -85,13 +85,13 @@ def sort_entries(
 @parallel
 def _count_rows(part: int, parts: int, rows: In, counts: Out) -> None:
     own = counts[part]
-    for entry in range(*share(len(rows), part, parts)):
+    for entry in range(*part_range(len(rows), part, parts)):
         store(own, load(rows, entry), load(own, load(rows, entry)) + 1)
 
 
 @parallel
 def _deal(part: int, parts: int, rows: In, columns: In, cursors: Out, items: Out) -> None:
-    own, (start, stop) = cursors[part], share(len(rows), part, parts)
+    own, (start, stop) = cursors[part], part_range(len(rows), part, parts)
     for entry in range(start, stop):
         prefetch(own, load(rows, min(entry + 2 * AHEAD, stop - 1)))
         prefetch(items, load(own, load(rows, min(entry + AHEAD, stop - 1))))
@@ -114,7 +114,7 @@ def _insertion_sort(items: np.ndarray, start: int, stop: int) -> None:
 def _sort_rows(part: int, parts: int, bounds: In, items: Out, width: int, lengths: Out) -> None:
     """Sort each row by columns of `width` bits, and count its distinct ones."""
     counts, scratch = np.empty(1 << WIDEST_DIGIT, np.uint32), np.empty(0, np.int64)
-    for row in range(*share_rows(bounds, part, parts)):
+    for row in range(*part_rows(bounds, part, parts)):
         start, size = bounds[row], bounds[row + 1] - bounds[row]
         if size <= SHORT:
             _insertion_sort(items, start, start + size)
@@ -136,7 +136,7 @@ def _sort_rows(part: int, parts: int, bounds: In, items: Out, width: int, length
 def _unpack(
     part: int, parts: int, bounds: In, items: In, indptr: In, order: Out, starts: Out, indices: Out
 ) -> None:
-    for row in range(*share_rows(bounds, part, parts)):
+    for row in range(*part_rows(bounds, part, parts)):
         at, previous = indptr[row], -1
         for i in range(bounds[row], bounds[row + 1]):
             column = load(items, i) >> 32

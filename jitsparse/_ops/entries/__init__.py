@@ -7,8 +7,8 @@ from jitsparse._ops import rearranging
 from jitsparse._ops.entries import cpu, portable
 from jitsparse._ops.rearranging import Arrays
 from jitsparse._ops.sums import row_indices
-from jitsparse._runtime.arguments import position
-from jitsparse._runtime.backends import choose
+from jitsparse._runtime.arguments import as_position
+from jitsparse._runtime.backends import choose_backend
 from jitsparse._runtime.operators import Call, dynamic_size, operator
 
 
@@ -16,7 +16,7 @@ def _same_rows(call: Call) -> Arrays:
     return rearranging.fake_arrays(call, call.indptr.shape[0] - 1, dynamic_size())
 
 
-@operator(_same_rows, {"values": rearranging.move_back}, capturable=False)
+@operator(fake=_same_rows, gradients={"values": rearranging.move_back}, capturable=False)
 def filter_entries(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, mask: Tensor
 ) -> Arrays:
@@ -27,7 +27,7 @@ def filter_entries(
             f"mask must be a vector with one element for each of the {len(indices)} entries, like "
             f"A.values > 0; got shape {tuple(mask.shape)}"
         )
-    backend = choose(values.device, cpu, portable)
+    backend = choose_backend(values.device, cpu, portable)
     return rearranging.as_arrays(backend.filter_entries(matrix, mask.contiguous()), matrix)
 
 
@@ -40,7 +40,7 @@ def _split_gradient(call: Call, grad: Tensor) -> Tensor:
     ])  # fmt: skip
 
 
-@operator(_same_rows, {"values": _split_gradient}, capturable=False)
+@operator(fake=_same_rows, gradients={"values": _split_gradient}, capturable=False)
 def merge_entries(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int,
     other_indptr: Tensor, other_indices: Tensor,
@@ -50,7 +50,7 @@ def merge_entries(
         raise ValueError(f"cannot add {len(indptr) - 1} rows to {len(other_indptr) - 1}")
     first = rearranging.plain(indptr, indices, values[: len(indices)], n_columns)
     second = rearranging.plain(other_indptr, other_indices, values[len(indices) :], n_columns)
-    backend = choose(values.device, cpu, portable)
+    backend = choose_backend(values.device, cpu, portable)
     return rearranging.as_arrays(backend.merge(first, second, values.contiguous()), first)
 
 
@@ -59,7 +59,7 @@ def _fake_elements(call: Call) -> tuple[Tensor, Tensor]:
     return call.values.new_empty(size), call.values.new_empty(size, dtype=torch.bool)
 
 
-@operator(_fake_elements, {"values": rearranging.move_back}, capturable=False)
+@operator(fake=_fake_elements, gradients={"values": rearranging.move_back}, capturable=False)
 def look_up(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, rows: Tensor, columns: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -73,5 +73,5 @@ def look_up(
     rows, columns = (own.to(values.device, torch.int64).contiguous() for own in (rows, columns))
     for own, size, axis in zip((rows, columns), matrix.shape, ("row", "column"), strict=True):
         for end in torch.aminmax(own) if len(own) else ():
-            position(int(end), size, axis)
-    return choose(values.device, cpu, portable).look_up(matrix, rows, columns)
+            as_position(int(end), size, axis)
+    return choose_backend(values.device, cpu, portable).look_up(matrix, rows, columns)

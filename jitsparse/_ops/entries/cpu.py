@@ -8,9 +8,10 @@ from jitsparse._ops import structure
 from jitsparse._ops.rearranging import result_index
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, parallel, parts_for, share, share_rows
-from jitsparse._runtime.interop import as_words, to_numpy, to_torch
-from jitsparse._runtime.simd import bit_length, choose, compress, load, move, store
+from jitsparse._runtime.cpu import In, Out, parallel, part_range, part_rows, parts_for
+from jitsparse._runtime.dtypes import as_words
+from jitsparse._runtime.interop import to_numpy, to_torch
+from jitsparse._runtime.simd import bit_length, compress, load, move, select, store
 
 LANES = 16  # entries that are filtered at once
 TOGETHER = 32  # searches that advance in step, so that their waits for memory overlap
@@ -32,7 +33,7 @@ def filter_entries(matrix: Csr, mask: Tensor) -> Csr:
 
 @parallel
 def _count_kept(part: int, parts: int, indptr: In, flags: In, lengths: Out) -> None:
-    first, last = share_rows(indptr, part, parts)
+    first, last = part_rows(indptr, part, parts)
     for row in range(first, last):
         count = 0
         for entry in range(load(indptr, row), load(indptr, row + 1)):
@@ -45,7 +46,7 @@ def _keep(
     part: int, parts: int, indptr: In, indices: In, values: In, n_columns: int, flags: In,
     offsets: In, out_indices: Out, out_values: Out, fault: Out,
 ) -> None:  # fmt: skip
-    first, last = share_rows(indptr, part, parts)
+    first, last = part_rows(indptr, part, parts)
     entry, at, end = int64(indptr[first]), offsets[first], offsets[last]
     for row in range(first, last):
         while entry + LANES <= load(indptr, row + 1) and at + LANES <= end:
@@ -88,7 +89,7 @@ def _merge(
     values: In, n_columns: int, lengths: Out, runs: Out, out_indices: Out, sums: Out,
 ) -> None:  # fmt: skip
     """Note in `runs` where this part has written, or -1 for a row that is not canonical."""
-    first, last = share_rows(most, part, parts)
+    first, last = part_rows(most, part, parts)
     at, shift = most[first], len(indices)
     for row in range(first, last):
         i, stop = int64(indptr[row]), int64(indptr[row + 1])
@@ -102,7 +103,7 @@ def _merge(
         while i < stop and j < other_stop:
             ours, theirs = load(indices, i), load(other_indices, j)
             store(out_indices, at, min(ours, theirs))
-            move(values, choose(ours <= theirs, i, shift + j), sums, at, 1)
+            move(values, select(ours <= theirs, i, shift + j), sums, at, 1)
             # The sum lands here if the column is shared, and otherwise where the next step writes.
             store(sums, at + (ours != theirs), load(values, i) + load(values, shift + j))
             at, i, j = at + 1, i + (ours <= theirs), j + (theirs <= ours)
@@ -134,7 +135,7 @@ def _look_up(
     columns: In, found: Out, is_stored: Out, fault: Out,
 ) -> None:  # fmt: skip
     lows, sizes, wanted = np.empty((3, TOGETHER), np.int64)
-    first, last = share(len(rows), part, parts)
+    first, last = part_range(len(rows), part, parts)
     for head in range(first, last, TOGETHER):
         count, longest = min(TOGETHER, last - head), 1
         for k in range(count):
@@ -150,7 +151,7 @@ def _look_up(
             for k in range(count):
                 low, half = load(lows, k), load(sizes, k) >> 1
                 store(
-                    lows, k, choose(load(indices, low + half) <= load(wanted, k), low + half, low)
+                    lows, k, select(load(indices, low + half) <= load(wanted, k), low + half, low)
                 )
                 store(sizes, k, load(sizes, k) - half)
         for k in range(count):

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from jitsparse._ops.coordinates.portable import sort_entries
 from jitsparse._ops.structure import Csr, accumulate, expand
-from jitsparse._runtime.interop import as_signed, gathered
+from jitsparse._runtime.dtypes import as_signed, index_select
 
 
 def filter_entries(matrix: Csr, mask: Tensor) -> Csr:
     kept = mask.nonzero()[:, 0]
     indptr = accumulate(mask)[matrix.indptr]
-    return Csr(indptr, matrix.indices[kept], gathered(matrix.values, kept), matrix.n_columns)
+    return Csr(indptr, matrix.indices[kept], index_select(matrix.values, kept), matrix.n_columns)
 
 
 def merge(first: Csr, second: Csr, values: Tensor) -> Csr:

@@ -8,8 +8,9 @@ from torch import Tensor
 from jitsparse._ops import rearranging
 from jitsparse._ops.extreme_product import cpu, portable
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.backends import choose
-from jitsparse._runtime.operators import Call, is_tracked, is_transformed, operator
+from jitsparse._runtime.backends import choose_backend
+from jitsparse._runtime.operators import Call, operator
+from jitsparse._runtime.tracing import is_tracked, is_transformed
 
 
 def extreme_product(matrix: Csr, dense: Tensor, largest: bool) -> Tensor:
@@ -54,7 +55,7 @@ def _fake_winners(call: Call) -> tuple[Tensor, Tensor]:
     return call.dense.new_empty(n_rows, width), winners
 
 
-@operator(_fake_winners)
+@operator(fake=_fake_winners)
 def find_winners(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, dense: Tensor, largest: bool,
     keep: bool,
@@ -63,10 +64,10 @@ def find_winners(
     matrix = rearranging.plain(indptr, indices, values, n_columns)
     if dense.ndim != 2 or len(dense) != n_columns or dense.dtype != values.dtype:
         raise ValueError("the shapes or types of a product's operands do not fit each other")
-    return choose(dense.device, cpu, portable).find_winners(matrix, dense, largest, keep)
+    return choose_backend(dense.device, cpu, portable).find_winners(matrix, dense, largest, keep)
 
 
-@operator(lambda a: a.grad.new_empty((a.values if a.to_values else a.dense).shape))
+@operator(fake=lambda a: a.grad.new_empty((a.values if a.to_values else a.dense).shape))
 def pay_winners(
     indptr: Tensor, indices: Tensor, values: Tensor, dense: Tensor, winners: Tensor, grad: Tensor,
     to_values: bool,
@@ -75,5 +76,5 @@ def pay_winners(
     matrix = rearranging.plain(indptr, indices, values, len(dense))
     if not grad.shape == winners.shape == (matrix.shape[0], dense.shape[1]):
         raise ValueError("the shapes of a product and its gradient do not fit each other")
-    backend = choose(grad.device, cpu, portable)
+    backend = choose_backend(grad.device, cpu, portable)
     return backend.pay_winners(*matrix[:3], dense, winners.contiguous(), grad, to_values)

@@ -7,8 +7,9 @@ from torch import Tensor
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share, share_rows
-from jitsparse._runtime.interop import DTYPES, to_numpy, to_torch
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, part_rows, parts_for
+from jitsparse._runtime.dtypes import DTYPES
+from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.memory import LINE
 from jitsparse._runtime.simd import load, move, prefetch, store
 
@@ -66,7 +67,7 @@ def _find(
 ) -> None:  # fmt: skip
     n_columns, width = dense.shape
     best, entries = np.empty(width, sign.dtype), np.empty(width, winners.dtype)
-    first, last = share_rows(indptr, part, parts)
+    first, last = part_rows(indptr, part, parts)
     for row in range(first if part else 0, last):
         start, stop = indptr[row], indptr[row + 1]
         for k in range(width):
@@ -98,7 +99,7 @@ def _pay_values(
     part: int, parts: int, indptr: In, indices: In, winners: In, grad: In, dense: In, out: Out
 ) -> None:
     n_columns, width = dense.shape
-    for row in range(*share_rows(indptr, part, parts)):
+    for row in range(*part_rows(indptr, part, parts)):
         start, stop = indptr[row], indptr[row + 1]
         for entry in range(stop, min(stop + stop - start, stop + width)):
             _fetch(indices, entry, dense, 0, width)
@@ -115,7 +116,7 @@ def _pay_dense(
 ) -> None:
     """Give each part a strip of the columns, so that none shares an element."""
     n_columns, width = out.shape
-    left, right = share(width, part, parts)
+    left, right = part_range(width, part, parts)
     for row in range(len(indptr) - 1):
         start, stop = indptr[row], indptr[row + 1]
         for entry in range(start, min(stop, start + width)):

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from jitsparse._ops.losses import cpu, cuda, portable
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.backends import choose
-from jitsparse._runtime.operators import Call, is_tracked, operator
+from jitsparse._runtime.backends import choose_backend
+from jitsparse._runtime.operators import Call, operator
+from jitsparse._runtime.tracing import is_tracked
 
 _FIRST_OPERAND = 4  # the position of `x` among the arguments of `_Loss.apply`
 
@@ -69,7 +70,9 @@ def _check_operands(call: Call) -> None:
 
 
 @operator(
-    lambda call: call.values.new_empty(call.x.shape[0]), capturable=False, check=_check_operands
+    fake=lambda call: call.values.new_empty(call.x.shape[0]),
+    capturable=False,
+    check=_check_operands,
 )
 def row_losses(
     indptr: Tensor,
@@ -82,7 +85,7 @@ def row_losses(
 ) -> Tensor:
     """Return the sum of the loss `name` over each row."""
     target = Csr(indptr, indices, values, x.shape[1])
-    return choose(x.device, cpu, portable, cuda).row_losses(name, target, _present(x, a, b))
+    return choose_backend(x.device, cpu, portable, cuda).row_losses(name, target, _present(x, a, b))
 
 
 def _fake_gradients(call: Call) -> list[Tensor]:
@@ -96,7 +99,7 @@ def _check_gradient(call: Call) -> None:
         raise ValueError("the shapes of a loss and its gradient do not fit each other")
 
 
-@operator(_fake_gradients, check=_check_gradient)
+@operator(fake=_fake_gradients, check=_check_gradient)
 def loss_gradients(
     indptr: Tensor,
     indices: Tensor,
@@ -110,7 +113,7 @@ def loss_gradients(
 ) -> list[Tensor]:
     """Return the gradients of the `wanted` operands, given that of each row's sum."""
     target = Csr(indptr, indices, values, x.shape[1])
-    backend = choose(x.device, cpu, portable, cuda)
+    backend = choose_backend(x.device, cpu, portable, cuda)
     return backend.gradients(name, target, _present(x, a, b), grad, wanted)
 
 

@@ -20,8 +20,9 @@ from jitsparse._ops.structure import Csr, check_one_value_each, is_canonical_row
 from jitsparse._ops.sums.cpu import add_up
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
-from jitsparse._runtime.interop import DTYPES, to_numpy, to_torch
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import DTYPES
+from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.lanes import extreme
 from jitsparse._runtime.simd import load, move, store
 
@@ -227,7 +228,7 @@ def _apply(
     places = np.empty(TILE + 1, np.int32)
     normalisers = 0.0, 0.0, 0.0
     has_negative = False
-    start_row, stop_row = share(n_rows, part, parts)
+    start_row, stop_row = part_range(n_rows, part, parts)
     for row in range(start_row, stop_row):
         entry, stop = int64(load(indptr, row)), int64(load(indptr, row + 1))
         if not is_canonical_row(indices, entry, stop, width):

@@ -12,8 +12,8 @@ from jitsparse._ops.rearranging import plain
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.sums.cuda import sum_rows
 from jitsparse._runtime import cuda
-from jitsparse._runtime.expressions import structure_of
-from jitsparse._runtime.interop import literal
+from jitsparse._runtime.expressions import Method, cpp_struct
+from jitsparse._runtime.interop import resolve_neg_conj
 
 TILE = 1024  # columns, as in kernels.cu
 BLOCKS = 1024  # fill a GPU. Going backward, each sums the gradient of a shared row by itself
@@ -21,16 +21,17 @@ BLOCKS = 1024  # fill a GPU. Going backward, each sums the gradient of a shared 
 
 def _formulas() -> str:
     """Return a type for each loss, and one for its slopes. Entries are computed in float64."""
-    return "".join(
-        structure_of(
-            name + suffix,
-            ("zero", getattr(loss, "zero" + suffix), "float32"),
-            ("zero", getattr(loss, "zero" + suffix), "float64"),
-            ("entry", getattr(loss, "entry" + suffix), "float64"),
-        )
-        for name, loss in LOSSES.items()
-        for suffix in ("", "_slopes")
-    )
+    structs = []
+    for name, loss in LOSSES.items():
+        for suffix in "", "_slopes":
+            at_zero, at_entry = getattr(loss, "zero" + suffix), getattr(loss, "entry" + suffix)
+            methods = [
+                Method("zero", at_zero, "float32"),
+                Method("zero", at_zero, "float64"),
+                Method("entry", at_entry, "float64"),
+            ]
+            structs.append(cpp_struct(name + suffix, methods))
+    return "".join(structs)
 
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"), _formulas)
@@ -57,7 +58,7 @@ def gradients(
         elif shared_sums is values:
             shared_sums = values.new_zeros(3, groups, width)
     wanted_bits = sum(1 << index for index in wanted)
-    grad = literal(grad).to(values.dtype).contiguous()
+    grad = resolve_neg_conj(grad).to(values.dtype).contiguous()
     normalisers = _normalisers(name, target, operands[0])
     results: list[Tensor | int] = [wanted_bits, grad, *outputs, shared_sums]
     _launch(name + "_slopes", target, operands, normalisers, groups, results)
@@ -69,7 +70,9 @@ def gradients(
 
 def _contiguous(target: Csr, operands: Sequence[Tensor]) -> tuple[Csr, list[Tensor]]:
     """Return the target and three operands, as the kernel reads them."""
-    return plain(*target), pad_to_three([literal(operand).contiguous() for operand in operands])
+    return plain(*target), pad_to_three(
+        [resolve_neg_conj(operand).contiguous() for operand in operands]
+    )
 
 
 def _normalisers(name: str, target: Csr, x: Tensor) -> Tensor | None:

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from jitsparse._ops.losses import formulas
 from jitsparse._runtime.cpu import In, kernel
-from jitsparse._runtime.interop import DTYPES
+from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.lanes import Lanes
 from jitsparse._runtime.simd import F64, I8, I64, Buffer, Lowering, convert, splat
 

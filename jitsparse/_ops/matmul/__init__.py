@@ -8,7 +8,7 @@ from jitsparse._ops.matmul.operators import product, sampled_product, side_by_si
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
 from jitsparse._runtime.backends import check_device
-from jitsparse._runtime.operators import is_certain
+from jitsparse._runtime.tracing import guard_or_false
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FLOAT_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
@@ -49,9 +49,9 @@ def per_entry(sums: Tensor, indptr: Tensor) -> Tensor:
 def as_wide(shape: tuple[int, int], dense: Tensor) -> Tensor:
     """Return a vector, matrix or batch as one matrix. Raise unless it fits a matrix of `shape`."""
     sizes = dense.shape
-    if len(sizes) == 2 and not is_certain(sizes[0] != shape[1]):
+    if len(sizes) == 2 and not guard_or_false(sizes[0] != shape[1]):
         return dense
-    if not sizes or is_certain(sizes[max(len(sizes) - 2, 0)] != shape[1]):
+    if not sizes or guard_or_false(sizes[max(len(sizes) - 2, 0)] != shape[1]):
         raise ValueAndRuntimeError(
             f"cannot multiply sparse of shape {shape} by dense of shape {tuple(sizes)}: "
             f"dense must be a vector, matrix or batch of matrices with {shape[1]} rows"
@@ -70,7 +70,7 @@ def sample(pattern: Csr, left: Tensor, right: Tensor, autocast: bool = True) -> 
     """Return the elements of `left @ right.T` at the entries of a `CSRMatrix`."""
     n_rows, n_columns = shape_of(pattern)
     sizes = zip((n_rows, n_columns, *left.shape[1:]), (*left.shape[:1], *right.shape), strict=False)
-    if left.ndim != 2 or right.ndim != 2 or any(is_certain(a != b) for a, b in sizes):
+    if left.ndim != 2 or right.ndim != 2 or any(guard_or_false(a != b) for a, b in sizes):
         raise ValueAndRuntimeError(
             f"a pattern of shape {pattern.shape} needs left of shape ({n_rows}, m) and right of "
             f"shape ({n_columns}, m); got {tuple(left.shape)} and {tuple(right.shape)}"

@@ -23,8 +23,8 @@ from jitsparse._runtime.cpu import (
     helper,
     locate,
     parallel,
+    part_range,
     parts_for,
-    share,
 )
 from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import load, move, prefetch, store
@@ -147,7 +147,7 @@ def _gather(
     steps = (1, n_columns) if by_column else (width, 1)
     _clear(block)
     for piece in range(part, team * -(-width // panel), parts):
-        left, (top, bottom) = piece // team * panel, share(n_rows, piece % team, team)
+        left, (top, bottom) = piece // team * panel, part_range(n_rows, piece % team, team)
         size = min(panel, width - left)
         for first in range(top, bottom, len(sums)):
             cursors = indptr[first : min(first + len(sums), bottom)].copy()
@@ -202,7 +202,7 @@ def _scatter(
     steps = (1, n_columns) if by_column else (width, 1)
     _clear(packed)
     for piece in range(part, team * -(-width // panel), parts):
-        left, (low, high) = piece // team * panel, share(n_columns, piece % team, team)
+        left, (low, high) = piece // team * panel, part_range(n_columns, piece % team, team)
         size = min(panel, width - left)
         _copy(narrow, left, (width, 1), packed, 0, (panel, 1), n_rows, size)
         cursors, ends = (

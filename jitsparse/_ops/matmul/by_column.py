@@ -12,8 +12,9 @@ from torch import Tensor
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.structure import is_sound_indptr
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
-from jitsparse._runtime.interop import SUMMED_IN, to_torch
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import SUMMED_IN
+from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import load, store
 
 BAND = 4  # rows of `weight`, as the kernels spell them out
@@ -78,7 +79,7 @@ def _gather(
     width, n_columns = weight.shape
     if not _is_sound(indptr, indices, values, len(out), n_columns):
         return False
-    start, stop = share(width, part, parts)
+    start, stop = part_range(width, part, parts)
     for first in range(start, stop, BAND):
         k0, k1, k2, k3 = _band(first, stop)
         for row in range(len(out)):
@@ -104,7 +105,7 @@ def _scatter(
     width, n_columns = weight.shape
     if not _is_sound(indptr, indices, values, len(dense), n_columns):
         return False
-    start, stop = share(width, part, parts)
+    start, stop = part_range(width, part, parts)
     for first in range(start, stop, BAND):
         k0, k1, k2, k3 = _band(first, stop)
         if clear:

@@ -22,11 +22,12 @@ from jitsparse._runtime.cpu import (
     kernel,
     locate,
     parallel,
+    part_range,
     parts_for,
-    share,
     summing_helper,
 )
-from jitsparse._runtime.interop import SUMMED_IN, to_torch
+from jitsparse._runtime.dtypes import SUMMED_IN
+from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import load, move, prefetch, store
 
 ENTRIES_PER_SUM = 4  # the fewest for each row of the result that pay for one thread's own copy
@@ -167,7 +168,7 @@ def _product(
     n_rows, nnz = len(out), len(indices)
     if not (len(indptr) == n_rows + 1 and len(values) == nnz and is_sound_indptr(indptr, nnz)):
         return False
-    entries = share(nnz, part, parts)
+    entries = part_range(nnz, part, parts)
     first, last = locate(indptr, entries[0]), locate(indptr, entries[1])
     is_sound = True
     if part == 0:
@@ -190,7 +191,7 @@ def _add_pieces(indptr: In, pieces: Out, out: Out) -> None:
     parts = len(pieces) // 2 + 1
     previous_row = -1
     for piece in range(len(pieces)):
-        _, boundary = share(indptr[n_rows], piece // 2, parts)
+        _, boundary = part_range(indptr[n_rows], piece // 2, parts)
         row = locate(indptr, boundary)
         if row == n_rows:
             return
@@ -236,8 +237,8 @@ def _scatter(
     teams = len(copies) + 1
     member, team = part // teams, part % teams
     target = copies[team - 1] if team else out
-    entries = share(nnz, team, teams)
-    strip = share(out.shape[1], member, parts // teams)
+    entries = part_range(nnz, team, teams)
+    strip = part_range(out.shape[1], member, parts // teams)
     if parts > 1:
         n_columns, width = out.shape
         for column in range(n_columns):
@@ -262,7 +263,7 @@ def _sample(
         return False
     n_columns, width = right.shape
     line = memory.LINE // right.itemsize
-    start, stop = share(len(indices), part, parts)
+    start, stop = part_range(len(indices), part, parts)
     row = locate(indptr, start)
     for entry in range(start, stop):
         while load(indptr, row + 1) <= entry:

@@ -10,7 +10,7 @@ from torch import Tensor
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.structure import check_one_value_each, recheck
 from jitsparse._runtime import cuda, memory
-from jitsparse._runtime.interop import literal
+from jitsparse._runtime.interop import resolve_neg_conj
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
@@ -48,7 +48,7 @@ def _describe(pattern: Pattern) -> tuple:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    return literal(tensor).contiguous()
+    return resolve_neg_conj(tensor).contiguous()
 
 
 def _is_packed(matrix: Tensor) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from jitsparse._ops.matmul import cpu, cuda, portable
 from jitsparse._ops.matmul.pattern import Pattern
-from jitsparse._runtime.backends import choose
+from jitsparse._runtime.backends import choose_backend
 from jitsparse._runtime.operators import Call, operator
 
 
@@ -51,9 +51,9 @@ def _check_product(call: Call) -> None:
 
 
 @operator(
-    _fake_product,
-    {"values": _gradient_of_values, "dense": _gradient_of_dense},
-    _widen,
+    fake=_fake_product,
+    gradients={"values": _gradient_of_values, "dense": _gradient_of_dense},
+    batching=_widen,
     check=_check_product,
 )
 def product(
@@ -73,7 +73,7 @@ def product(
     so that the gradient of a transposed weight is born in the weight's own layout.
     """
     pattern = Pattern(indptr, indices, (indptr.numel() - 1, n_columns), trusted)
-    backend = choose(dense.device, cpu, portable, cuda)
+    backend = choose_backend(dense.device, cpu, portable, cuda)
     if transposed:
         out = backend.transposed_product(pattern, values, dense, by_column)
     else:
@@ -102,8 +102,8 @@ def _check_sampled_product(call: Call) -> None:
 
 
 @operator(
-    lambda call: call.left.new_empty(call.indices.shape[0]),
-    {"left": _gradient_of_left, "right": _gradient_of_right},
+    fake=lambda call: call.left.new_empty(call.indices.shape[0]),
+    gradients={"left": _gradient_of_left, "right": _gradient_of_right},
     check=_check_sampled_product,
 )
 def sampled_product(
@@ -111,7 +111,7 @@ def sampled_product(
 ) -> Tensor:
     """Return the elements of `left @ right.T` at the entries."""
     pattern = Pattern(indptr, indices, (indptr.numel() - 1, n_columns), trusted)
-    return choose(left.device, cpu, portable, cuda).sampled_product(pattern, left, right)
+    return choose_backend(left.device, cpu, portable, cuda).sampled_product(pattern, left, right)
 
 
 def _check(fitting: bool) -> None:

@@ -11,7 +11,7 @@ from jitsparse._ops.columns import transpose
 from jitsparse._ops.columns.portable import transposed_structure
 from jitsparse._runtime.backends import NUMBA, backend_of
 from jitsparse._runtime.cuda import is_capturing, queue_of
-from jitsparse._runtime.interop import index_dtype
+from jitsparse._runtime.dtypes import index_dtype
 from jitsparse._runtime.memo import Memo
 from jitsparse._runtime.operators import is_dispatched
 

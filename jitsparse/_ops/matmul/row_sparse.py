@@ -12,8 +12,7 @@ from jitsparse._ops.matmul.operators import sampled_product
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.tensors import coo_tensor
 from jitsparse._runtime.cuda import check_sortable
-from jitsparse._runtime.interop import uncompiled
-from jitsparse._runtime.operators import is_transformed
+from jitsparse._runtime.tracing import is_transformed, uncompiled
 
 
 def multiply_rows(sparse: Csr, weight: Tensor, transposed: bool, trusted: bool) -> Tensor:

@@ -19,7 +19,7 @@ from jitsparse._ops.packing.decoding import bytes_for
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share_rows
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows, parts_for
 from jitsparse._runtime.interop import to_numpy
 from jitsparse._runtime.simd import bit_length, fill, load, move, store
 
@@ -68,7 +68,7 @@ def _pack_rows(
     gaps = np.empty(GROUP + 4, np.int64)
     excesses = np.empty(GROUP + 4, np.int64)
     group = np.empty(HEADER + 16 * GROUP + 8, np.uint8)
-    first_row, stop_row = share_rows(indptr, part, parts)
+    first_row, stop_row = part_rows(indptr, part, parts)
     if part == 0:
         first_row = 0  # even an empty row has a check value
     for row in range(first_row, stop_row):

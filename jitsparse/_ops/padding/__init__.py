@@ -5,7 +5,7 @@ from torch import Tensor
 
 from jitsparse._ops import rearranging
 from jitsparse._ops.padding import cpu, portable
-from jitsparse._runtime.backends import choose
+from jitsparse._runtime.backends import choose_backend
 from jitsparse._runtime.operators import Call, operator
 
 
@@ -15,7 +15,7 @@ def _fake(call: Call) -> tuple[Tensor, ...]:
     return tuple(values.new_empty(shape, dtype=dtype) for dtype in dtypes)
 
 
-@operator(_fake, {"values": rearranging.move_back})
+@operator(fake=_fake, gradients={"values": rearranging.move_back})
 def pad_rows(
     indptr: Tensor,
     indices: Tensor,
@@ -31,4 +31,4 @@ def pad_rows(
     matrix = rearranging.plain(indptr, indices, values, n_columns)
     if keys is not None:
         keys = rearranging.plain(indptr, indices, keys, n_columns).values
-    return choose(values.device, cpu, portable).pad(matrix, length, keys)
+    return choose_backend(values.device, cpu, portable).pad(matrix, length, keys)

@@ -6,13 +6,14 @@ from numba import int64
 from torch import Tensor
 
 from jitsparse._ops import structure
-from jitsparse._ops.counting_sort import POSITION, WIDEST_DIGIT, sort_items
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._ops.unique.keys import CODES, Code, digit, encode
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
-from jitsparse._runtime.interop import as_words, to_numpy, to_torch
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import as_words
+from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.simd import bit_length, load, move, store, trailing_zeros
+from jitsparse._runtime.sorting import POSITION, WIDEST_DIGIT, sort_items
 
 ADVICE = "Use a smaller length, or fewer rows."
 SHORT = 24  # entries; a row up to this long is sorted by insertion
@@ -57,7 +58,7 @@ def _pad(
     mask: Out, out: Out, fault: Out,
 ) -> None:  # fmt: skip
     n_rows, length = columns.shape
-    first, last = share(n_rows, part, parts)
+    first, last = part_range(n_rows, part, parts)
     for row in range(first, last):
         start, used = indptr[row], min(indptr[row + 1] - indptr[row], length)
         if not is_canonical_row(indices, start, start + used, n_columns):
@@ -77,7 +78,7 @@ def _pad_sorted(
     n_rows, length = columns.shape
     encoded, items = np.empty(longest, np.int64), np.empty(2 * longest, np.int64)
     counts = np.empty(1 << WIDEST_DIGIT, np.uint32)
-    first, last = share(n_rows, part, parts)
+    first, last = part_range(n_rows, part, parts)
     for row in range(first, last):
         start, size = indptr[row], int64(indptr[row + 1] - indptr[row])
         if not is_canonical_row(indices, start, start + size, n_columns):

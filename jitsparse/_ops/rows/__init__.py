@@ -15,8 +15,9 @@ from jitsparse._ops.rows.stack import OFFSET, Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.tensors import coo_tensor, csr_tensor
 from jitsparse._runtime import readahead
-from jitsparse._runtime.backends import choose
-from jitsparse._runtime.interop import check_dtype, index_dtype, to_torch
+from jitsparse._runtime.backends import choose_backend
+from jitsparse._runtime.dtypes import check_dtype, index_dtype
+from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.memory import Allocator, Block, as_result
 
 #: Small batches share a launch and its memory up to this many bytes, which stay in the cache.
@@ -92,7 +93,7 @@ def gather_batch(stack: Stack, rows: np.ndarray, request: Request) -> Any:
 
 def _plan(stack: Stack, spans: np.ndarray) -> cuda.Plan | portable.Plan | None:
     """Return what copies rows on the stack's device, or None if Numba does."""
-    backend = cpu if stack.has_packed else choose(stack.device, cpu, portable, cuda)
+    backend = cpu if stack.has_packed else choose_backend(stack.device, cpu, portable, cuda)
     return None if backend is cpu else backend.Plan.of(stack, spans)
 
 

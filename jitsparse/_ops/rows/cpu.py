@@ -26,8 +26,8 @@ from jitsparse._ops.rows.reading import (
 from jitsparse._ops.rows.stack import KIND, OFFSET, Stack
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, share, share_rows
-from jitsparse._runtime.interop import DTYPES
+from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, part_range, part_rows
+from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.memory import Block, writable
 from jitsparse._runtime.simd import (
     STREAM_LANES,
@@ -102,7 +102,7 @@ def _copy_rows(
 ) -> bool:
     """Do `copy` for plain rows, a vector at a time, while prefetching the rows that follow."""
     is_coo = len(out_indices) > len(out_values)
-    start, stop = share_rows(spans[:, OFFSET], part, parts)
+    start, stop = part_rows(spans[:, OFFSET], part, parts)
     reader = reader_for(spans, start, stop, index_type, value_type)
     for i in range(start, stop):
         near_indices, near_values = _look_ahead(members, spans, i, reader)
@@ -145,7 +145,7 @@ def _unpack_rows(
 ) -> bool:
     """Do `copy` for packed rows. They are unpacked straight into their places."""
     is_coo = len(out_indices) > len(out_values)
-    start, stop = share_rows(spans[:, OFFSET], part, parts)
+    start, stop = part_rows(spans[:, OFFSET], part, parts)
     if part == 0:
         start = 0  # a row may only seem empty, through damage
     for i in range(start, stop):
@@ -203,7 +203,7 @@ def _densify_rows(
     """Spread each row's entries over its row of `out`, which is cleared first if need be."""
     n_rows, width = out.shape
     n_cleared = 0 if holds_zeros else width
-    start, stop = share(n_rows, part, parts)
+    start, stop = part_range(n_rows, part, parts)
     reader = reader_for(spans, start, stop, index_type, value_type)
     for i in range(start, stop):
         if member_column(members, spans, i, KIND) != kind:
@@ -226,7 +226,7 @@ def _stream_dense_rows(
 ) -> bool:
     """Build each dense row in the cache, and write it into a large `out` past the cache."""
     n_rows, width = out.shape
-    start, stop = share(n_rows, part, parts)
+    start, stop = part_range(n_rows, part, parts)
     reader = reader_for(spans, start, stop, index_type, value_type)
     dense_row = np.empty(width, out.dtype)
     for i in range(start, stop):

@@ -10,7 +10,8 @@ from jitsparse._ops import structure
 from jitsparse._ops.rows.stack import MEMBER_COLUMNS, Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import cuda, memory
-from jitsparse._runtime.interop import SIGNED, to_torch
+from jitsparse._runtime.dtypes import SIGNED
+from jitsparse._runtime.interop import to_torch
 
 kernels = cuda.Kernels(
     Path(__file__).with_name("kernels.cu"), lambda: f"enum {{ MEMBER_COLUMNS = {MEMBER_COLUMNS} }};"

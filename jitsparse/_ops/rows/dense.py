@@ -9,8 +9,9 @@ from torch import Tensor
 
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import Addresses
-from jitsparse._runtime.cpu import In, Out, kernel, locate, parallel, parts_for, share
-from jitsparse._runtime.interop import DTYPES, SIGNED, lender_of, literal, reinterpreted, to_torch
+from jitsparse._runtime.cpu import In, Out, kernel, locate, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import DTYPES, SIGNED, view_as
+from jitsparse._runtime.interop import lender_of, resolve_neg_conj, to_torch
 from jitsparse._runtime.simd import load, move, pointer, prefetch, store
 
 AHEAD = 32  # rows
@@ -18,7 +19,7 @@ AHEAD = 32  # rows
 
 def is_addressable(tensor: Tensor) -> bool:
     """Tell whether each row of a tensor is a plain run of bytes on the host."""
-    plain = tensor.is_cpu and not tensor.is_quantized and literal(tensor) is tensor
+    plain = tensor.is_cpu and not tensor.is_quantized and resolve_neg_conj(tensor) is tensor
     return plain and (tensor.ndim == 1 or tensor[:1].is_contiguous())
 
 
@@ -50,7 +51,7 @@ class DenseStack:
         among = members_of(self._starts, rows) if len(rows) < len(self._starts) else None
         out, addresses = memory.empty((words,), word), self._addresses.current(among)
         _take(parts_for(words // 2), self._starts, addresses, self._strides, rows, out)
-        batch = reinterpreted(to_torch(out), self._dtype)
+        batch = view_as(to_torch(out), self._dtype)
         return batch.view(shape) if self._row_shape else batch
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
@@ -83,7 +84,7 @@ def _take(
     part: int, parts: int, starts: In, addresses: In, strides: In, rows: In, out: Out
 ) -> None:
     words = len(out) // len(rows)
-    first, last = share(len(rows), part, parts)
+    first, last = part_range(len(rows), part, parts)
     sources = np.empty(AHEAD, np.int64)
     for i in range(first, last + AHEAD):
         if i >= first + AHEAD:

@@ -13,28 +13,29 @@ from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.sums import row_indices
 from jitsparse._ops.tensors import coo_tensor, csr_tensor
-from jitsparse._runtime.arguments import positions
-from jitsparse._runtime.backends import choose
-from jitsparse._runtime.operators import is_plain, operator
+from jitsparse._runtime.arguments import as_positions
+from jitsparse._runtime.backends import choose_backend
+from jitsparse._runtime.operators import operator
+from jitsparse._runtime.tracing import is_plain
 
 
-@operator(rearranging.fake_rows, {"values": rearranging.move_back}, capturable=False)
+@operator(fake=rearranging.fake_rows, gradients={"values": rearranging.move_back}, capturable=False)
 def take_rows(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, rows: Tensor
 ) -> Arrays:
     """Return the matrix of the rows that numbers or a mask name."""
     matrix = rearranging.plain(indptr, indices, values, n_columns)
-    taken = gather_batch(Stack([matrix]), positions(rows, matrix.shape[0]), Request("matrix"))
+    taken = gather_batch(Stack([matrix]), as_positions(rows, matrix.shape[0]), Request("matrix"))
     return rearranging.as_arrays(taken, matrix)
 
 
 @operator(
-    lambda a: a.values.new_empty(a.indptr.shape[0] - 1, a.n_columns),
-    {"values": lambda a, grad: grad[row_indices(a.indptr, a.indices), a.indices]},
+    fake=lambda a: a.values.new_empty(a.indptr.shape[0] - 1, a.n_columns),
+    gradients={"values": lambda a, grad: grad[row_indices(a.indptr, a.indices), a.indices]},
 )
 def to_dense(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
     matrix = rearranging.plain(indptr, indices, values, n_columns)
-    backend = choose(values.device, cpu, portable, cuda)
+    backend = choose_backend(values.device, cpu, portable, cuda)
     return _gather_all(matrix, "dense") if backend is cpu else backend.to_dense(matrix, ADVICE)
 
 

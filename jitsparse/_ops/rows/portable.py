@@ -11,7 +11,8 @@ from jitsparse._ops.rows.stack import MEMBER, OFFSET, START, Stack
 from jitsparse._ops.structure import Csr, expand
 from jitsparse._runtime import memory
 from jitsparse._runtime.cuda import upload
-from jitsparse._runtime.interop import as_signed, converted, gathered, to_torch
+from jitsparse._runtime.dtypes import as_signed, convert_dtype, index_select
+from jitsparse._runtime.interop import to_torch
 
 
 class Plan(NamedTuple):
@@ -62,9 +63,9 @@ class Plan(NamedTuple):
             shifts = np.stack([spans[rows, START], offsets[rows]]) - own[:-1]
             entries = upload(to_torch(shifts), stack.device)[:, expand(indptr, int(own[-1]))]
             sources, targets = entries + torch.arange(int(own[-1]), device=stack.device)
-            columns[targets] = found = gathered(matrix.indices, sources).long()
+            columns[targets] = found = index_select(matrix.indices, sources).long()
             as_signed(values)[targets] = as_signed(
-                converted(gathered(matrix.values, sources), dtype)
+                convert_dtype(index_select(matrix.values, sources), dtype)
             )
             if found.is_cpu and not Csr(indptr, found, found, matrix.n_columns).is_canonical():
                 matrix.raise_invalid()  # a mapped file is checked only as it is read

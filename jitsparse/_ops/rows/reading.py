@@ -33,7 +33,7 @@ from jitsparse._ops.rows.stack import (
 )
 from jitsparse._ops.structure import is_canonical_row
 from jitsparse._runtime.cpu import In, helper, kernel, parts_for
-from jitsparse._runtime.interop import DTYPES
+from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.simd import Pointer, load, pointer, prefetch, store
 
 FAR, NEAR = 8, 2  # rows ahead whose offsets, and whose bytes, are prefetched

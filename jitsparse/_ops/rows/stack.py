@@ -16,11 +16,11 @@ from jitsparse._ops.packing import TAIL, Packed
 from jitsparse._ops.packing.bits import CHECK
 from jitsparse._ops.rows.dense import few_members
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime import interop
 from jitsparse._runtime.addresses import Addresses
 from jitsparse._runtime.backends import CPU
-from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parallel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parallel, part_range, parts_for
 from jitsparse._runtime.cuda import is_capturing
+from jitsparse._runtime.dtypes import common_dtype, index_dtype
 from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.simd import load, pointer, prefetch, store
 
@@ -56,7 +56,7 @@ class Kind(NamedTuple):
     @classmethod
     def of(cls, matrix: Csr | Packed) -> "Kind":
         if isinstance(matrix, Packed):
-            return cls(interop.index_dtype(matrix.n_columns), matrix.dtype, is_packed=True)
+            return cls(index_dtype(matrix.n_columns), matrix.dtype, is_packed=True)
         structure.check_one_value_each(matrix.indices, matrix.values)
         return cls(matrix.indices.dtype, matrix.values.dtype)
 
@@ -78,7 +78,7 @@ class Stack:
         self.kinds = list(dict.fromkeys(member_kinds))
         self.has_packed = any(kind.is_packed for kind in self.kinds)
         self._dtype = dtype
-        self.index_dtype = index_dtype or interop.common_dtype([k.indices for k in self.kinds])
+        self.index_dtype = index_dtype or common_dtype([k.indices for k in self.kinds])
 
         self._host_indptrs = [structure.on_host(matrix.indptr) for matrix in matrices]
         self._indptrs = Addresses(self._host_indptrs)
@@ -100,7 +100,7 @@ class Stack:
         if wanted is not None:
             return wanted
         if self._dtype is None:
-            self._dtype = interop.common_dtype([kind.values for kind in self.kinds])
+            self._dtype = common_dtype([kind.values for kind in self.kinds])
         return self._dtype
 
     def members(self, spans: np.ndarray) -> np.ndarray:
@@ -178,7 +178,7 @@ def _measure(
     `first_rows` numbers each member's first row, and `indptrs` holds the address of its `indptr`.
     A row's bounds are located and prefetched `AHEAD` rows before they are read.
     """
-    start, stop = share(len(rows), part, parts)
+    start, stop = part_range(len(rows), part, parts)
     for i in range(start, stop + AHEAD):
         if i < stop:
             _locate_bounds(members, first_rows, indptrs, load(rows, i), spans, i)

@@ -6,7 +6,7 @@ from numba import int64, uint64
 from torch import Tensor
 
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share_rows
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows, parts_for
 from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.simd import load, store
 
@@ -34,7 +34,7 @@ def _below(bound: int, seed: int, position: int) -> int:
 
 @parallel
 def _draw(part: int, parts: int, starts: In, stops: In, offsets: In, seed: int, out: Out) -> None:
-    for row in range(*share_rows(offsets, part, parts)):
+    for row in range(*part_rows(offsets, part, parts)):
         start, length, stream = starts[row], stops[row] - starts[row], _random(seed, row)
         first, k = offsets[row], offsets[row + 1] - offsets[row]
         if k == length or 8.0 * length < float(k) * k:

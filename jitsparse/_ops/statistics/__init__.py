@@ -14,9 +14,10 @@ from torch import Tensor
 from jitsparse._ops import rearranging, sums
 from jitsparse._ops.statistics import cpu, portable
 from jitsparse._ops.structure import Csr
-from jitsparse._runtime.backends import choose, widest_float
-from jitsparse._runtime.interop import as_signed, reinterpreted
-from jitsparse._runtime.operators import Call, is_tracked, operator
+from jitsparse._runtime.backends import choose_backend, widest_float
+from jitsparse._runtime.dtypes import as_signed, view_as
+from jitsparse._runtime.operators import Call, operator
+from jitsparse._runtime.tracing import is_tracked
 
 Blocks = Iterable[Csr]
 
@@ -59,7 +60,7 @@ def extreme(blocks: Blocks, dim: int | None, count: int, kind: str) -> Tensor:
         best = own if best is None else portable.better(best, own, kind)
         stored = stored + number
     clamped = portable.better(best, torch.zeros_like(best), kind)
-    best = reinterpreted(as_signed(clamped).where(stored < count, as_signed(best)), best.dtype)
+    best = view_as(as_signed(clamped).where(stored < count, as_signed(best)), best.dtype)
     if best.is_floating_point() and is_tracked(block.values):  # which no block of several is
         return _with_gradient(best, block, dim, (count - stored) * (best == 0))
     return best
@@ -124,7 +125,7 @@ def _fake(call: Call) -> tuple[Tensor, Tensor]:
     return values.new_empty(size, dtype=dtypes[0]), values.new_empty(size, dtype=dtypes[1])
 
 
-@operator(_fake)
+@operator(fake=_fake)
 def reduce_entries(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, by_column: bool, kind: str,
     centers: Tensor | None,
@@ -139,7 +140,9 @@ def reduce_entries(
     if kind == "squares" and (centers is None or centers.shape != (size,)):
         raise ValueError(f"{size} sums of squares need as many centers")
     start = torch.full((size,), _neutral(kind, dtype), dtype=dtype, device=values.device)
-    return choose(values.device, cpu, portable).reduce(matrix, by_column, kind, centers, start)
+    return choose_backend(values.device, cpu, portable).reduce(
+        matrix, by_column, kind, centers, start
+    )
 
 
 def _neutral(kind: str, dtype: torch.dtype) -> float:

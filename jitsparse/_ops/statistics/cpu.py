@@ -12,12 +12,13 @@ from jitsparse._runtime.cpu import (
     Out,
     helper,
     parallel,
+    part_range,
+    part_rows,
     parts_for,
-    share,
-    share_rows,
     summing_helper,
 )
-from jitsparse._runtime.interop import as_array, index_type, to_numpy, to_torch
+from jitsparse._runtime.dtypes import numpy_index_dtype
+from jitsparse._runtime.interop import to_host_array, to_numpy, to_torch
 from jitsparse._runtime.lanes import extreme
 from jitsparse._runtime.simd import load, store
 
@@ -31,11 +32,14 @@ def reduce(
     given = KINDS.index(kind), to_numpy(matrix.values)
     middles = np.empty(0) if centers is None else to_numpy(centers.double().contiguous())
     if not by_column:
-        indptr, out = structure.sound_indptr(matrix.indptr, matrix.indices), as_array(start).copy()
+        indptr, out = (
+            structure.sound_indptr(matrix.indptr, matrix.indices),
+            to_host_array(start).copy(),
+        )
         _reduce_rows(parts_for(matrix.nnz // 2), *given, middles, indptr, out)
         return to_torch(out).to(start.dtype), to_torch(np.diff(indptr).astype(np.int64))
     parts, fault = parts_by_column(matrix), np.zeros(1, bool)
-    out, counter = np.tile(as_array(start), (parts, 1)), index_type(matrix.shape[0])
+    out, counter = np.tile(to_host_array(start), (parts, 1)), numpy_index_dtype(matrix.shape[0])
     out, stored = out.astype(counter) if kind == "nonzero" else out, np.zeros(out.shape, counter)
     _reduce_columns(parts, *given, middles, to_numpy(matrix.indices), out, stored, fault)
     if fault[0]:
@@ -67,7 +71,7 @@ def _count_nonzero(values: np.ndarray, start: int, stop: int) -> int:
 def _reduce_rows(
     part: int, parts: int, kind: int, values: In, centers: In, indptr: In, out: Out
 ) -> None:
-    for row in range(*share_rows(indptr, part, parts)):
+    for row in range(*part_rows(indptr, part, parts)):
         start, stop = load(indptr, row), load(indptr, row + 1)
         if kind == NONZERO:
             store(out, row, _count_nonzero(values, start, stop))
@@ -86,7 +90,7 @@ def _reduce_columns(
 ) -> None:  # fmt: skip
     """Reduce each part of the entries into a row of `results`."""
     out, stored = results[part], counts[part]
-    for entry in range(*share(len(indices), part, parts)):
+    for entry in range(*part_range(len(indices), part, parts)):
         column, value = load(indices, entry), load(values, entry)
         if np.uint64(column) >= np.uint64(len(out)):
             fault[0] = True

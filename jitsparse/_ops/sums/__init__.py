@@ -11,8 +11,9 @@ from torch import Tensor
 from jitsparse._ops.rearranging import plain
 from jitsparse._ops.structure import Csr, recheck
 from jitsparse._ops.sums import cpu, cuda, portable
-from jitsparse._runtime.backends import choose, widest_float
-from jitsparse._runtime.interop import as_signed, literal
+from jitsparse._runtime.backends import choose_backend, widest_float
+from jitsparse._runtime.dtypes import as_signed
+from jitsparse._runtime.interop import resolve_neg_conj
 from jitsparse._runtime.operators import Call, operator
 
 ANY_WIDTH = 2**63 - 1  # for operations that read no columns
@@ -29,36 +30,36 @@ def summed_in(values: Tensor) -> torch.dtype:
 
 
 @operator(
-    lambda a: a.values.new_empty(a.indptr.shape[0] - 1, dtype=summed_in(a.values)),
-    {"values": _repeat_gradient},
+    fake=lambda a: a.values.new_empty(a.indptr.shape[0] - 1, dtype=summed_in(a.values)),
+    gradients={"values": _repeat_gradient},
 )
 def sum_rows(indptr: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     """Return the sum of each row."""
-    backend = choose(values.device, cpu, portable, cuda)
+    backend = choose_backend(values.device, cpu, portable, cuda)
     return _exactly(backend.sum_rows, plain(indptr, indices, values, ANY_WIDTH))
 
 
 @operator(
-    lambda a: a.values.new_empty(a.n_columns, dtype=summed_in(a.values)),
-    {"values": lambda a, grad: grad.index_select(0, a.indices)},
+    fake=lambda a: a.values.new_empty(a.n_columns, dtype=summed_in(a.values)),
+    gradients={"values": lambda a, grad: grad.index_select(0, a.indices)},
 )
 def sum_columns(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
     """Return the sum of each column."""
     matrix = plain(indptr, indices, values, n_columns)
-    return _exactly(choose(values.device, cpu, portable).sum_columns, matrix)
+    return _exactly(choose_backend(values.device, cpu, portable).sum_columns, matrix)
 
 
 @operator(
-    lambda a: a.per_row.new_empty(a.indices.shape[0]),
-    {"per_row": lambda a, grad: sum_rows(a.indptr, a.indices, grad).to(grad.dtype)},
+    fake=lambda a: a.per_row.new_empty(a.indices.shape[0]),
+    gradients={"per_row": lambda a, grad: sum_rows(a.indptr, a.indices, grad).to(grad.dtype)},
 )
 def repeat_along_rows(indptr: Tensor, indices: Tensor, per_row: Tensor) -> Tensor:
     """Return, for each entry, the element of `per_row` that belongs to its row."""
     if per_row.shape != (len(indptr) - 1,):
         raise ValueError(f"{len(indptr) - 1} rows need as many values; got {tuple(per_row.shape)}")
     recheck(indptr, indices, ANY_WIDTH)
-    backend = choose(per_row.device, cpu, portable)
-    return backend.repeat(indptr.contiguous(), indices, literal(per_row).contiguous())
+    backend = choose_backend(per_row.device, cpu, portable)
+    return backend.repeat(indptr.contiguous(), indices, resolve_neg_conj(per_row).contiguous())
 
 
 def row_indices(indptr: Tensor, indices: Tensor) -> Tensor:

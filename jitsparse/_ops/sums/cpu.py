@@ -7,8 +7,17 @@ from torch import Tensor
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, parallel, parts_for, share, share_rows, summing_helper
-from jitsparse._runtime.interop import DTYPES, as_words, to_numpy, to_torch
+from jitsparse._runtime.cpu import (
+    In,
+    Out,
+    parallel,
+    part_range,
+    part_rows,
+    parts_for,
+    summing_helper,
+)
+from jitsparse._runtime.dtypes import DTYPES, as_words
+from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.simd import load, store
 
 
@@ -58,7 +67,7 @@ def add_up(values: np.ndarray, start: int, stop: int, total: float) -> float:
 
 @parallel
 def _sum_rows(part: int, parts: int, indptr: In, values: In, out: Out) -> None:
-    first, last = share_rows(indptr, part, parts)
+    first, last = part_rows(indptr, part, parts)
     for row in range(first, last):
         out[row] = add_up(values, load(indptr, row), load(indptr, row + 1), out[row])
 
@@ -66,7 +75,7 @@ def _sum_rows(part: int, parts: int, indptr: In, values: In, out: Out) -> None:
 @parallel
 def _sum_columns(part: int, parts: int, indices: In, values: In, sums: Out, fault: Out) -> None:
     """Add each part of the entries into a row of `sums`."""
-    start, stop = share(len(indices), part, parts)
+    start, stop = part_range(len(indices), part, parts)
     own = sums[part]
     for entry in range(start, stop):
         column = load(indices, entry)
@@ -78,7 +87,7 @@ def _sum_columns(part: int, parts: int, indices: In, values: In, sums: Out, faul
 
 @parallel
 def _repeat(part: int, parts: int, indptr: In, per_row: In, out: Out) -> None:
-    first, last = share_rows(indptr, part, parts)
+    first, last = part_rows(indptr, part, parts)
     for row in range(first, last):
         value = load(per_row, row)
         for entry in range(load(indptr, row), load(indptr, row + 1)):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.structure import Csr, expand
-from jitsparse._runtime.interop import gathered
+from jitsparse._runtime.dtypes import index_select
 
 
 def sum_rows(matrix: Csr, dtype: torch.dtype) -> Tensor:
@@ -19,7 +19,7 @@ def sum_columns(matrix: Csr, dtype: torch.dtype) -> Tensor:
 
 
 def repeat(indptr: Tensor, indices: Tensor, per_row: Tensor) -> Tensor:
-    return gathered(per_row, expand(indptr, len(indices)))
+    return index_select(per_row, expand(indptr, len(indices)))
 
 
 def _add_at(places: Tensor, values: Tensor, size: int) -> Tensor:

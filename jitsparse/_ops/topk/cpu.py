@@ -8,7 +8,7 @@ from torch import Tensor
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr, is_canonical_row
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
 from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.simd import exceeds, load, prefetch, store, trailing_zeros
 
@@ -59,7 +59,7 @@ def _top_columns(
 ) -> None:
     width, k = scores.shape[1], out.shape[1]
     best = np.empty(min(k, width))
-    for row in range(*share(len(out), part, parts)):
+    for row in range(*part_range(len(out), part, parts)):
         entry, stop, columns = int64(indptr[row]), int64(indptr[row + 1]), out[row]
         if not is_canonical_row(indices, entry, stop, width):
             fault[0] = True

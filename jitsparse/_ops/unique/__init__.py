@@ -9,9 +9,10 @@ from torch import Tensor
 
 from jitsparse._ops.unique import cpu, cuda, portable
 from jitsparse._ops.unique.keys import CODES, Wanted
-from jitsparse._runtime.arguments import axis
-from jitsparse._runtime.backends import check_device, choose
-from jitsparse._runtime.interop import as_operand, as_signed
+from jitsparse._runtime.arguments import as_axis
+from jitsparse._runtime.backends import check_device, choose_backend
+from jitsparse._runtime.dtypes import as_signed
+from jitsparse._runtime.interop import as_operand
 from jitsparse._runtime.operators import Call, dynamic_size, operator
 
 LEADING = 8  # columns that are compared first, since they often tell long rows apart
@@ -64,7 +65,7 @@ def unique(
     if x.is_floating_point():
         x = x.detach()
     wanted = bool(return_inverse), bool(return_counts), bool(return_index)
-    dim = None if dim is None else axis(dim, x.ndim)
+    dim = None if dim is None else as_axis(dim, x.ndim)
     results = distinct(x, dim, bool(equal_nan), *wanted)
     return tuple(results) if len(results) > 1 else results[0]
 
@@ -84,7 +85,7 @@ def _refuse_batches(*_: object) -> NoReturn:
     raise RuntimeError("vmap cannot batch unique, whose size depends on the data")
 
 
-@operator(_fake, batching=_refuse_batches, capturable=False)
+@operator(fake=_fake, batching=_refuse_batches, capturable=False)
 def distinct(
     x: Tensor, dim: int | None, equal_nan: bool,
     return_inverse: bool, return_counts: bool, return_index: bool,
@@ -94,12 +95,12 @@ def distinct(
         wanted = Wanted(return_inverse or return_index, return_counts)
         values, inverse, counts = _elements(x, wanted, equal_nan)
         if return_index:
-            index = choose(x.device, cpu, portable).first_positions(inverse, len(values))
+            index = choose_backend(x.device, cpu, portable).first_positions(inverse, len(values))
         if return_inverse and x.ndim != 1:
             inverse = inverse.view(x.shape)
     else:
         labels, inverse, counts = _slices(x, dim, Wanted(True, return_counts), equal_nan)
-        index = choose(x.device, cpu, portable).first_positions(inverse, len(labels))
+        index = choose_backend(x.device, cpu, portable).first_positions(inverse, len(labels))
         values = as_signed(x).index_select(dim, index).view(x.dtype)
     results = [values]
     if return_inverse:
@@ -114,7 +115,7 @@ def distinct(
 def _elements(x: Tensor, wanted: Wanted, equal_nan: bool = True) -> tuple[Tensor, Any, Any]:
     """Return the values, and the flat inverse and the counts or None."""
     flat = x if x.stride() == (1,) else x.ravel()
-    values, inverse, counts = choose(x.device, cpu, portable, cuda).distinct(flat, wanted)
+    values, inverse, counts = choose_backend(x.device, cpu, portable, cuda).distinct(flat, wanted)
     if not (x.is_floating_point() and values.numel() and math.isnan(values[-1].item())):
         return values, inverse, counts
     nans = flat.isnan().nonzero()[:, 0]  # the back ends merge them into the last value

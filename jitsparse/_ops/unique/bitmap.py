@@ -11,7 +11,7 @@ from numba import int64
 from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, kernel
-from jitsparse._runtime.interop import SIGNED
+from jitsparse._runtime.dtypes import SIGNED
 from jitsparse._runtime.simd import bit_count, load, store
 
 

@@ -6,8 +6,8 @@ from numba import int64, uint64
 
 from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, parts_for, share
-from jitsparse._runtime.interop import SIGNED, index_dtype
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import SIGNED, index_dtype
 from jitsparse._runtime.simd import load, prefetch, store
 
 BLOCK, AHEAD = 64, 256  # elements
@@ -65,7 +65,7 @@ def _mark(
     tables: Out, missed: Out,
 ) -> None:  # fmt: skip
     """Mark or count each key's slot, in one table for each part. Stop at a key that has none."""
-    start, stop = share(len(bits), part, parts)
+    start, stop = part_range(len(bits), part, parts)
     table, found = tables[part], np.empty(BLOCK, np.int64)
     for slot in range(len(table)):
         store(table, slot, 0)
@@ -83,7 +83,7 @@ def _mark(
 def _merge(part: int, parts: int, tables: Out, sizes: Out) -> None:
     """Fold all tables into the first, and count the slots in use in each part of it."""
     slots = tables.shape[1]
-    start, stop = share(slots, part, parts)
+    start, stop = part_range(slots, part, parts)
     for other in range(1, len(tables)):
         for slot in range(start, stop):
             a, b = load(tables, slot), load(tables, other * slots + slot)
@@ -100,7 +100,7 @@ def _number(
     values: Out, counts: Out,
 ) -> None:  # fmt: skip
     """Number the slots in use, and write their values and counts."""
-    slot, _ = share(len(table), part, parts)
+    slot, _ = part_range(len(table), part, parts)
     rank, last = firsts[part], firsts[part + 1]
     while rank < last:  # with no branch on the table: the next used slot overwrites a free one
         key = int64(np.uint64(lowest) + (np.uint64(slot) << np.uint64(shift)))
@@ -117,7 +117,7 @@ def look_up(
     part: int, parts: int, bits: In, code: Code, lowest: int, shift: int, ranks: In, inverse: Out
 ) -> None:
     """Write the rank of each key's slot. `inverse` may be `bits` itself."""
-    start, stop = share(len(bits), part, parts)
+    start, stop = part_range(len(bits), part, parts)
     rest = stop - (stop - start) % 8
     for first in range(start, rest, 8):
         prefetch(bits, first + AHEAD), prefetch(inverse, first + AHEAD)

@@ -9,16 +9,9 @@ from torch import Tensor
 from jitsparse._ops.unique import bitmap, counting, hashing, ordered, sorting
 from jitsparse._ops.unique.keys import CODES, Code, Found, Wanted, encode
 from jitsparse._ops.unique.sample import take_sample
-from jitsparse._runtime.cpu import In, Out, kernel, parallel, parts_for, share
-from jitsparse._runtime.interop import (
-    DTYPES,
-    SIGNED,
-    from_numpy,
-    literal,
-    reinterpreted,
-    to_numpy,
-    to_torch,
-)
+from jitsparse._runtime.cpu import In, Out, kernel, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import DTYPES, SIGNED, view_as
+from jitsparse._runtime.interop import from_numpy, resolve_neg_conj, to_numpy, to_torch
 from jitsparse._runtime.simd import load, store
 
 SMALL = 1 << 15  # elements; below this, a look at the data costs more than it saves
@@ -29,7 +22,9 @@ BITS_PER_ELEMENT, MOST_BITS = 256, 9 << 20  # the same for a bitmap
 def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
     """Return a vector's distinct values, NaNs merged, and its inverse and counts or None."""
     dtype = flat.dtype
-    bits = reinterpreted(literal(flat) if dtype.is_floating_point else flat, SIGNED[dtype.itemsize])
+    bits = view_as(
+        resolve_neg_conj(flat) if dtype.is_floating_point else flat, SIGNED[dtype.itemsize]
+    )
     if bits.numel() < SMALL:
         values, inverse, counts = sorting.unique_small(bits, CODES[dtype], wanted)
     else:
@@ -100,7 +95,7 @@ def _grid(parts: int, bits: np.ndarray, code: Code) -> tuple[int, int, int]:
 @parallel
 def _survey(part: int, parts: int, bits: In, code: Code, found: Out) -> None:
     """Write each part's lowest key, its highest, and the bits that differ from the first key's."""
-    start, stop = share(len(bits), part, parts)
+    start, stop = part_range(len(bits), part, parts)
     lowest = highest = first = encode(bits[0], code)
     varying = 0
     for i in range(start, stop):

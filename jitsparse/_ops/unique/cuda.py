@@ -9,7 +9,8 @@ from torch import Tensor
 from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._ops.unique.sample import Repeats, sample_size
 from jitsparse._runtime import cuda
-from jitsparse._runtime.interop import SIGNED, index_dtype, literal
+from jitsparse._runtime.dtypes import SIGNED, index_dtype
+from jitsparse._runtime.interop import resolve_neg_conj
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
@@ -25,7 +26,7 @@ COUNTERS, MOST_COPIES = 1 << 20, 1 << 10
 def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
     """Return a vector's distinct values, NaNs merged, and its inverse and counts or None."""
     n, code = len(flat), CODES[flat.dtype]
-    keys = bits = literal(flat).view(SIGNED[flat.itemsize])
+    keys = bits = resolve_neg_conj(flat).view(SIGNED[flat.itemsize])
     if any(code):
         keys = torch.empty_like(bits)
         _each_key("encode", bits, *code, keys)

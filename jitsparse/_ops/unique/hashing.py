@@ -14,9 +14,9 @@ from jitsparse._ops.unique.counting import look_up
 from jitsparse._ops.unique.keys import CODES, Found, Wanted, scramble
 from jitsparse._ops.unique.sample import Sample
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, allocating_helper, parallel, parts_for, share
-from jitsparse._runtime.interop import DTYPES, SIGNED, index_dtype
-from jitsparse._runtime.simd import choose, load, matches, prefetch, store, trailing_zeros
+from jitsparse._runtime.cpu import In, Out, allocating_helper, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import DTYPES, SIGNED, index_dtype
+from jitsparse._runtime.simd import load, matches, prefetch, select, store, trailing_zeros
 
 WAYS, LOAD = 8, 4  # the slots of a bucket, and the keys that it should get
 BLOCK = 32  # elements whose buckets are fetched while the block before is inserted
@@ -88,7 +88,7 @@ def _insert_run(
             slot = home + trailing_zeros(found)
             if not found:
                 found = matches(slots, home, free, WAYS)
-                slot = choose(found != 0, home + trailing_zeros(found), spill)
+                slot = select(found != 0, home + trailing_zeros(found), spill)
                 spill += not found
                 store(slots, slot, element)
             if slot < len(tallies):
@@ -111,7 +111,7 @@ def _insert(
 ) -> None:
     """Give each element a slot, noted in `inverse`. Write the bounds of each part's spill."""
     size = (buckets + 1) * WAYS
-    start, stop = share(len(bits), part, parts)
+    start, stop = part_range(len(bits), part, parts)
     table, spill = part * size, parts * size + start
     end = _insert_run(bits, start, stop, buckets, table, spill, slots, tallies, inverse)
     spills[part, 0], spills[part, 1] = spill, end

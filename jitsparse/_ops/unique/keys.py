@@ -7,7 +7,7 @@ import torch
 from numba import int64
 
 from jitsparse._runtime.cpu import helper
-from jitsparse._runtime.interop import DTYPES, SIGNED
+from jitsparse._runtime.dtypes import DTYPES, SIGNED
 
 #: How to read an element's bits, which arrive as a signed integer of its size: a mask to flip for
 #: integers, and for floats the bits of infinity and the mask of the magnitude.

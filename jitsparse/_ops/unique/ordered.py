@@ -5,8 +5,8 @@ import torch
 
 from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, encode
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, parallel, parts_for, share
-from jitsparse._runtime.interop import SIGNED
+from jitsparse._runtime.cpu import In, Out, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import SIGNED
 from jitsparse._runtime.simd import load, store
 
 
@@ -33,7 +33,7 @@ def unique(bits: np.ndarray, code: Code, wanted: Wanted, direction: int) -> Foun
 @parallel
 def _count_steps(part: int, parts: int, bits: In, code: Code, steps: Out) -> None:
     """Count, for each part, the keys that the next one exceeds, and those that exceed the next."""
-    start, stop = share(len(bits) - 1, part, parts)
+    start, stop = part_range(len(bits) - 1, part, parts)
     rises = falls = 0
     for i in range(start, stop):
         key, following = encode(load(bits, i), code), encode(load(bits, i + 1), code)
@@ -48,7 +48,7 @@ def _number(
 ) -> None:  # fmt: skip
     """Write each key's rank, and for each rank its value and last position."""
     n = len(bits)
-    start, stop = share(n - 1, part, parts)
+    start, stop = part_range(n - 1, part, parts)
     rank = first_ranks[part]
     for i in range(start, stop + (part == parts - 1)):
         key = encode(load(bits, i), code)

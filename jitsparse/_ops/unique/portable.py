@@ -7,7 +7,8 @@ from torch import Tensor
 
 from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._runtime.cuda import check_sortable
-from jitsparse._runtime.interop import SIGNED, literal
+from jitsparse._runtime.dtypes import SIGNED
+from jitsparse._runtime.interop import resolve_neg_conj
 
 #: The devices on which torch's `unique` cuts int64 down to int32.
 NARROWING_DEVICES = ("mps",)
@@ -46,7 +47,7 @@ def first_positions(inverse: Tensor, size: int) -> Tensor:
 
 def encoded(x: Tensor) -> Tensor:
     """Do `keys.encode` on each element."""
-    bits, (flip, infinity, mask) = literal(x).view(SIGNED[x.itemsize]), CODES[x.dtype]
+    bits, (flip, infinity, mask) = resolve_neg_conj(x).view(SIGNED[x.itemsize]), CODES[x.dtype]
     if not infinity:
         return bits ^ flip if flip else bits
     magnitude = bits & mask

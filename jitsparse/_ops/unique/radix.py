@@ -6,9 +6,9 @@ from numba import int64
 from jitsparse._ops.unique.keys import digit
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import allocating_helper, helper
-from jitsparse._runtime.interop import SIGNED, index_dtype
+from jitsparse._runtime.dtypes import SIGNED, index_dtype
 from jitsparse._runtime.memory import LINE
-from jitsparse._runtime.simd import bit_length, choose, load, store
+from jitsparse._runtime.simd import bit_length, load, select, store
 
 MOST_BITS = 16  # of one digit
 LEAF = 24  # a group this small is left to the insertion sort
@@ -78,8 +78,8 @@ def _distribute(keys: np.ndarray, start: int, stop: int, space: tuple, top: int)
 def _in_order(key: int, place: int, other: int, other_place: int) -> tuple[int, int, int, int]:
     """Return the lower of two keys and its place, then the higher, without a branch."""
     swap = other < key
-    low, high = choose(swap, other, key), choose(swap, key, other)
-    return low, choose(swap, other_place, place), high, choose(swap, place, other_place)
+    low, high = select(swap, other, key), select(swap, key, other)
+    return low, select(swap, other_place, place), high, select(swap, place, other_place)
 
 
 @helper

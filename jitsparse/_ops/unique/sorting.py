@@ -11,9 +11,18 @@ from numba import int64
 from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
 from jitsparse._ops.unique.radix import integers_needed, rank_run, workspace
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, parts_for, share, share_rows
-from jitsparse._runtime.interop import DTYPES, SIGNED, index_dtype
-from jitsparse._runtime.simd import choose, load, prefetch, store
+from jitsparse._runtime.cpu import (
+    In,
+    Out,
+    helper,
+    kernel,
+    parallel,
+    part_range,
+    part_rows,
+    parts_for,
+)
+from jitsparse._runtime.dtypes import DTYPES, SIGNED, index_dtype
+from jitsparse._runtime.simd import load, prefetch, select, store
 
 BUCKET = 1 << 12  # keys, if that needs no more than `MOST_BUCKETS`
 MOST_BUCKETS = 1 << 11
@@ -89,7 +98,7 @@ def _bucket(key: int, splitters: np.ndarray, bins: Bins, bucket_of: np.ndarray) 
     bucket, size = 0, len(splitters)
     while size > 1:
         half = size >> 1
-        bucket += choose(load(splitters, bucket + half) <= key, half, 0)
+        bucket += select(load(splitters, bucket + half) <= key, half, 0)
         size -= half
     return int64(bucket)
 
@@ -116,7 +125,7 @@ def _classify(
     buckets: Out, sizes: Out,
 ) -> None:  # fmt: skip
     """Write each element's bucket, and how many elements each part has for each bucket."""
-    start, stop = share(len(bits), part, parts)
+    start, stop = part_range(len(bits), part, parts)
     mine = sizes[part]
     for i in range(start, stop):
         bucket = _bucket(encode(load(bits, i), code), splitters, bins, bucket_of)
@@ -128,7 +137,7 @@ def _classify(
 def _partition(
     part: int, parts: int, bits: In, code: Code, buckets: In, cursors: Out, keys: Out
 ) -> None:
-    start, stop = share(len(bits), part, parts)
+    start, stop = part_range(len(bits), part, parts)
     mine = cursors[part]
     for i in range(start, stop):
         key, bucket = encode(load(bits, i), code), load(buckets, i)
@@ -151,7 +160,7 @@ def _sort_buckets(
     integers: Out,
 ) -> None:
     """Apply `rank_run` to each bucket, and write its number of distinct keys."""
-    first, last = share_rows(bounds, part, parts)
+    first, last = part_rows(bounds, part, parts)
     for bucket in range(first, last):
         a, b = bounds[bucket], bounds[bucket + 1]
         sizes[bucket] = rank_run(keys[a:b], ranks[a:b], runs[a:b], spare[part], integers[part])
@@ -170,7 +179,7 @@ def _collect(
     counts: Out,
 ) -> None:
     """Join the fronts of the buckets."""
-    first, last = share_rows(firsts, part, parts)
+    first, last = part_rows(firsts, part, parts)
     for bucket in range(first, last):
         gap = bounds[bucket] - firsts[bucket]
         for rank in range(firsts[bucket], firsts[bucket + 1]):
@@ -183,7 +192,7 @@ def _collect(
 def _replay(
     part: int, parts: int, buckets: In, cursors: Out, firsts: In, ranks: In, inverse: Out
 ) -> None:
-    start, stop = share(len(buckets), part, parts)
+    start, stop = part_range(len(buckets), part, parts)
     mine = cursors[part]
     for i in range(start, stop):
         bucket = load(buckets, i)
