@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jitsparse._compat.torch_private import check_sizes
 from jitsparse._csr.copies import as_copy, unmarked
-from jitsparse._ops import sums
+from jitsparse._ops import reductions
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
 from jitsparse._runtime.dtypes import check_dtype
@@ -102,7 +102,7 @@ class MatrixBase:
     def row_indices(self) -> Tensor:
         """Return the row of each entry, as int64."""
         arrays = self._arrays()
-        return sums.row_indices(arrays.indptr, arrays.indices)
+        return reductions.row_indices(arrays.indptr, arrays.indices)
 
     def with_values(self, values: Any) -> "CSRMatrix":
         """Return a matrix that shares this one's structure, and holds `values` at its entries.

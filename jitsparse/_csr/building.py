@@ -9,9 +9,10 @@ from torch import Tensor
 from jitsparse._compat.torch_private import check_sizes
 from jitsparse._csr.copies import unmarked
 from jitsparse._csr.indexing import as_vector, transposed
-from jitsparse._ops import structure, sums
-from jitsparse._ops.coordinates import DUPLICATES, canonical
+from jitsparse._ops import reductions
+from jitsparse._ops.entries.coordinates import DUPLICATES, Duplicates, canonical
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import check_compressed
 from jitsparse._runtime.arguments import as_integer, check_shape
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.dtypes import check_dtype
@@ -20,7 +21,7 @@ from jitsparse._runtime.tracing import guard_or_false, is_transformed
 
 
 def from_coordinates(
-    rows: Any, columns: Any, values: Any, shape: Sequence[int] | None, duplicates: str
+    rows: Any, columns: Any, values: Any, shape: Sequence[int] | None, duplicates: Duplicates
 ) -> Csr:
     if duplicates not in DUPLICATES:
         raise ValueError(f"duplicates must be 'sum', 'max' or 'last'; got {duplicates!r}")
@@ -45,11 +46,11 @@ def from_compressed(
     _check_devices(values, indptr, indices)
     major, minor = shape[::-1] if by_column else shape
     axis = "row" if by_column else "column"
-    if is_eager and structure.check_compressed(indptr, indices, (major, minor), axis):
+    if is_eager and check_compressed(indptr, indices, (major, minor), axis):
         matrix = Csr(indptr, indices, values, minor)
         return (transposed(matrix), False) if by_column else (matrix, read_only)
     check_sizes(indptr.shape[0] == major + 1)
-    pair = sums.row_indices(indptr, indices), indices
+    pair = reductions.row_indices(indptr, indices), indices
     rows, columns = pair[::-1] if by_column else pair
     return canonical(rows, columns, values, shape), False
 

@@ -15,8 +15,8 @@ from jitsparse._csr import building
 from jitsparse._csr.advice import instead_of
 from jitsparse._csr.building import as_index, as_values
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed
-from jitsparse._ops import structure
 from jitsparse._ops.stacking import join_values
+from jitsparse._ops.structure.checks import check_compressed
 from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.dtypes import as_signed, check_dtype
@@ -102,7 +102,7 @@ def _canonical(source: Any) -> CSRMatrix:
         height, width = source.blocksize
         indptr, indices = as_index(source.indptr, "indptr"), as_index(source.indices, "indices")
         blocks = indices[: len(source.data)]
-        structure.check_compressed(indptr, blocks, (shape[0] // height, shape[1] // width))
+        check_compressed(indptr, blocks, (shape[0] // height, shape[1] // width))
     return _canonical(source.tocsr())
 
 

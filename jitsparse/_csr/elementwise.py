@@ -11,10 +11,10 @@ from torch import Tensor
 from jitsparse._compat.torch_private import check_in_graph, check_sizes
 from jitsparse._csr.advice import DenseResultError, instead_of
 from jitsparse._csr.base import MatrixBase
-from jitsparse._ops import rearranging, sums
+from jitsparse._ops import reductions
 from jitsparse._ops.entries import filter_entries, look_up, merge_entries
 from jitsparse._ops.stacking import join_values
-from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure import Csr, rearranging
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.dtypes import as_signed, check_dtype, index_select, multiply_any, view_as
 from jitsparse._runtime.interop import as_operand
@@ -57,12 +57,10 @@ class Elementwise(MatrixBase):
         if not isinstance(other, MatrixBase):
             return self._loaded()._scaled(torch.mul, other)
         ours, theirs = self._paired(other)
-        rows = sums.row_indices(ours.indptr, ours.indices)
+        rows = reductions.row_indices(ours.indptr, ours.indices)
         factors, is_shared = look_up(*theirs, rows, ours.indices)
         products = ours.with_values(multiply_any(ours.values, factors))
-        return self._like(
-            Csr(*rearranging.apply(filter_entries, products, is_shared), ours.n_columns)
-        )
+        return self._like(rearranging.apply(filter_entries, products, is_shared))
 
     def __truediv__(self, other: Any) -> "CSRMatrix":
         if isinstance(other, MatrixBase):
@@ -173,7 +171,9 @@ class Elementwise(MatrixBase):
         self._check_device(operand.device, "the operand")
         check_dtype(operand.dtype, "the operand's dtype")
         if not by_column:
-            return sums.repeat_along_rows(self._csr.indptr, self._csr.indices, operand[:, 0]), True
+            return reductions.repeat_along_rows(
+                self._csr.indptr, self._csr.indices, operand[:, 0]
+            ), True
         check_sizes(width == n_columns)
         if not by_row:
             return index_select(operand.flatten(), self._csr.indices), True
@@ -194,8 +194,7 @@ class Elementwise(MatrixBase):
 
 def _merged(first: Csr, second: Csr) -> Csr:
     both = first.with_values(join_values([first.values, second.values]))
-    arrays = rearranging.apply(merge_entries, both, second.indptr, second.indices)
-    return Csr(*arrays, first.n_columns)
+    return rearranging.apply(merge_entries, both, second.indptr, second.indices)
 
 
 def _compare_exactly(compare: Callable[..., Tensor], values: Tensor, other: Any) -> Tensor:

@@ -9,10 +9,10 @@ from torch import Tensor
 from jitsparse._ops.columns import take_columns, transpose
 from jitsparse._ops.columns.choice import choice_of
 from jitsparse._ops.entries import filter_entries, look_up
-from jitsparse._ops.rearranging import apply
+from jitsparse._ops.picking import sample_entries
 from jitsparse._ops.rows.operators import take_rows
-from jitsparse._ops.sampling import sample_entries
 from jitsparse._ops.structure import Csr, shape_of
+from jitsparse._ops.structure.rearranging import apply
 from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
 from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.interop import as_operand, from_numpy
@@ -62,7 +62,7 @@ def filtered(matrix: Csr, mask: Any) -> Csr:
     mask = as_vector(mask, "mask", torch.bool)
     if mask.dtype is not torch.bool:
         raise TypeError(f"mask must hold a bool for each entry; got {mask.dtype}")
-    return Csr(*apply(filter_entries, matrix, mask.to(matrix.values.device)), matrix.n_columns)
+    return apply(filter_entries, matrix, mask.to(matrix.values.device))
 
 
 def sampled(matrix: Csr, k: int, rows: Any, generator: torch.Generator | None) -> Csr:
@@ -71,7 +71,7 @@ def sampled(matrix: Csr, k: int, rows: Any, generator: torch.Generator | None) -
         seed = torch.randint(2**62, (), device=CPU)
     else:
         seed = torch.randint(2**62, (), generator=generator, device=generator.device)
-    return Csr(*apply(sample_entries, matrix, index, min(k, 2**62), seed), matrix.n_columns)
+    return apply(sample_entries, matrix, index, min(k, 2**62), seed)
 
 
 def as_vector(array: Any, name: str, if_empty: torch.dtype) -> Tensor:
@@ -89,7 +89,7 @@ def as_vector(array: Any, name: str, if_empty: torch.dtype) -> Tensor:
 def select_rows(matrix: Csr, rows: Any) -> Csr:
     """Return a copy of some rows."""
     index = as_selection(rows, shape_of(matrix)[0], "row")
-    return Csr(*apply(take_rows, matrix, index), matrix.n_columns)
+    return apply(take_rows, matrix, index)
 
 
 def select_columns(matrix: Csr, columns: Any) -> Csr:
@@ -97,9 +97,9 @@ def select_columns(matrix: Csr, columns: Any) -> Csr:
     if isinstance(columns, slice):
         chosen = range(matrix.n_columns)[columns]
         span = [chosen.start, chosen.stop, chosen.step]
-        return Csr(*apply(take_columns, matrix, None, span), len(chosen))
+        return apply(take_columns, matrix, None, span, width=len(chosen))
     index = as_selection(columns, matrix.n_columns, "column")
-    arrays = apply(take_columns, matrix, index, [])
+    arrays = apply(take_columns, matrix, index, [])[:3]
     if index.dtype is not torch.bool:
         return Csr(*arrays, index.shape[0])
     if not (index.is_cpu or torch.compiler.is_compiling()):  # counting there would wait again
@@ -108,7 +108,7 @@ def select_columns(matrix: Csr, columns: Any) -> Csr:
 
 
 def transposed(matrix: Csr) -> Csr:
-    return Csr(*apply(transpose, matrix), shape_of(matrix)[0])
+    return apply(transpose, matrix, width=shape_of(matrix)[0])
 
 
 def is_all(index: Any) -> bool:

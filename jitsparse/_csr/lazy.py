@@ -15,8 +15,8 @@ from jitsparse._csr import indexing
 from jitsparse._csr.copies import as_copy
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, register_container, trusted
 from jitsparse._ops.matmul import alike, as_wide, multiply, shaped_like
-from jitsparse._ops.rearranging import Arrays
-from jitsparse._ops.structure import Csr, accumulate
+from jitsparse._ops.structure import Csr, lengths_to_indptr
+from jitsparse._ops.structure.rearranging import Arrays
 from jitsparse._runtime.arguments import as_positions, is_scalar
 from jitsparse._runtime.dtypes import as_signed, index_dtype
 from jitsparse._runtime.interop import from_numpy
@@ -83,7 +83,7 @@ class LazyMatrix(CSRMatrix):
     def indptr(self) -> Tensor:
         if torch.compiler.is_compiling():
             return self._arrays().indptr
-        offsets = accumulate(from_numpy(np.concatenate(list(self.source.row_lengths()))))
+        offsets = lengths_to_indptr(from_numpy(np.concatenate(list(self.source.row_lengths()))))
         return offsets.to(self.device, self._index_dtype(int(offsets[-1])))
 
     def _index_dtype(self, nnz: int) -> torch.dtype:
@@ -154,7 +154,7 @@ class LazyMatrix(CSRMatrix):
             lengths.append(piece.indptr.diff())
             size += piece.indices.nbytes + piece.values.nbytes
             kept = [*kept, piece] if size <= KEPT else []
-        indptr = accumulate(torch.cat(lengths))
+        indptr = lengths_to_indptr(torch.cat(lengths))
         nnz, first, width = int(indptr[-1]), 0, piece.shape[1]
         index = torch.promote_types(self._index_dtype(nnz), index_dtype(len(rows), width))
         indices, values = piece.indices.new_empty(nnz, dtype=index), piece.values.new_empty(nnz)

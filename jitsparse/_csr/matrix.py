@@ -11,15 +11,15 @@ from jitsparse._csr import building, dispatch, indexing
 from jitsparse._csr.advice import INSTEAD, instead_of
 from jitsparse._csr.elementwise import Elementwise
 from jitsparse._csr.reductions import Reductions
-from jitsparse._ops import rearranging, structure
+from jitsparse._ops import structure
+from jitsparse._ops.entries.coordinates import Duplicates
 from jitsparse._ops.matmul import multiply
-from jitsparse._ops.padding import pad_rows
+from jitsparse._ops.picking import pad_rows
 from jitsparse._ops.rows import Request, gather_batch
 from jitsparse._ops.rows.operators import to_dense
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.stacking import concatenate
-from jitsparse._ops.structure import Csr
-from jitsparse._ops.tensors import csr_tensor
+from jitsparse._ops.structure import Csr, csr_tensor, rearranging
 from jitsparse._ops.unique import unique
 from jitsparse._runtime import arguments, mapping
 from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer, as_positions, is_scalar
@@ -74,7 +74,7 @@ class CSRMatrix(Elementwise, Reductions):
     @staticmethod
     def from_coo(
         rows: Any, columns: Any, values: Any = None, shape: Sequence[int] | None = None, *,
-        duplicates: str = "sum",
+        duplicates: Duplicates = "sum",
     ) -> "CSRMatrix":  # fmt: skip
         """Build a matrix from entries in any order. Gradients flow to `values`.
 
@@ -399,7 +399,7 @@ def packed_state(matrix: CSRMatrix) -> tuple:
 def stack_of(matrix: CSRMatrix) -> Stack:
     """Return the stack through which kernels read the rows of a matrix."""
     if matrix._stack is None:
-        matrix._stack = Stack([rearranging.plain(*matrix._csr)])
+        matrix._stack = Stack([rearranging.contiguous_csr(*matrix._csr)])
     return matrix._stack
 
 

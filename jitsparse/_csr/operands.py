@@ -12,6 +12,7 @@ from jitsparse._csr.convert import as_csr, check_layout, compressed_arrays
 from jitsparse._csr.matrix import arrays_of
 from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import check_ends, check_range
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.cuda import check_sortable
 
@@ -43,7 +44,7 @@ def split(sparse: Any) -> Operand:
     n_rows, n_columns = shape[::-1] if by_column else shape
     indptr, indices = as_index(indptr, "indptr"), as_index(indices, "indices")
     if len(indptr) != n_rows + 1:
-        structure.check_ends(indptr, n_rows, len(indices))
+        check_ends(indptr, n_rows, len(indices))
     arrays = Csr(indptr, indices, as_values(values, indices), n_columns)
     return Operand(arrays, by_column, trusted=False)
 
@@ -51,14 +52,14 @@ def split(sparse: Any) -> Operand:
 def _split_coo(sparse: Tensor, shape: tuple[int, int]) -> Csr:
     if sparse.requires_grad and not sparse.is_coalesced():  # torch differentiates no others
         for index, size, axis in zip(coo_indices(sparse), shape, ("row", "column"), strict=True):
-            structure.check_range(index, size, axis)
+            check_range(index, size, axis)
         sparse = sparse.coalesce()
     rows, columns = coo_indices(sparse).contiguous()
     values = sparse.values() if sparse.is_coalesced() else coo_values(sparse)
     ends = rows[:: max(len(rows) - 1, 1)]
     if (rows[1:] < rows[:-1]).any() | ((ends < 0) | (ends >= shape[0])).any():  # one wait on a GPU
-        structure.check_range(rows, shape[0], "row")
+        check_range(rows, shape[0], "row")
         check_sortable(rows)
         rows, order = rows.sort(stable=True)
         columns, values = columns[order], values[order]
-    return Csr(structure.compress(rows, shape[0]), columns, values, shape[1])
+    return Csr(structure.rows_to_indptr(rows, shape[0]), columns, values, shape[1])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jitsparse._csr.convert import as_csr, is_sparse
 from jitsparse._csr.matrix import CSRMatrix, arrays_of
-from jitsparse._ops.topk import top_columns
+from jitsparse._ops.picking import top_columns
 from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer
 from jitsparse._runtime.dtypes import check_dtype
 from jitsparse._runtime.interop import as_operand

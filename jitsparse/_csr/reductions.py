@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from jitsparse._csr.base import MatrixBase
-from jitsparse._ops import statistics
+from jitsparse._ops.reductions import statistics
 from jitsparse._ops.stacking import join_values
 from jitsparse._runtime import arguments
 from jitsparse._runtime.tracing import guard_or_false

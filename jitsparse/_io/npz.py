@@ -27,9 +27,9 @@ from jitsparse._io.npz_writing import (
     to_json,
 )
 from jitsparse._io.options import Options
-from jitsparse._ops import structure
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import check_ends
 from jitsparse._runtime import mapping
 from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.interop import as_tensor
@@ -223,7 +223,7 @@ def _data(reader: archive.Reader, field: dict[str, Any], path: Path) -> Any:
     if "index" not in field or indices.dtype not in _INDEX_TYPES or indices.ndim != 1:
         indices = as_index(stored, "indices")
     arrays = Csr(indptr, indices, as_values(reader.map(f"{prefix}data"), indices), n_columns)
-    structure.check_ends(indptr, n_rows, len(indices))
+    check_ends(indptr, n_rows, len(indices))
     matrix = borrowed(arrays, True, str(path))
     if "index" in field:
         return _lazy(matrix, field)

@@ -15,7 +15,7 @@ from jitsparse._csr import CSRMatrix
 from jitsparse._csr.convert import from_compressed
 from jitsparse._io import contents, hdf5
 from jitsparse._io.contents import Blocks
-from jitsparse._ops import structure
+from jitsparse._ops.structure.checks import check_indptr
 from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.dtypes import numpy_index_dtype
 from jitsparse._runtime.interop import import_optional
@@ -106,7 +106,7 @@ def compressed(group: Any, shape: tuple[int, int], format: str = "csr") -> Block
 
     def blocks() -> Iterator[CSRMatrix]:
         bounds = indptr[...].astype(np.int64, casting="same_kind")
-        structure.check_indptr(torch.from_numpy(bounds), major, min(nnz, int(bounds[-1])))
+        check_indptr(torch.from_numpy(bounds), major, min(nnz, int(bounds[-1])))
         step = contents.BLOCK_ENTRIES if format == "csr" else nnz + 1
         cuts = np.searchsorted(bounds, np.arange(step, bounds[-1], step)).tolist()
         for first, last in itertools.pairwise([0, *cuts, major]):

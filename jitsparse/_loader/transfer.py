@@ -15,8 +15,7 @@ from jitsparse._data.samples import shaped_like, values_of
 from jitsparse._loader.failures import attempt
 from jitsparse._ops.rows import Request
 from jitsparse._ops.rows.operators import in_layout
-from jitsparse._ops.structure import Csr
-from jitsparse._ops.tensors import coo_tensor, csr_tensor
+from jitsparse._ops.structure import Csr, coo_tensor, csr_tensor
 from jitsparse._runtime.cuda import upload
 
 
@@ -70,7 +69,7 @@ def _send(item: Any, device: torch.device) -> Any:
         return item
     arrays = [upload(array.contiguous(), device) for array in _arrays(item)]
     if item.layout is torch.sparse_coo:
-        return coo_tensor(arrays[0], arrays[1], item.shape, item.is_coalesced())
+        return coo_tensor(arrays[0], arrays[1], item.shape, is_coalesced=item.is_coalesced())
     return csr_tensor(Csr(arrays[0], arrays[1], arrays[2], item.shape[1]))
 
 

@@ -1,1 +1,1 @@
-"""The operations. Each folder holds one contract, its CPU kernels and its CUDA kernels."""
+"""The operations, a family to each folder. They take tensors, and know nothing of `CSRMatrix`."""

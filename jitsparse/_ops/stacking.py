@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from jitsparse._ops import rearranging
 from jitsparse._ops.rows.operators import take_rows
-from jitsparse._ops.structure import Csr, shape_of
+from jitsparse._ops.structure import Csr, rearranging, shape_of
 from jitsparse._runtime.arguments import ValueAndRuntimeError, check_shape
 from jitsparse._runtime.dtypes import as_signed, common_dtype, index_dtype, view_as
 
@@ -43,5 +42,5 @@ def concatenate(matrices: Sequence[Csr], dim: int) -> Csr:
         return tall
     count = len(matrices)  # interleave their rows, then read every `count` of those as one
     rows = torch.arange(count * n_rows, device="cpu").view(count, n_rows).T.flatten()
-    indptr, columns, values = rearranging.apply(take_rows, tall, rows)
+    indptr, columns, values, _ = rearranging.apply(take_rows, tall, rows)
     return Csr(indptr[::count].contiguous(), columns, values, width)

@@ -72,7 +72,7 @@ def test_a_fork_while_another_thread_compiles():
 def test_importing_compiles_nothing_and_threads_change_nothing():
     code = """
         import multiprocessing, numba, sys
-        from jitsparse._ops.structure import _all_canonical, is_canonical_row
+        from jitsparse._ops.structure.checks import _all_canonical, is_canonical_row
         from jitsparse._ops.rows.cpu import _copy_rows
         assert not (_copy_rows.builds or _all_canonical.builds or is_canonical_row.signatures)
         assert not {"cupy", "torch._dynamo", "h5py", "sklearn"} & set(sys.modules)
@@ -251,7 +251,7 @@ def test_a_forked_child_runs_an_epoch_and_torchs_own_operations():
 def test_ctrl_c_never_leaks_the_thread_pool():
     code = """
         import signal
-        from jitsparse._ops.sums.cpu import _sum_rows
+        from jitsparse._ops.reductions.cpu import _sum_rows
         from jitsparse._runtime import cpu
         arguments = 2, np.arange(3), np.ones(2), np.zeros(2)
         _sum_rows(*arguments)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from jitsparse._compat.torch_private import coo_indices, coo_values
-from jitsparse._ops import structure
 from jitsparse._ops.adam import cpu, cuda, portable
+from jitsparse._ops.structure.checks import ascends_within, check_range
 from jitsparse._runtime.backends import choose_backend
 from jitsparse._runtime.interop import as_tensor, resolve_neg_conj
 
@@ -71,10 +71,10 @@ def _distinct_rows(grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if grad.is_cpu:  # looking costs no wait here, so torch's mark of "coalesced" is not trusted
         if places.shape[0] == 1:
             rows = places.view(-1)
-            if structure.ascends_within(rows, shape[0]):
+            if ascends_within(rows, shape[0]):
                 return places, rows, coo_values(grad)
         for dim, index in enumerate(places):
-            structure.check_range(index, shape[dim], "column" if dim else "row")
+            check_range(index, shape[dim], "column" if dim else "row")
         grad = torch.sparse_coo_tensor(places, coo_values(grad), shape, check_invariants=False)
     grad = grad.coalesce()
     places = coo_indices(grad)

@@ -8,15 +8,15 @@ import torch
 from numba import int64
 from torch import Tensor
 
-from jitsparse._ops import structure
 from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.columns.transposing import group_entries, transpose
-from jitsparse._ops.rearranging import result_index
 from jitsparse._ops.rows import Request
 from jitsparse._ops.rows.cpu import stream_row
 from jitsparse._ops.rows.reading import is_sound, launch, peek, read, reader_for
 from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, Stack
-from jitsparse._ops.structure import Csr, is_canonical_row
+from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import is_canonical_row, sound_indptr
+from jitsparse._ops.structure.rearranging import result_index_dtype
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, part_rows, parts_for
 from jitsparse._runtime.dtypes import DTYPES, SIGNED, as_words, index_dtype
@@ -41,7 +41,7 @@ CHUNK = 1 << 22  # entries that are filtered at a time, which bounds the scratch
 
 
 def take_columns(matrix: Csr, choice: Choice) -> Csr:
-    indptr = structure.sound_indptr(matrix.indptr, matrix.indices)
+    indptr = sound_indptr(matrix.indptr, matrix.indices)
     inner = np.searchsorted(indptr, np.arange(CHUNK, matrix.nnz, CHUNK)).tolist()
     cuts = itertools.pairwise([0, *inner, len(indptr) - 1])
     pieces = [_take(matrix, indptr[first : last + 1], choice) for first, last in cuts]
@@ -64,7 +64,9 @@ def _take(matrix: Csr, indptr: np.ndarray, choice: Choice) -> tuple[np.ndarray, 
     )
     if fault[0]:
         matrix.raise_invalid()
-    _, indices, values = _packed(choice, places, kept, starts, stops, lengths, result_index(matrix))
+    _, indices, values = _packed(
+        choice, places, kept, starts, stops, lengths, result_index_dtype(matrix)
+    )
     return lengths, indices, values.view(DTYPES[matrix.values.dtype])
 
 

@@ -10,7 +10,7 @@ from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.entries.portable import filter_entries
 from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import MEMBER, Stack
-from jitsparse._ops.structure import Csr, accumulate, compress, expand
+from jitsparse._ops.structure import Csr, indptr_to_rows, lengths_to_indptr, rows_to_indptr
 from jitsparse._runtime.cuda import check_sortable, upload
 from jitsparse._runtime.dtypes import index_dtype, index_select
 from jitsparse._runtime.interop import to_torch
@@ -22,13 +22,13 @@ def take_columns(matrix: Csr, choice: Choice) -> Csr:
     ascending, places = choice.sorted_on(device)
     first = torch.searchsorted(ascending, columns)
     copies = torch.searchsorted(ascending, columns, right=True) - first
-    offsets = accumulate(copies)
+    offsets = lengths_to_indptr(copies)
     indptr, size = offsets[matrix.indptr], int(offsets[-1])
-    entries = expand(offsets, size)
+    entries = indptr_to_rows(offsets, size)
     indices = places[(first - offsets[:-1])[entries] + torch.arange(size, device=device)]
     if not choice.is_ascending:
         check_sortable(indices)
-        order = (expand(indptr, size) * choice.width + indices).argsort()
+        order = (indptr_to_rows(indptr, size) * choice.width + indices).argsort()
         indices, entries = indices[order], entries[order]
     return Csr(indptr, indices, index_select(matrix.values, entries), choice.width)
 
@@ -40,7 +40,7 @@ def take_range(matrix: Csr, chosen: range) -> Csr:
     mask = (places * step == distances) & (places >= 0) & (places < len(chosen))
     indptr, places, values, _ = filter_entries(matrix._replace(indices=places), mask)
     if step < 0:  # turn each row round
-        rows = expand(indptr, len(places))
+        rows = indptr_to_rows(indptr, len(places))
         order = (indptr[:-1] + indptr[1:] - 1)[rows] - torch.arange(len(rows), device=rows.device)
         places, values = places[order], index_select(values, order)
     return Csr(indptr, places, values, len(chosen))
@@ -54,14 +54,14 @@ def transpose(matrix: Csr) -> Csr:
 def transposed_structure(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
     """Return the `indptr` and indices of the transpose, and for each of its entries the source."""
     columns, rows, order = _sorted_by_column(indptr, indices, n_columns)
-    return compress(columns, n_columns), rows, order
+    return rows_to_indptr(columns, n_columns), rows, order
 
 
 def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
     """Sort the entries by column. It waits once, for the number of columns."""
     ascending, rows, order = _sorted_by_column(indptr, indices, n_columns)
     columns, counts = ascending.unique_consecutive(return_counts=True)
-    return columns.long(), accumulate(counts), rows, order
+    return columns.long(), lengths_to_indptr(counts), rows, order
 
 
 def _sorted_by_column(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, ...]:
@@ -81,5 +81,5 @@ def gather_columns(
     """Gather rows of a stack, and choose among their columns, numbered from each member's shift."""
     batch: Any = next(gather_rows(stack, rows, len(rows), Request("matrix", dtype)))
     by_row = upload(to_torch(shifts[stack.measure(rows)[:-1, MEMBER]]), stack.device)
-    columns = batch.indices + by_row[expand(batch.indptr, batch.nnz)]
+    columns = batch.indices + by_row[indptr_to_rows(batch.indptr, batch.nnz)]
     return take_columns(batch._replace(indices=columns), choice)

@@ -5,9 +5,14 @@ import torch
 from numba import int64
 from torch import Tensor
 
-from jitsparse._ops import structure
-from jitsparse._ops.rearranging import result_index
-from jitsparse._ops.structure import Csr, is_canonical_row, is_sound_indptr
+from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import (
+    is_canonical_row,
+    is_sound_indptr,
+    raise_invalid,
+    sound_indptr,
+)
+from jitsparse._ops.structure.rearranging import result_index_dtype
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, kernel
 from jitsparse._runtime.dtypes import as_words, index_dtype
@@ -18,10 +23,10 @@ from jitsparse._runtime.sorting import POSITION, WIDEST_DIGIT, sort_items
 
 def transpose(matrix: Csr) -> Csr:
     indptr, (n_rows, n_columns) = (
-        structure.sound_indptr(matrix.indptr, matrix.indices),
+        sound_indptr(matrix.indptr, matrix.indices),
         matrix.shape,
     )
-    index = torch.promote_types(result_index(matrix), index_dtype(matrix.nnz, n_rows))
+    index = torch.promote_types(result_index_dtype(matrix), index_dtype(matrix.nnz, n_rows))
     offsets, rows = memory.empty((n_columns + 1,), index), memory.empty((matrix.nnz,), index)
     values, source = memory.empty((matrix.nnz,), matrix.values.dtype), to_numpy(matrix.values)
     if not _transpose(
@@ -64,7 +69,7 @@ def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tens
     items = memory.empty((2 * nnz,), torch.int64)
     count = _group(indptr, indices, n_columns, items, columns, offsets, rows, order)
     if count < 0:
-        structure.raise_invalid(indptr, indices, (n_rows, n_columns), trusted=False)
+        raise_invalid(indptr, indices, (n_rows, n_columns), trusted=False)
     return (
         to_torch(columns[:count]),
         to_torch(offsets[: count + 1]),

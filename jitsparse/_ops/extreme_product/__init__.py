@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitsparse._ops import rearranging
 from jitsparse._ops.extreme_product import cpu, portable
-from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure import Csr, rearranging
 from jitsparse._runtime.backends import choose_backend
 from jitsparse._runtime.operators import Call, operator
 from jitsparse._runtime.tracing import is_tracked, is_transformed
@@ -61,7 +60,7 @@ def find_winners(
     keep: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return the product, and if asked to `keep` them, the entry behind each element, or -1."""
-    matrix = rearranging.plain(indptr, indices, values, n_columns)
+    matrix = rearranging.contiguous_csr(indptr, indices, values, n_columns)
     if dense.ndim != 2 or len(dense) != n_columns or dense.dtype != values.dtype:
         raise ValueError("the shapes or types of a product's operands do not fit each other")
     return choose_backend(dense.device, cpu, portable).find_winners(matrix, dense, largest, keep)
@@ -73,7 +72,7 @@ def pay_winners(
     to_values: bool,
 ) -> Tensor:  # fmt: skip
     """Return the gradient of the values, or else that of `dense`."""
-    matrix = rearranging.plain(indptr, indices, values, len(dense))
+    matrix = rearranging.contiguous_csr(indptr, indices, values, len(dense))
     if not grad.shape == winners.shape == (matrix.shape[0], dense.shape[1]):
         raise ValueError("the shapes of a product and its gradient do not fit each other")
     backend = choose_backend(grad.device, cpu, portable)

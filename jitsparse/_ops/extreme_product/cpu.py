@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops import structure
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, part_rows, parts_for
 from jitsparse._runtime.dtypes import DTYPES
@@ -18,7 +18,7 @@ LONGEST_PREFETCH = 512  # bytes of a row; the hardware follows a longer one by i
 
 
 def find_winners(matrix: Csr, dense: Tensor, largest: bool, keep: bool) -> tuple[Tensor, Tensor]:
-    indptr = structure.sound_indptr(matrix.indptr, matrix.indices)
+    indptr = sound_indptr(matrix.indptr, matrix.indices)
     n_rows, width = matrix.shape[0], dense.shape[1]
     out = memory.empty((n_rows, width), dense.dtype)
     winners = memory.empty((n_rows if keep else 0, width), matrix.indptr.dtype)
@@ -35,7 +35,7 @@ def pay_winners(
     to_values: bool,
 ) -> Tensor:  # fmt: skip
     out = memory.cache_aligned(tuple((values if to_values else dense).shape), _wide(grad))
-    arrays = structure.sound_indptr(indptr, indices), to_numpy(indices), to_numpy(winners)
+    arrays = sound_indptr(indptr, indices), to_numpy(indices), to_numpy(winners)
     parts, grads = parts_for(4 * grad.numel()), to_numpy(grad.contiguous())
     to_torch(out).zero_()
     if to_values:

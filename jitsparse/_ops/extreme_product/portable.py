@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from jitsparse._ops.structure import Csr, expand
+from jitsparse._ops.structure import Csr, indptr_to_rows
 
 CHUNK = 1 << 22  # terms that are computed at a time
 
 
 def find_winners(matrix: Csr, dense: Tensor, largest: bool, keep: bool) -> tuple[Tensor, Tensor]:
     indptr, indices, values, _ = matrix
-    shape, rows = (matrix.shape[0], dense.shape[1]), expand(indptr, matrix.nnz)
+    shape, rows = (matrix.shape[0], dense.shape[1]), indptr_to_rows(indptr, matrix.nnz)
     wide = torch.promote_types(dense.dtype, torch.float32)
     chunks = torch.arange(matrix.nnz, device=dense.device).split(max(CHUNK // max(shape[1], 1), 1))
 

@@ -16,8 +16,9 @@ from jitsparse._ops.losses.formulas import MODERATE_LOG_THETA, OF_COUNTS
 from jitsparse._ops.losses.functions import FEW
 from jitsparse._ops.losses.loops import LANES, STRIDE, TILE, loops_of, run_loop
 from jitsparse._ops.losses.operands import check_counts, pad_to_three
-from jitsparse._ops.structure import Csr, check_one_value_each, is_canonical_row, is_sound_indptr
-from jitsparse._ops.sums.cpu import add_up
+from jitsparse._ops.reductions.cpu import add_up
+from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import check_one_value_each, is_canonical_row, is_sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from jitsparse._ops.losses.formulas import LOSSES, OF_COUNTS
 from jitsparse._ops.losses.operands import pad_to_three
-from jitsparse._ops.rearranging import plain
+from jitsparse._ops.reductions.cuda import sum_rows
 from jitsparse._ops.structure import Csr
-from jitsparse._ops.sums.cuda import sum_rows
+from jitsparse._ops.structure.rearranging import contiguous_csr
 from jitsparse._runtime import cuda
 from jitsparse._runtime.expressions import Method, cpp_struct
 from jitsparse._runtime.interop import resolve_neg_conj
@@ -70,7 +70,7 @@ def gradients(
 
 def _contiguous(target: Csr, operands: Sequence[Tensor]) -> tuple[Csr, list[Tensor]]:
     """Return the target and three operands, as the kernel reads them."""
-    return plain(*target), pad_to_three(
+    return contiguous_csr(*target), pad_to_three(
         [resolve_neg_conj(operand).contiguous() for operand in operands]
     )
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from jitsparse._ops.losses.formulas import LOSSES, Categorical, NegativeBinomial, ZeroInflated
 from jitsparse._ops.losses.functions import LARGEST_LOG
 from jitsparse._ops.losses.operands import check_counts, pad_to_three
-from jitsparse._ops.structure import Csr, expand, on_host, recheck
+from jitsparse._ops.structure import Csr, indptr_to_rows, on_host
+from jitsparse._ops.structure.checks import recheck
 from jitsparse._runtime.backends import widest_float
 
 CHUNK = 1 << 22  # elements that are computed at a time on the host, or where memory is short
@@ -97,7 +98,7 @@ def _evaluate(
     if shape[0] < n_rows:
         start, stop = on_host(target.indptr)[[run.start, run.stop]].tolist()
     targets, columns = target.values[start:stop], target.indices[start:stop].long()
-    rows = expand(target.indptr[run.start : run.stop + 1] - start, len(targets))
+    rows = indptr_to_rows(target.indptr[run.start : run.stop + 1] - start, len(targets))
 
     dense = [(operand if len(operand) == 1 else operand[run]).to(dtype) for operand in operands]
     if loss is Categorical:

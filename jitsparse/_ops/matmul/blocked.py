@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops import structure
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.matmul.tiles import TILE_BYTES, gather_block, scatter_block
+from jitsparse._ops.structure.checks import check_one_value_each, sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import (
     In,
@@ -81,8 +81,8 @@ def _run(
     *rest: object,
 ) -> bool:  # fmt: skip
     """Launch a kernel, with room for each part's block and `height` rows of its narrow operand."""
-    indptr = structure.sound_indptr(pattern.indptr, pattern.indices, pattern.trusted)
-    structure.check_one_value_each(pattern.indices, values)
+    indptr = sound_indptr(pattern.indptr, pattern.indices, trusted=pattern.trusted)
+    check_one_value_each(pattern.indices, values)
     parts, panel = parts_for(len(values) * dense.shape[1] // 4), _panel(dense.dtype)
     summed_in = torch.promote_types(dense.dtype, torch.float32)
     scratch = memory.cache_aligned((parts, BLOCK_ROWS + height, panel), summed_in)

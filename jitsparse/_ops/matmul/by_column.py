@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.matmul.pattern import Pattern
-from jitsparse._ops.structure import is_sound_indptr
+from jitsparse._ops.structure.checks import is_sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
 from jitsparse._runtime.dtypes import SUMMED_IN

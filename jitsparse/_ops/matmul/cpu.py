@@ -13,7 +13,7 @@ from torch import Tensor
 from jitsparse._ops.matmul import blocked, by_column
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.matmul.tiles import AHEAD, TILE_BYTES, gather_tile, scatter_tile
-from jitsparse._ops.structure import is_sound_indptr
+from jitsparse._ops.structure.checks import is_sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import (
     In,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.matmul.pattern import Pattern
-from jitsparse._ops.structure import check_one_value_each, recheck
+from jitsparse._ops.structure.checks import check_one_value_each, recheck
 from jitsparse._runtime import cuda, memory
 from jitsparse._runtime.interop import resolve_neg_conj
 

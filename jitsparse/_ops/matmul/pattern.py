@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from jitsparse._compat.torch_private import count_writes
-from jitsparse._ops import structure
 from jitsparse._ops.columns import transpose
 from jitsparse._ops.columns.portable import transposed_structure
+from jitsparse._ops.structure.checks import check_one_value_each, raise_invalid
 from jitsparse._runtime.backends import NUMBA, backend_of
 from jitsparse._runtime.cuda import is_capturing, queue_of
 from jitsparse._runtime.dtypes import index_dtype
@@ -29,8 +29,8 @@ class Pattern(NamedTuple):
     def raise_invalid(self, values: Tensor | None = None) -> NoReturn:
         """Raise the error for a fault that a kernel met here, or in the number of `values`."""
         if values is not None:
-            structure.check_one_value_each(self.indices, values)
-        structure.raise_invalid(*self)
+            check_one_value_each(self.indices, values)
+        raise_invalid(self.indptr, self.indices, self.shape, trusted=self.trusted)
 
     def transposed(self) -> tuple["Pattern", Tensor]:
         """Return the transposed structure, and for each of its entries the entry here.

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.matmul.pattern import Pattern
-from jitsparse._ops.structure import check_bounds, expand, recheck
+from jitsparse._ops.structure import indptr_to_rows
+from jitsparse._ops.structure.checks import check_bounds, recheck
 
 CHUNK = 1 << 22  # elements that are gathered at a time
 
@@ -23,7 +24,7 @@ def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor, by_colum
 def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     _check(pattern)
     out, step = left.new_empty(len(pattern.indices)), max(CHUNK // max(left.shape[1], 1), 1)
-    arrays = out, expand(pattern.indptr, len(out)), pattern.indices
+    arrays = out, indptr_to_rows(pattern.indptr, len(out)), pattern.indices
     for piece, rows, columns in zip(*(array.split(step) for array in arrays), strict=True):
         piece.copy_((_widened(left[rows]) * right[columns]).sum(1))
     return out

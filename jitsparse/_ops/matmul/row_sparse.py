@@ -9,8 +9,8 @@ from jitsparse._ops import structure
 from jitsparse._ops.columns import group_by_column
 from jitsparse._ops.matmul import multiply, sample
 from jitsparse._ops.matmul.operators import sampled_product
-from jitsparse._ops.structure import Csr
-from jitsparse._ops.tensors import coo_tensor
+from jitsparse._ops.structure import Csr, coo_tensor
+from jitsparse._ops.structure.checks import check_compressed
 from jitsparse._runtime.cuda import check_sortable
 from jitsparse._runtime.tracing import is_transformed, uncompiled
 
@@ -37,11 +37,11 @@ def _is_trained(weight: Tensor) -> bool:
 @uncompiled
 def _multiply_rows(sparse: Csr, weight: Tensor, transposed: bool, trusted: bool) -> Tensor:
     if transposed:
-        structure.check_compressed(sparse.indptr, sparse.indices, sparse.shape, "row")
+        check_compressed(sparse.indptr, sparse.indices, sparse.shape, "row")
         check_sortable(sparse.indices)
         rows, order = sparse.indices.sort(stable=True)
-        indptr = structure.compress(rows, sparse.n_columns)
-        columns = structure.expand(sparse.indptr, sparse.nnz)[order]
+        indptr = structure.rows_to_indptr(rows, sparse.n_columns)
+        columns = structure.indptr_to_rows(sparse.indptr, sparse.nnz)[order]
         sparse = Csr(indptr, columns, sparse.values[order], sparse.shape[0])
     return _RowSparse.apply(*sparse, weight, trusted)
 

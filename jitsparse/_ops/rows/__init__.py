@@ -12,8 +12,7 @@ from torch import Tensor
 from jitsparse._ops import structure
 from jitsparse._ops.rows import cpu, cuda, portable
 from jitsparse._ops.rows.stack import OFFSET, Stack
-from jitsparse._ops.structure import Csr
-from jitsparse._ops.tensors import coo_tensor, csr_tensor
+from jitsparse._ops.structure import Csr, coo_tensor, csr_tensor
 from jitsparse._runtime import readahead
 from jitsparse._runtime.backends import choose_backend
 from jitsparse._runtime.dtypes import check_dtype, index_dtype

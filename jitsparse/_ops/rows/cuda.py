@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from jitsparse._ops import structure
 from jitsparse._ops.rows.stack import MEMBER_COLUMNS, Stack
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import recheck
 from jitsparse._runtime import cuda, memory
 from jitsparse._runtime.dtypes import SIGNED
 from jitsparse._runtime.interop import to_torch
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     def of(cls, stack: Stack, spans: np.ndarray) -> "Plan":
         """Upload both tables in one copy."""
         for matrix in stack.matrices:
-            structure.recheck(matrix.indptr, matrix[1], matrix.n_columns)
+            recheck(matrix.indptr, matrix[1], matrix.n_columns)
         both = cuda.upload(to_torch(np.append(spans, stack.members(spans))), stack.device)
         types = [
             (both.new_empty(0, dtype=i), both.new_empty(0, dtype=v)) for i, v, _ in stack.kinds

@@ -6,27 +6,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops import rearranging
-from jitsparse._ops.rearranging import Arrays
+from jitsparse._ops.reductions import row_indices
 from jitsparse._ops.rows import ADVICE, Request, cpu, cuda, gather_batch, portable
 from jitsparse._ops.rows.stack import Stack
-from jitsparse._ops.structure import Csr
-from jitsparse._ops.sums import row_indices
-from jitsparse._ops.tensors import coo_tensor, csr_tensor
+from jitsparse._ops.structure import Csr, coo_tensor, csr_tensor, rearranging
+from jitsparse._ops.structure.rearranging import Arrays
 from jitsparse._runtime.arguments import as_positions
 from jitsparse._runtime.backends import choose_backend
 from jitsparse._runtime.operators import operator
 from jitsparse._runtime.tracing import is_plain
 
 
-@operator(fake=rearranging.fake_rows, gradients={"values": rearranging.move_back}, capturable=False)
+@operator(
+    fake=rearranging.fake_chosen_rows,
+    gradients={"values": rearranging.gradient_of_values},
+    capturable=False,
+)
 def take_rows(
     indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int, rows: Tensor
 ) -> Arrays:
     """Return the matrix of the rows that numbers or a mask name."""
-    matrix = rearranging.plain(indptr, indices, values, n_columns)
+    matrix = rearranging.contiguous_csr(indptr, indices, values, n_columns)
     taken = gather_batch(Stack([matrix]), as_positions(rows, matrix.shape[0]), Request("matrix"))
-    return rearranging.as_arrays(taken, matrix)
+    return rearranging.as_result(taken, matrix)
 
 
 @operator(
@@ -34,7 +36,7 @@ def take_rows(
     gradients={"values": lambda a, grad: grad[row_indices(a.indptr, a.indices), a.indices]},
 )
 def to_dense(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
-    matrix = rearranging.plain(indptr, indices, values, n_columns)
+    matrix = rearranging.contiguous_csr(indptr, indices, values, n_columns)
     backend = choose_backend(values.device, cpu, portable, cuda)
     return _gather_all(matrix, "dense") if backend is cpu else backend.to_dense(matrix, ADVICE)
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops import structure
 from jitsparse._ops.rows.stack import MEMBER, OFFSET, START, Stack
-from jitsparse._ops.structure import Csr, expand
+from jitsparse._ops.structure import Csr, indptr_to_rows
+from jitsparse._ops.structure.checks import recheck
 from jitsparse._runtime import memory
 from jitsparse._runtime.cuda import upload
 from jitsparse._runtime.dtypes import as_signed, convert_dtype, index_select
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, stack: Stack, spans: np.ndarray) -> "Plan":
         for matrix in () if stack.device.type == "cpu" else stack.matrices:
-            structure.recheck(matrix.indptr, matrix[1], matrix.n_columns)
+            recheck(matrix.indptr, matrix[1], matrix.n_columns)
         return cls(stack, spans)
 
     def between(self, first: int, last: int) -> "Plan":
@@ -38,7 +38,10 @@ class Plan(NamedTuple):
         bounds = offsets[(firsts + torch.arange(size + 1, device=device)).clamp(max=count)]
         indices = indices.data  # so that filling them does not count as a change to the structure
         if coordinates:
-            rows, entries = expand(offsets, len(values)), torch.arange(len(values), device=device)
+            rows, entries = (
+                indptr_to_rows(offsets, len(values)),
+                torch.arange(len(values), device=device),
+            )
             indices[entries + bounds[rows // size, 0]] = rows % size
             indices[entries + bounds[rows // size, size]] = columns
         else:
@@ -61,7 +64,9 @@ class Plan(NamedTuple):
             own = np.append(0, (offsets[rows + 1] - offsets[rows]).cumsum())
             indptr = upload(to_torch(own), stack.device)
             shifts = np.stack([spans[rows, START], offsets[rows]]) - own[:-1]
-            entries = upload(to_torch(shifts), stack.device)[:, expand(indptr, int(own[-1]))]
+            entries = upload(to_torch(shifts), stack.device)[
+                :, indptr_to_rows(indptr, int(own[-1]))
+            ]
             sources, targets = entries + torch.arange(int(own[-1]), device=stack.device)
             columns[targets] = found = index_select(matrix.indices, sources).long()
             as_signed(values)[targets] = as_signed(
@@ -79,5 +84,5 @@ def to_dense(matrix: Csr, advice: str) -> Tensor:
 
 
 def _scatter(matrix: Csr, out: Tensor) -> None:
-    rows = expand(matrix.indptr, matrix.nnz)
+    rows = indptr_to_rows(matrix.indptr, matrix.nnz)
     as_signed(out).zero_()[rows, matrix.indices.long()] = as_signed(matrix.values)

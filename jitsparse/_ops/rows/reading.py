@@ -31,7 +31,7 @@ from jitsparse._ops.rows.stack import (
     Kind,
     Stack,
 )
-from jitsparse._ops.structure import is_canonical_row
+from jitsparse._ops.structure.checks import is_canonical_row
 from jitsparse._runtime.cpu import In, helper, kernel, parts_for
 from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.simd import Pointer, load, pointer, prefetch, store

@@ -16,6 +16,7 @@ from jitsparse._ops.packing import TAIL, Packed
 from jitsparse._ops.packing.bits import CHECK
 from jitsparse._ops.rows.dense import few_members
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import check_one_value_each
 from jitsparse._runtime.addresses import Addresses
 from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parallel, part_range, parts_for
@@ -57,7 +58,7 @@ class Kind(NamedTuple):
     def of(cls, matrix: Csr | Packed) -> "Kind":
         if isinstance(matrix, Packed):
             return cls(index_dtype(matrix.n_columns), matrix.dtype, is_packed=True)
-        structure.check_one_value_each(matrix.indices, matrix.values)
+        check_one_value_each(matrix.indices, matrix.values)
         return cls(matrix.indices.dtype, matrix.values.dtype)
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from jitsparse._ops.reductions import portable
 from jitsparse._ops.structure import Csr
-from jitsparse._ops.sums import portable
 from jitsparse._runtime import cuda
 
 kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
@@ -15,6 +15,7 @@ WARP = 32  # as in kernels.cu
 
 
 def sum_rows(matrix: Csr, dtype: torch.dtype) -> Tensor:
+    """Return the sum of each row, in `dtype`."""
     n_rows = matrix.shape[0]
     if n_rows == 1:  # torch's reduction uses the whole GPU
         return portable.sum_rows(matrix, dtype)

@@ -1,0 +1,201 @@
+"""Checking the structure of a CSR matrix, within kernels and with errors that name the fault."""
+
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jitsparse._compat.torch_private import count_writes
+from jitsparse._runtime.backends import NUMBA, backend_of
+from jitsparse._runtime.cpu import In, helper, kernel
+from jitsparse._runtime.cuda import is_capturing
+from jitsparse._runtime.interop import to_numpy
+from jitsparse._runtime.mapping import file_of
+from jitsparse._runtime.memo import Memo
+from jitsparse._runtime.simd import ascends, load
+
+LANES = 8  # columns that are compared at once
+
+_checked_widths = Memo[int]()  # by indices, a width that was found to hold them
+
+
+@helper
+def is_canonical_row(indices: np.ndarray, start: int, stop: int, n_columns: int) -> bool:
+    """Tell whether `indices[start:stop]` ascends strictly within `range(n_columns)`."""
+    if start == stop:
+        return True
+    is_sound = (load(indices, start) >= 0) & (load(indices, stop - 1) < n_columns)
+    last_vector = stop - 1 - LANES  # it overlaps the one before it
+    if last_vector < start:
+        for entry in range(start, stop - 1):
+            is_sound &= load(indices, entry) < load(indices, entry + 1)
+        return is_sound
+    for entry in range(start, last_vector, LANES):
+        is_sound &= ascends(indices, entry, LANES)
+    return is_sound & ascends(indices, last_vector, LANES)
+
+
+@helper
+def is_sound_indptr(indptr: np.ndarray, nnz: int) -> bool:
+    """Tell whether `indptr` rises from 0 to `nnz`."""
+    if len(indptr) == 0:
+        return False
+    is_sound = load(indptr, 0) == 0 and load(indptr, len(indptr) - 1) == nnz
+    for row in range(len(indptr) - 1):
+        is_sound &= load(indptr, row) <= load(indptr, row + 1)
+    return is_sound
+
+
+@helper
+def arrays_fit(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, n_rows: int) -> bool:
+    """Tell whether three arrays describe `n_rows` rows, whatever their columns are."""
+    nnz = len(indices)
+    return len(indptr) == n_rows + 1 and len(values) == nnz and is_sound_indptr(indptr, nnz)
+
+
+@kernel
+def ascends_within(numbers: In, size: int) -> bool:
+    """Tell whether a vector ascends strictly within `range(size)`."""
+    return is_canonical_row(numbers, 0, len(numbers), size)
+
+
+@kernel
+def _all_canonical(indptr: In, indices: In, n_columns: int) -> bool:
+    """Tell whether every row is canonical. `indptr` must be sound."""
+    is_sound = True
+    for row in range(len(indptr) - 1):
+        is_sound &= is_canonical_row(indices, indptr[row], indptr[row + 1], n_columns)
+    return is_sound
+
+
+@kernel
+def _is_sound_indptr(indptr: In, nnz: int) -> bool:
+    return is_sound_indptr(indptr, nnz)
+
+
+def sound_indptr(indptr: Tensor, indices: Tensor, *, trusted: bool = True) -> np.ndarray:
+    """Return `indptr` for a kernel that relies on it, or raise if it does not fit `indices`."""
+    array = to_numpy(indptr.contiguous())
+    if not _is_sound_indptr(array, indices.numel()):
+        n_rows = max(len(array) - 1, 0)
+        raise_invalid(indptr, indices, (n_rows, 0), trusted=trusted)
+    return array
+
+
+def recheck(indptr: Tensor, indices: Tensor, n_columns: int) -> None:
+    """Raise if a trusted structure has been broken, before torch's operations index with it.
+
+    Numba's kernels notice by themselves. A GPU is waited for only after torch has written into the
+    arrays, and never while a CUDA graph is being recorded.
+    """
+    if backend_of(indices.device) is NUMBA:
+        return
+    indptr_writes = count_writes(indptr)
+    if not indices.is_cpu:
+        if not (indptr_writes or count_writes(indices)):
+            return
+        checked_width = _checked_widths.get(indices, indptr_writes)
+        if checked_width is not None and checked_width <= n_columns:
+            return
+        if is_capturing(indices.device):
+            return
+    check_bounds(indptr, indices, n_columns, trusted=True)
+    _checked_widths.put(indices, n_columns, indptr_writes)
+
+
+def check_one_value_each(indices: Tensor, values: Tensor) -> None:
+    """Raise if the values of a matrix have been resized."""
+    if values.shape != indices.shape:
+        raise ValueError("the matrix changed after as_csr: its indices and values differ in number")
+
+
+def check_bounds(indptr: Tensor, indices: Tensor, n_columns: int, *, trusted: bool) -> None:
+    """Raise if the arrays point outside each other or the matrix. Rows may be in any order."""
+    n_rows = len(indptr) - 1
+    try:
+        check_indptr(indptr, n_rows, len(indices))
+        check_range(indices, n_columns)
+    except ValueError:
+        raise_invalid(indptr, indices, (n_rows, n_columns), trusted=trusted)
+
+
+def check_ends(indptr: Tensor, n_rows: int, nnz: int) -> None:
+    """Raise unless `indptr` has the right length, first value and last value."""
+    if indptr.shape != (n_rows + 1,):
+        raise ValueError(
+            f"broken indptr (crow_indices): it needs {n_rows + 1} elements, "
+            f"but has shape {tuple(indptr.shape)}"
+        )
+    first, last = int(indptr[0]), int(indptr[-1])
+    if (first, last) != (0, nnz):
+        raise ValueError(
+            f"broken indptr (crow_indices): it must run from 0 to the number of entries, {nnz}, "
+            f"but runs from {first} to {last}"
+        )
+
+
+def check_indptr(indptr: Tensor, n_rows: int, nnz: int) -> None:
+    """Raise unless `indptr` rises from 0 to `nnz` in `n_rows` steps."""
+    check_ends(indptr, n_rows, nnz)
+    falls = indptr[1:] < indptr[:-1]
+    if falls.any():
+        row = int(falls.nonzero()[0])
+        raise ValueError(
+            f"broken indptr (crow_indices): it must never decrease, but falls from "
+            f"{int(indptr[row])} to {int(indptr[row + 1])} after position {row}"
+        )
+
+
+def check_range(indices: Tensor, size: int, axis: str = "column") -> None:
+    """Raise unless all `indices` lie in `range(size)`."""
+    if indices.numel() == 0:
+        return
+    for index in map(int, torch.aminmax(indices)):
+        if not 0 <= index < size:
+            raise ValueError(
+                f"{axis} index {index} is out of range for a matrix with {size} {axis}s"
+            )
+
+
+def check_compressed(
+    indptr: Tensor, indices: Tensor, shape: tuple[int, int], axis: str = "column"
+) -> bool:
+    """Raise if the arrays are broken. Return whether the rows are sorted and free of repeats."""
+    n_rows, n_columns = shape
+    check_indptr(indptr, n_rows, len(indices))
+    if backend_of(indices.device) is NUMBA:
+        if _all_canonical(indptr, indices, n_columns):
+            return True
+        check_range(indices, n_columns, axis)
+        return False
+    indices = _comparable(indices)
+    check_range(indices, n_columns, axis)
+    is_in_order = indices.new_ones(len(indices) + 1, dtype=torch.bool)
+    is_in_order[1:-1] = indices[1:] > indices[:-1]
+    is_in_order.index_fill_(0, indptr.long(), True)  # a row's first entry may be any column
+    return bool(is_in_order.all())
+
+
+def raise_invalid(
+    indptr: Tensor, indices: Tensor, shape: tuple[int, int], *, trusted: bool
+) -> NoReturn:
+    """Raise the error for arrays in which a kernel met a fault.
+
+    `trusted` arrays were valid once, or come from a file that should be, so the error says which.
+    """
+    try:
+        check_indptr(indptr, shape[0], len(indices))
+        check_range(_comparable(indices), shape[1])
+        raise ValueError("the column indices of a row are not sorted and distinct")
+    except ValueError as error:
+        if not trusted:
+            raise
+        file = file_of(indices) or file_of(indptr)
+        cause = f"{file.path} is damaged" if file else "the matrix changed after as_csr"
+        raise ValueError(f"{cause}: {error}") from None
+
+
+def _comparable(indices: Tensor) -> Tensor:
+    """Widen the narrow unsigned indices of a compact file, which torch cannot compare."""
+    return indices if indices.dtype.is_signed else indices.int()
