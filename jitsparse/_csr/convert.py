@@ -15,7 +15,7 @@ from jitsparse._csr import building
 from jitsparse._csr.advice import instead_of
 from jitsparse._csr.building import as_index, as_values
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed
-from jitsparse._ops.stacking import join_values
+from jitsparse._ops.rows.stacking import join_values
 from jitsparse._ops.structure.checks import check_compressed
 from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.backends import check_device

@@ -13,7 +13,7 @@ from jitsparse._csr.advice import DenseResultError, instead_of
 from jitsparse._csr.base import MatrixBase
 from jitsparse._ops import reductions
 from jitsparse._ops.entries import filter_entries, look_up, merge_entries
-from jitsparse._ops.stacking import join_values
+from jitsparse._ops.rows.stacking import join_values
 from jitsparse._ops.structure import Csr, rearranging
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.dtypes import as_signed, check_dtype, index_select, multiply_any, view_as

@@ -18,7 +18,7 @@ from jitsparse._ops.picking import pad_rows
 from jitsparse._ops.rows import Request, gather_batch
 from jitsparse._ops.rows.operators import to_dense
 from jitsparse._ops.rows.stack import Stack
-from jitsparse._ops.stacking import concatenate
+from jitsparse._ops.rows.stacking import concatenate
 from jitsparse._ops.structure import Csr, csr_tensor, rearranging
 from jitsparse._ops.unique import unique
 from jitsparse._runtime import arguments, mapping

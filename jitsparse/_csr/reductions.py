@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jitsparse._csr.base import MatrixBase
 from jitsparse._ops.reductions import statistics
-from jitsparse._ops.stacking import join_values
+from jitsparse._ops.rows.stacking import join_values
 from jitsparse._runtime import arguments
 from jitsparse._runtime.tracing import guard_or_false
 

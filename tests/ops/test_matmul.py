@@ -151,7 +151,7 @@ def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads,
     source = torch.tensor(A.toarray(), device=device).to_sparse_csr()
     matrix, dense = js.as_csr(source), B.to(device, copy=True).requires_grad_()
     js.matmul(matrix, dense).sum().backward()
-    monkeypatch.setattr(pattern, "transpose", None)
+    monkeypatch.setattr(pattern, "transposed_structure", None)
     source.values().mul_(2)
     (grad,) = torch.autograd.grad(js.matmul(matrix, dense).sum(), dense)
     assert grad.tolist() == [[2, 2], [6, 6], [4, 4]]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jitsparse._csr import trusted, unread_arrays_of
 from jitsparse._data.parts.base import Part, Parts
-from jitsparse._ops.columns.remap import ColumnMap, gather_remapped
+from jitsparse._ops.columns.batches import ColumnMap, gather_remapped
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import OFFSET, Kind, Stack
@@ -74,7 +74,7 @@ class SparseParts(Parts):
 
     def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
         if self._columns is None:
-            batches: Iterator[Any] = gather_rows(self._stack, rows, size, request, pinned)
+            batches: Iterator[Any] = gather_rows(self._stack, rows, size, request, pinned=pinned)
         else:
             batches = gather_remapped(self._stack, self._columns, rows, size, request)
         return map(trusted, batches) if request.layout == "matrix" else batches

@@ -14,6 +14,8 @@ from jitsparse._runtime.interop import as_tensor, resolve_neg_conj
 
 
 class Constants(NamedTuple):
+    """The numbers of one step."""
+
     first_rate: float  # 1 - beta1
     second_rate: float  # 1 - beta2
     eps: float
@@ -28,26 +30,31 @@ def moment_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def update_rows(
-    weight: Tensor, first: Tensor, second: Tensor, grad: Tensor, constants: Constants
+    weight: Tensor, first_moment: Tensor, second_moment: Tensor, grad: Tensor, constants: Constants
 ) -> None:
     """Update a weight and its two moments in place, where a COO gradient has entries."""
-    arrays = [as_tensor(array, "a parameter or its state") for array in (weight, first, second)]
-    _check_alike(weight, first, second, grad)
+    arrays = [weight, first_moment, second_moment]
+    for array in arrays:
+        as_tensor(array, "a parameter or its state")
+    _check_alike(weight, first_moment, second_moment, grad)
     backend = choose_backend(weight.device, cpu, portable, cuda)
-    places, rows, values = _distinct_rows(grad)
-    sparse_dims = places.shape[0]
+
+    coordinates, rows, values = _distinct_rows(grad)
+    sparse_dims = coordinates.shape[0]
     if values.ndim != 2:
         values = values.reshape(rows.numel(), math.prod(weight.shape[sparse_dims:]))
     values = resolve_neg_conj(values).contiguous()
-    if weight.is_contiguous() and first.is_contiguous() and second.is_contiguous():
+
+    if weight.is_contiguous() and first_moment.is_contiguous() and second_moment.is_contiguous():
         tables = arrays if sparse_dims == 1 else [a.flatten(0, sparse_dims - 1) for a in arrays]
         backend.update(tables, rows, values, constants)
         torch.autograd.graph.increment_version(arrays)
         return
-    touched = [array[tuple(places)].contiguous() for array in arrays]
-    backend.update(touched, torch.arange(rows.numel(), device=rows.device), values, constants)
-    for array, updated in zip(arrays, touched, strict=True):
-        array[tuple(places)] = updated
+    index = tuple(coordinates)
+    copies = [array[index].contiguous() for array in arrays]
+    backend.update(copies, torch.arange(rows.numel(), device=rows.device), values, constants)
+    for array, updated in zip(arrays, copies, strict=True):
+        array[index] = updated
 
 
 def _check_alike(weight: Tensor, first: Tensor, second: Tensor, grad: Tensor) -> None:
@@ -56,29 +63,29 @@ def _check_alike(weight: Tensor, first: Tensor, second: Tensor, grad: Tensor) ->
     moments_fit = first.dtype is second.dtype is moment_dtype(weight.dtype)
     if not (shapes_agree and devices_agree and moments_fit and grad.dtype is weight.dtype):
         arrays = weight, first, second, grad
-        found = ", ".join(f"{tuple(a.shape)} {a.dtype} on {a.device}" for a in arrays)
+        described = ", ".join(f"{tuple(a.shape)} {a.dtype} on {a.device}" for a in arrays)
         raise ValueError(
-            f"a parameter, its two moments and its gradient must be alike; got {found}"
+            f"a parameter, its two moments and its gradient must be alike; got {described}"
         )
 
 
 def _distinct_rows(grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a gradient's indices, its row numbers and its values, with repeats summed.
+    """Return a gradient's coordinates, its row numbers and its values, with repeats summed.
 
     The update is not linear, and threads must never share a row.
     """
-    places, shape = coo_indices(grad), grad.shape
+    coordinates, shape = coo_indices(grad), grad.shape
     if grad.is_cpu:  # looking costs no wait here, so torch's mark of "coalesced" is not trusted
-        if places.shape[0] == 1:
-            rows = places.view(-1)
+        if coordinates.shape[0] == 1:
+            rows = coordinates.view(-1)
             if ascends_within(rows, shape[0]):
-                return places, rows, coo_values(grad)
-        for dim, index in enumerate(places):
+                return coordinates, rows, coo_values(grad)
+        for dim, index in enumerate(coordinates):
             check_range(index, shape[dim], "column" if dim else "row")
-        grad = torch.sparse_coo_tensor(places, coo_values(grad), shape, check_invariants=False)
+        grad = torch.sparse_coo_tensor(coordinates, coo_values(grad), shape, check_invariants=False)
     grad = grad.coalesce()
-    places = coo_indices(grad)
-    rows = places[0]
-    for dim in range(1, places.shape[0]):  # all sparse dimensions are read as one
-        rows = rows * shape[dim] + places[dim]
-    return places, rows.contiguous(), coo_values(grad)
+    coordinates = coo_indices(grad)
+    rows = coordinates[0]
+    for dim in range(1, coordinates.shape[0]):  # all sparse dimensions are read as one
+        rows = rows * shape[dim] + coordinates[dim]
+    return coordinates, rows.contiguous(), coo_values(grad)

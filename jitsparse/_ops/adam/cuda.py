@@ -12,6 +12,7 @@ kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
 
 
 def update(arrays: list[Tensor], rows: Tensor, grad: Tensor, constants: Sequence[float]) -> None:
-    bits = np.array(constants, np.float64).view(np.int64).tolist()
+    """Update distinct `rows` of a contiguous weight and its two moments."""
+    constant_bits = np.array(constants, np.float64).view(np.int64).tolist()
     sizes = len(arrays[0]), *grad.shape
-    kernels.launch("update_rows", grad.numel(), *arrays, rows, grad, *sizes, *bits)
+    kernels.launch("update_rows", grad.numel(), *arrays, rows, grad, *sizes, *constant_bits)

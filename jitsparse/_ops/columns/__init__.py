@@ -4,52 +4,70 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from jitsparse._ops.columns import cpu, portable
+from jitsparse._ops.columns import cpu, portable, transposing
 from jitsparse._ops.columns.choice import LARGEST_TABLE, choice_of, pays_for_tables
-from jitsparse._ops.structure import Csr, rearranging
+from jitsparse._ops.structure import Csr
 from jitsparse._ops.structure.checks import recheck
-from jitsparse._ops.structure.rearranging import Arrays
+from jitsparse._ops.structure.rearranging import (
+    Arrays,
+    as_result,
+    contiguous_csr,
+    fake_arrays,
+    fake_same_rows,
+    gradient_of_values,
+)
 from jitsparse._runtime.arguments import check_shape
-from jitsparse._runtime.backends import choose_backend
-from jitsparse._runtime.operators import dynamic_size, operator
-from jitsparse._runtime.sorting import POSITION
+from jitsparse._runtime.backends import NUMBA, backend_of, choose_backend
+from jitsparse._runtime.operators import Call, operator
 
 
-@operator(
-    fake=lambda a: rearranging.fake_arrays(a, a.indptr.shape[0] - 1, dynamic_size()),
-    gradients={"values": rearranging.gradient_of_values},
-    capturable=False,
-)
+@operator(fake=fake_same_rows, gradients={"values": gradient_of_values}, capturable=False)
 def take_columns(
-    indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int,
-    columns: Tensor | None, span: Sequence[int],
-) -> Arrays:  # fmt: skip
-    """Return the matrix of the columns that numbers or a mask name, or else of `range(*span)`."""
-    matrix = rearranging.contiguous_csr(indptr, indices, values, n_columns)
-    backend, is_narrow = (
-        choose_backend(values.device, cpu, portable),
-        pays_for_tables(n_columns, len(indices)),
-    )
-    if backend is cpu and not is_narrow:
-        matrix.verify()
-    if columns is None and not (backend is cpu and is_narrow):
-        return rearranging.as_result(portable.take_range(matrix, range(*span)), matrix)
+    indptr: Tensor,
+    indices: Tensor,
+    values: Tensor,
+    n_columns: int,
+    columns: Tensor | None,
+    span: Sequence[int],
+) -> Arrays:
+    """Return the matrix of the columns that numbers or a mask name, or else of `range(*span)`.
+
+    Numba looks each column up in a table. Where that would be too long, the portable code searches.
+    """
+    matrix = contiguous_csr(indptr, indices, values, n_columns)
+    has_numba = backend_of(values.device) is NUMBA
+    by_table = has_numba and pays_for_tables(n_columns, matrix.nnz)
+    if has_numba and not by_table:
+        matrix.verify()  # no kernel will do that
+    if columns is None and not by_table:
+        return as_result(portable.take_range(matrix, range(*span)), matrix)
     choice = choice_of(range(*span) if columns is None else columns, n_columns)
-    if not is_narrow or choice.width > LARGEST_TABLE:
-        backend = portable
-    return rearranging.as_result(backend.take_columns(matrix, choice), matrix)
+    backend = cpu if by_table and choice.width <= LARGEST_TABLE else portable
+    return as_result(backend.take_columns(matrix, choice), matrix)
 
 
-@operator(
-    fake=lambda a: rearranging.fake_arrays(a, a.n_columns, a.indices.shape[0]),
-    gradients={"values": rearranging.gradient_of_values},
-)
+def _fake_transpose(call: Call) -> Arrays:
+    return fake_arrays(call, call.n_columns, call.indices.shape[0])
+
+
+@operator(fake=_fake_transpose, gradients={"values": gradient_of_values})
 def transpose(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Arrays:
+    """Return the transpose of a matrix."""
     check_shape(n_rows=n_columns)
-    matrix = rearranging.contiguous_csr(indptr, indices, values, n_columns)
-    return rearranging.as_result(
-        choose_backend(values.device, cpu, portable).transpose(matrix), matrix
-    )
+    matrix = contiguous_csr(indptr, indices, values, n_columns)
+    backend = choose_backend(values.device, transposing, portable)
+    return as_result(backend.transpose(matrix), matrix)
+
+
+def transposed_structure(
+    indptr: Tensor, indices: Tensor, n_columns: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the `indptr` and indices of a transpose, and the number of each of its entries here.
+
+    Rows may be unsorted.
+    """
+    backend = choose_backend(indices.device, transposing, portable)
+    return backend.transposed_structure(indptr, indices, n_columns)
 
 
 def group_by_column(matrix: Csr) -> tuple[Tensor, Csr]:
@@ -57,9 +75,8 @@ def group_by_column(matrix: Csr) -> tuple[Tensor, Csr]:
 
     Its cost depends on the entries alone. Rows may be unsorted, and gradients flow to the values.
     """
-    recheck(matrix.indptr, matrix.indices, matrix.n_columns)
-    packable = max(matrix.nnz, matrix.n_columns) <= POSITION
-    backend = choose_backend(matrix.values.device, cpu, portable) if packable else portable
-    arrays = matrix.indptr.contiguous(), matrix.indices.contiguous(), matrix.n_columns
-    columns, indptr, rows, order = backend.group_entries(*arrays)
-    return columns, Csr(indptr, rows, matrix.values.index_select(0, order), matrix.shape[0])
+    indptr, indices, values, n_columns = matrix
+    recheck(indptr, indices, n_columns)
+    backend = choose_backend(values.device, transposing, portable)
+    columns, (column_indptr, rows, order) = backend.group_entries(indptr, indices, n_columns)
+    return columns, Csr(column_indptr, rows, values.index_select(0, order), indptr.numel() - 1)

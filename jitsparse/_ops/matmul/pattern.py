@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 
 from jitsparse._compat.torch_private import count_writes
-from jitsparse._ops.columns import transpose
-from jitsparse._ops.columns.portable import transposed_structure
+from jitsparse._ops.columns import transposed_structure
 from jitsparse._ops.structure.checks import check_one_value_each, raise_invalid
-from jitsparse._runtime.backends import NUMBA, backend_of
 from jitsparse._runtime.cuda import is_capturing, queue_of
-from jitsparse._runtime.dtypes import index_dtype
 from jitsparse._runtime.memo import Memo
 from jitsparse._runtime.operators import is_dispatched
 
@@ -51,10 +48,5 @@ class Pattern(NamedTuple):
 
     def _transpose(self) -> tuple["Pattern", Tensor]:
         indptr, indices, (n_rows, n_columns), _ = self
-        if backend_of(indices.device) is NUMBA:
-            narrow = index_dtype(len(indices), n_rows, n_columns)
-            entries = torch.arange(len(indices), dtype=narrow, device=indices.device)
-            order, rows, indptr = transpose(indptr.to(narrow), indices, entries, n_columns)
-        else:
-            indptr, rows, order = transposed_structure(indptr, indices, n_columns)
+        indptr, rows, order = transposed_structure(indptr, indices, n_columns)
         return Pattern(indptr, rows, (n_columns, n_rows), True), order

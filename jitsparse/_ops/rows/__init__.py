@@ -50,42 +50,51 @@ class Request(NamedTuple):
 
 
 def gather_rows(
-    stack: Stack, rows: np.ndarray, size: int, request: Request, pinned: bool = False
+    stack: Stack, rows: np.ndarray, size: int, request: Request, *, pinned: bool = False
 ) -> Iterator[Tensor | Csr]:
     """Yield `rows` in batches of `size`, several at a time. No rows make one empty batch."""
-    spans, count = stack.measure(rows), len(rows)
-    size, dtype = max(min(size, count), 1), stack.dtype(request.dtype)
-    bounds = [*range(0, max(count, 1), size), count]
-    entries = [*spans[: max(count, 1) : size, OFFSET].tolist(), spans.item(count, OFFSET)]
+    spans = stack.measure(rows)
+    n_rows = len(rows)
+    size = max(min(size, n_rows), 1)
+    dtype = stack.dtype(request.dtype)
+    # The rows and the entries before each batch, and in all.
+    row_bounds = [*range(0, max(n_rows, 1), size), n_rows]
+    entry_bounds = spans[row_bounds, OFFSET].tolist()
     if request.layout == "dense":
-        ends, most = bounds, GROUP_BYTES // max(stack.n_columns * dtype.itemsize, 1)
+        bounds = row_bounds
+        most_in_group = GROUP_BYTES // max(stack.n_columns * dtype.itemsize, 1)
     else:
         index_bytes = 16 if request.layout == "coo" else stack.index_dtype.itemsize
-        ends, most = entries, GROUP_BYTES // (index_bytes + dtype.itemsize)
-    allocator, plan, first = Allocator(stack.device, pinned), _plan(stack, spans), 0
+        bounds = entry_bounds
+        most_in_group = GROUP_BYTES // (index_bytes + dtype.itemsize)
+
+    allocator = Allocator(stack.device, pinned)
+    plan = _plan(stack, spans)
+    first = 0  # the group's first batch
     while first < len(bounds) - 1:
-        last = max(bisect.bisect_right(ends, ends[first] + most) - 1, first + 1)
+        stop = max(bisect.bisect_right(bounds, bounds[first] + most_in_group) - 1, first + 1)
         group = _Group(
-            stack,
-            spans[bounds[first] : bounds[last] + 1],
-            size,
-            [entry - entries[first] for entry in entries[first : last + 1]],
-            dtype,
-            allocator,
-            plan and plan.between(bounds[first], bounds[last]),
+            stack=stack,
+            spans=spans[row_bounds[first] : row_bounds[stop] + 1],
+            size=size,
+            entries=[entry - entry_bounds[first] for entry in entry_bounds[first : stop + 1]],
+            dtype=dtype,
+            allocator=allocator,
+            plan=None if plan is None else plan.between(row_bounds[first], row_bounds[stop]),
         )
         yield from getattr(group, request.layout)()
-        first = last
+        first = stop
 
 
 def gather_batch(stack: Stack, rows: np.ndarray, request: Request) -> Any:
-    """Return `rows` as one batch, for a caller that did not know them ahead."""
+    """Return `rows` as one `Csr` or tensor, for a caller that did not know them ahead."""
     if stack.is_mapped:
         readahead.prefetch_if_needed(stack.extents, rows)
     spans = stack.measure(rows)
-    size, entries = max(len(rows), 1), [0, spans.item(-1, OFFSET)]
-    dtype, allocator = stack.dtype(request.dtype), Allocator(stack.device)
-    group = _Group(stack, spans, size, entries, dtype, allocator, _plan(stack, spans))
+    size = max(len(rows), 1)
+    entries = [0, spans.item(-1, OFFSET)]
+    dtype = stack.dtype(request.dtype)
+    group = _Group(stack, spans, size, entries, dtype, Allocator(stack.device), _plan(stack, spans))
     (batch,) = getattr(group, request.layout)()
     return batch
 
@@ -101,7 +110,7 @@ class _Group(NamedTuple):
 
     stack: Stack
     spans: np.ndarray
-    size: int
+    size: int  # the rows in a batch
     entries: list[int]  # before each batch, and in all
     dtype: torch.dtype
     allocator: Allocator
@@ -109,9 +118,9 @@ class _Group(NamedTuple):
 
     def dense(self) -> Iterator[Tensor]:
         shape = len(self.spans) - 1, self.stack.n_columns
-        out, zeroed = self.allocator.recycled(shape, self.dtype, ADVICE)
+        out, holds_zeros = self.allocator.recycled(shape, self.dtype, ADVICE)
         if self.plan is None:
-            cpu.densify(self.stack, self.spans, out, zeroed)
+            cpu.densify(self.stack, self.spans, out, holds_zeros=holds_zeros)
         else:
             self.plan.densify(as_result(out))
         for first in range(0, max(len(out), 1), self.size):
@@ -136,24 +145,25 @@ class _Group(NamedTuple):
 
     def matrix(self) -> Iterator[Csr]:
         stack = self.stack
-        fits = index_dtype(self.entries[-1], self.size, stack.n_columns) is torch.int32
-        index = stack.index_dtype if fits else torch.int64
-        indices, values, on_device = self._copy(index, coordinates=False)
+        fits_int32 = index_dtype(self.entries[-1], self.size, stack.n_columns) is torch.int32
+        index = stack.index_dtype if fits_int32 else torch.int64
+        indices, values, device_indptrs = self._copy(index, coordinates=False)
         indptrs = cpu.indptrs(self.spans, self.size, index)
         for number, (height, start, stop) in enumerate(self._batches()):
             indptr = to_torch(indptrs[number, : height + 1])
-            if on_device is not None:
-                indptr = structure.mirrored(on_device[number, : height + 1], indptr)
+            if device_indptrs is not None:
+                indptr = structure.mirrored(device_indptrs[number, : height + 1], indptr)
             entries = as_result(indices[start:stop]), as_result(values[start:stop])
             yield Csr(indptr, *entries, stack.n_columns)
 
     def _batches(self) -> Iterator[tuple[int, int, int]]:
         """Return each batch's number of rows, and the bounds of its entries."""
-        full = len(self.entries) - 2
-        heights = [self.size] * full + [len(self.spans) - 1 - full * self.size]
+        n_rows = len(self.spans) - 1
+        n_full = len(self.entries) - 2
+        heights = [self.size] * n_full + [n_rows - n_full * self.size]
         return zip(heights, self.entries, self.entries[1:], strict=False)
 
-    def _copy(self, index: torch.dtype, coordinates: bool) -> tuple[Block, Block, Tensor | None]:
+    def _copy(self, index: torch.dtype, *, coordinates: bool) -> tuple[Block, Block, Tensor | None]:
         """Return the indices and values of all batches, and with a plan their `indptr`s."""
         nnz = self.entries[-1]
         indices = self.allocator.empty((2 * nnz if coordinates else nnz,), index)

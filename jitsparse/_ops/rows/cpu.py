@@ -3,8 +3,7 @@
 They check each row as they copy it, which costs little next to the memory traffic. That lets a
 mapped file open unread, and keeps a source that was changed after `as_csr` from crashing anything.
 
-Each kernel begins with the arguments that `reading.launch` describes. It copies the rows of one
-kind of member, and returns False if one of them is faulty.
+Each kernel copies the rows of one `Source`, and returns False if one of them is faulty.
 """
 
 import numpy as np
@@ -13,6 +12,7 @@ from numba import int64
 
 from jitsparse._ops.rows.reading import (
     Reader,
+    Source,
     is_sound,
     launch,
     length_of,
@@ -57,7 +57,7 @@ def copy(stack: Stack, spans: np.ndarray, batch_size: int, indices: Block, value
     launch(_copy_rows, 4 * len(values), stack, spans, *outputs, if_packed=_unpack_rows)
 
 
-def densify(stack: Stack, spans: np.ndarray, block: Block, holds_zeros: bool) -> None:
+def densify(stack: Stack, spans: np.ndarray, block: Block, *, holds_zeros: bool) -> None:
     """Write the rows of `spans` into the dense `block`."""
     out = writable(block)
     nnz = int(spans[-1, OFFSET] - spans[0, OFFSET])
@@ -89,18 +89,10 @@ def _write_indptrs(spans: In, out: Out) -> None:
 
 @parallel
 def _copy_rows(
-    part: int,
-    parts: int,
-    members: In,
-    spans: In,
-    kind: int,
-    index_type: In,
-    value_type: In,
-    batch_size: int,
-    out_indices: Out,
-    out_values: Out,
+    part: int, parts: int, source: Source, batch_size: int, out_indices: Out, out_values: Out
 ) -> bool:
     """Do `copy` for plain rows, a vector at a time, while prefetching the rows that follow."""
+    members, spans, kind, index_type, value_type = source
     is_coo = len(out_indices) > len(out_values)
     start, stop = part_rows(spans[:, OFFSET], part, parts)
     reader = reader_for(spans, start, stop, index_type, value_type)
@@ -132,18 +124,10 @@ def _copy_rows(
 
 @parallel
 def _unpack_rows(
-    part: int,
-    parts: int,
-    members: In,
-    spans: In,
-    kind: int,
-    index_type: In,
-    value_type: In,
-    batch_size: int,
-    out_indices: Out,
-    out_values: Out,
+    part: int, parts: int, source: Source, batch_size: int, out_indices: Out, out_values: Out
 ) -> bool:
     """Do `copy` for packed rows. They are unpacked straight into their places."""
+    members, spans, kind, _, value_type = source
     is_coo = len(out_indices) > len(out_values)
     start, stop = part_rows(spans[:, OFFSET], part, parts)
     if part == 0:
@@ -189,18 +173,9 @@ def _destinations(spans: np.ndarray, i: int, batch_size: int, is_coo: bool) -> t
 
 
 @parallel
-def _densify_rows(
-    part: int,
-    parts: int,
-    members: In,
-    spans: In,
-    kind: int,
-    index_type: In,
-    value_type: In,
-    out: Out,
-    holds_zeros: bool,
-) -> bool:
+def _densify_rows(part: int, parts: int, source: Source, out: Out, holds_zeros: bool) -> bool:
     """Spread each row's entries over its row of `out`, which is cleared first if need be."""
+    members, spans, kind, index_type, value_type = source
     n_rows, width = out.shape
     n_cleared = 0 if holds_zeros else width
     start, stop = part_range(n_rows, part, parts)
@@ -214,17 +189,9 @@ def _densify_rows(
 
 
 @parallel
-def _stream_dense_rows(
-    part: int,
-    parts: int,
-    members: In,
-    spans: In,
-    kind: int,
-    index_type: In,
-    value_type: In,
-    out: Out,
-) -> bool:
+def _stream_dense_rows(part: int, parts: int, source: Source, out: Out) -> bool:
     """Build each dense row in the cache, and write it into a large `out` past the cache."""
+    members, spans, kind, index_type, value_type = source
     n_rows, width = out.shape
     start, stop = part_range(n_rows, part, parts)
     reader = reader_for(spans, start, stop, index_type, value_type)

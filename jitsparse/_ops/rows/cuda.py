@@ -10,6 +10,7 @@ from jitsparse._ops.rows.stack import MEMBER_COLUMNS, Stack
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.structure.checks import recheck
 from jitsparse._runtime import cuda, memory
+from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.dtypes import SIGNED
 from jitsparse._runtime.interop import to_torch
 
@@ -29,26 +30,31 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, stack: Stack, spans: np.ndarray) -> "Plan":
         """Upload both tables in one copy."""
+        held = []
         for matrix in stack.matrices:
-            recheck(matrix.indptr, matrix[1], matrix.n_columns)
-        both = cuda.upload(to_torch(np.append(spans, stack.members(spans))), stack.device)
+            assert isinstance(matrix, Csr)  # a packed one is never on a GPU
+            recheck(matrix.indptr, matrix.indices, matrix.n_columns)
+            held += [matrix.indices.detach(), matrix.values.detach()]
+        tables = cuda.upload(to_torch(np.append(spans, stack.members(spans))), stack.device)
         types = [
-            (both.new_empty(0, dtype=i), both.new_empty(0, dtype=v)) for i, v, _ in stack.kinds
+            (tables.new_empty(0, dtype=kind.indices), tables.new_empty(0, dtype=kind.values))
+            for kind in stack.kinds
         ]
-        held = [array.detach() for matrix in stack.matrices for array in matrix[1:3]]
-        return cls(both[: spans.size].view(spans.shape), both[spans.size :], types, held)
+        return cls(tables[: spans.size].view(spans.shape), tables[spans.size :], types, held)
 
-    def between(self, first: int, last: int) -> "Plan":
-        return self._replace(spans=self.spans[first : last + 1])
+    def between(self, start: int, stop: int) -> "Plan":
+        """Return the plan for a run of the rows."""
+        return self._replace(spans=self.spans[start : stop + 1])
 
     def copy(self, size: int, indices: Tensor, values: Tensor, coordinates: bool) -> Tensor:
         """Write the entries of batches of `size` rows end to end, and return an `indptr` for each.
 
         With `coordinates`, each batch's row numbers precede its columns, and it has no `indptr`.
         """
-        count = len(self.spans) - 1
-        shape = 0 if coordinates else max(-(-count // size), 1), size + 1
-        indptrs = indices.new_empty(shape) if count else indices.new_zeros(shape)
+        n_rows = len(self.spans) - 1
+        n_indptrs = 0 if coordinates else max(ceil_div(n_rows, size), 1)
+        shape = n_indptrs, size + 1
+        indptrs = indices.new_empty(shape) if n_rows else indices.new_zeros(shape)
         self._launch("copy_rows", size, coordinates, indptrs, indices, values)
         return indptrs
 
@@ -64,6 +70,7 @@ class Plan(NamedTuple):
 
 
 def to_dense(matrix: Csr, advice: str) -> Tensor:
+    """Return a whole matrix as a dense one. `advice` ends the error if that does not fit."""
     indptr, indices, values, _ = matrix
     out = memory.empty_on(values.device, matrix.shape, values.dtype, advice)
     word = SIGNED[values.itemsize]

@@ -13,7 +13,7 @@ from jitsparse._ops.structure import Csr, coo_tensor, csr_tensor, rearranging
 from jitsparse._ops.structure.rearranging import Arrays
 from jitsparse._runtime.arguments import as_positions
 from jitsparse._runtime.backends import choose_backend
-from jitsparse._runtime.operators import operator
+from jitsparse._runtime.operators import Call, operator
 from jitsparse._runtime.tracing import is_plain
 
 
@@ -31,11 +31,17 @@ def take_rows(
     return rearranging.as_result(taken, matrix)
 
 
-@operator(
-    fake=lambda a: a.values.new_empty(a.indptr.shape[0] - 1, a.n_columns),
-    gradients={"values": lambda a, grad: grad[row_indices(a.indptr, a.indices), a.indices]},
-)
+def _fake_dense(call: Call) -> Tensor:
+    return call.values.new_empty(call.indptr.shape[0] - 1, call.n_columns)
+
+
+def _to_dense_backward(call: Call, grad: Tensor) -> Tensor:
+    return grad[row_indices(call.indptr, call.indices), call.indices]
+
+
+@operator(fake=_fake_dense, gradients={"values": _to_dense_backward})
 def to_dense(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) -> Tensor:
+    """Return a matrix with its zeros filled in."""
     matrix = rearranging.contiguous_csr(indptr, indices, values, n_columns)
     backend = choose_backend(values.device, cpu, portable, cuda)
     return _gather_all(matrix, "dense") if backend is cpu else backend.to_dense(matrix, ADVICE)
@@ -43,8 +49,10 @@ def to_dense(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: int) ->
 
 def in_layout(matrix: Csr, layout: str) -> Any:
     """Return a whole matrix in a layout, which may share its arrays. Autograd follows."""
-    if layout in ("matrix", "csr"):
-        return matrix if layout == "matrix" else csr_tensor(matrix)
+    if layout == "matrix":
+        return matrix
+    if layout == "csr":
+        return csr_tensor(matrix)
     if layout == "dense":
         return to_dense(*matrix)
     if layout == "vectors" or (matrix.values.is_cpu and is_plain(matrix.values)):

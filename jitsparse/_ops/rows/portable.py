@@ -23,29 +23,32 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, stack: Stack, spans: np.ndarray) -> "Plan":
-        for matrix in () if stack.device.type == "cpu" else stack.matrices:
-            recheck(matrix.indptr, matrix[1], matrix.n_columns)
+        if stack.device.type != "cpu":  # on the host, rows are checked as they are read
+            for matrix in stack.matrices:
+                assert isinstance(matrix, Csr)  # Numba reads a packed one
+                recheck(matrix.indptr, matrix.indices, matrix.n_columns)
         return cls(stack, spans)
 
-    def between(self, first: int, last: int) -> "Plan":
-        return self._replace(spans=self.spans[first : last + 1])
+    def between(self, start: int, stop: int) -> "Plan":
+        return self._replace(spans=self.spans[start : stop + 1])
 
     def copy(self, size: int, indices: Tensor, values: Tensor, coordinates: bool) -> Tensor:
-        offsets, columns, taken, _ = self._gather(values.dtype)
-        values.copy_(taken)
-        count, device = len(offsets) - 1, values.device
-        firsts = torch.arange(0, max(count, 1), size, device=device)[:, None]
-        bounds = offsets[(firsts + torch.arange(size + 1, device=device)).clamp(max=count)]
+        gathered = self._gather(values.dtype)
+        values.copy_(gathered.values)
+        n_rows, device = gathered.shape[0], values.device
+        first_rows = torch.arange(0, max(n_rows, 1), size, device=device)
+        batch_rows = first_rows[:, None] + torch.arange(size + 1, device=device)
+        bounds = gathered.indptr[batch_rows.clamp(max=n_rows)]  # a row for each batch
+
         indices = indices.data  # so that filling them does not count as a change to the structure
         if coordinates:
-            rows, entries = (
-                indptr_to_rows(offsets, len(values)),
-                torch.arange(len(values), device=device),
-            )
-            indices[entries + bounds[rows // size, 0]] = rows % size
-            indices[entries + bounds[rows // size, size]] = columns
+            rows = indptr_to_rows(gathered.indptr, len(values))
+            batches = rows // size
+            entries = torch.arange(len(values), device=device)
+            indices[entries + bounds[batches, 0]] = rows % size
+            indices[entries + bounds[batches, size]] = gathered.indices
         else:
-            indices.copy_(columns)
+            indices.copy_(gathered.indices)
         return (bounds - bounds[:, :1]).to(indices.dtype)
 
     def densify(self, out: Tensor) -> None:
@@ -54,30 +57,34 @@ class Plan(NamedTuple):
     def _gather(self, dtype: torch.dtype) -> Csr:
         """Return the rows as one matrix, reading a member at a time."""
         stack, spans = self
+        device = stack.device
         offsets = spans[:, OFFSET] - spans[0, OFFSET]
-        columns, values = (
-            torch.empty(int(offsets[-1]), dtype=own, device=stack.device)
-            for own in (torch.int64, dtype)
-        )
+        columns = torch.empty(int(offsets[-1]), dtype=torch.int64, device=device)
+        values = torch.empty(len(columns), dtype=dtype, device=device)
         for member in np.unique(spans[:-1, MEMBER]).tolist():
-            matrix, rows = stack.matrices[member], np.flatnonzero(spans[:-1, MEMBER] == member)
-            own = np.append(0, (offsets[rows + 1] - offsets[rows]).cumsum())
-            indptr = upload(to_torch(own), stack.device)
-            shifts = np.stack([spans[rows, START], offsets[rows]]) - own[:-1]
-            entries = upload(to_torch(shifts), stack.device)[
-                :, indptr_to_rows(indptr, int(own[-1]))
-            ]
-            sources, targets = entries + torch.arange(int(own[-1]), device=stack.device)
-            columns[targets] = found = index_select(matrix.indices, sources).long()
-            as_signed(values)[targets] = as_signed(
-                convert_dtype(index_select(matrix.values, sources), dtype)
-            )
-            if found.is_cpu and not Csr(indptr, found, found, matrix.n_columns).is_canonical():
+            matrix = stack.matrices[member]
+            rows = np.flatnonzero(spans[:-1, MEMBER] == member)
+            host_indptr = np.append(0, np.cumsum(offsets[rows + 1] - offsets[rows]))
+            nnz = int(host_indptr[-1])
+            indptr = upload(to_torch(host_indptr), device)
+
+            # For each of this member's entries, its place in the member and in the result.
+            row_shifts = np.stack([spans[rows, START], offsets[rows]]) - host_indptr[:-1]
+            shifts = upload(to_torch(row_shifts), device)[:, indptr_to_rows(indptr, nnz)]
+            sources, targets = shifts + torch.arange(nnz, device=device)
+
+            member_columns = index_select(matrix.indices, sources).long()
+            member_values = convert_dtype(index_select(matrix.values, sources), dtype)
+            columns[targets] = member_columns
+            as_signed(values)[targets] = as_signed(member_values)
+            rows_read = Csr(indptr, member_columns, member_values, matrix.n_columns)
+            if member_columns.is_cpu and not rows_read.is_canonical():
                 matrix.raise_invalid()  # a mapped file is checked only as it is read
-        return Csr(upload(to_torch(offsets), stack.device), columns, values, stack.n_columns)
+        return Csr(upload(to_torch(offsets), device), columns, values, stack.n_columns)
 
 
 def to_dense(matrix: Csr, advice: str) -> Tensor:
+    """Return a whole matrix as a dense one. `advice` ends the error if that does not fit."""
     out = memory.empty_on(matrix.values.device, matrix.shape, matrix.values.dtype, advice)
     _scatter(matrix, out)
     return out
@@ -85,4 +92,5 @@ def to_dense(matrix: Csr, advice: str) -> Tensor:
 
 def _scatter(matrix: Csr, out: Tensor) -> None:
     rows = indptr_to_rows(matrix.indptr, matrix.nnz)
-    as_signed(out).zero_()[rows, matrix.indices.long()] = as_signed(matrix.values)
+    out = as_signed(out).zero_()
+    out[rows, matrix.indices.long()] = as_signed(matrix.values)

@@ -9,6 +9,7 @@ Throughout, `members` and `spans` are the tables that stack.py describes, and `i
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numba import int64, types
@@ -46,6 +47,16 @@ _INT64 = np.empty(0, np.int64)
 _INLINED = {"jit_options": overload_options(allocates=False), "strict": False}
 
 
+class Source(NamedTuple):
+    """The rows that one launch reads: those of its `spans` whose member is of its `kind`."""
+
+    members: In
+    spans: In
+    kind: int
+    index_type: In  # an empty array
+    value_type: In  # an empty array
+
+
 def launch(
     function: Callable[..., bool],
     work: int,
@@ -56,16 +67,14 @@ def launch(
 ) -> None:
     """Run a parallel kernel once for each kind of member, and raise if it meets a faulty row.
 
-    The kernel takes the two tables, the number of the kind, its two types, and `arguments`.
-    `if_packed` replaces it for packed members.
+    The kernel takes a `Source` and `arguments`. `if_packed` replaces it for packed members.
     """
     parts, members = parts_for(work), stack.members(spans)
     for number, kind in enumerate(stack.kinds):
         chosen = if_packed if kind.is_packed and if_packed else function
-        index_type, value_type = _types_of(kind)
-        if not chosen(parts, members, spans, number, index_type, value_type, *arguments):
-            faulty = _find_faulty_row(members, spans, number, index_type, value_type)
-            stack.raise_invalid(spans[faulty])
+        source = members, spans, number, *_types_of(kind)
+        if not chosen(parts, source, *arguments):
+            stack.raise_invalid(spans[_find_faulty_row(source)])
 
 
 @functools.cache
@@ -81,8 +90,9 @@ def _types_of(kind: Kind) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def _find_faulty_row(members: In, spans: In, kind: int, index_type: In, value_type: In) -> int:
-    """Return the first span of a `kind` of member whose row is not sound."""
+def _find_faulty_row(source: Source) -> int:
+    """Return the first span whose row is not sound."""
+    members, spans, kind, index_type, value_type = source
     n_rows = len(spans) - 1
     reader = reader_for(spans, 0, n_rows, index_type, value_type)
     for i in range(n_rows):

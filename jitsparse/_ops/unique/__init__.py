@@ -1,8 +1,8 @@
-"""`unique`."""
+"""`unique`: its arguments, NaNs, and slices. A back end finds the distinct elements of a vector."""
 
 import itertools
 import math
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, overload
 
 import torch
 from torch import Tensor
@@ -12,14 +12,27 @@ from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._runtime.arguments import as_axis
 from jitsparse._runtime.backends import check_device, choose_backend
 from jitsparse._runtime.dtypes import as_signed
+from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand
 from jitsparse._runtime.operators import Call, dynamic_size, operator
 
 LEADING = 8  # columns that are compared first, since they often tell long rows apart
 
 
+@overload
 def unique(
-    input: Any,
+    input: Array,
+    sorted: bool = True,
+    return_inverse: Literal[False] = False,
+    return_counts: Literal[False] = False,
+    dim: int | None = None,
+    *,
+    return_index: Literal[False] = False,
+    equal_nan: bool = False,
+) -> Tensor: ...
+@overload
+def unique(
+    input: Array,
     sorted: bool = True,
     return_inverse: bool = False,
     return_counts: bool = False,
@@ -27,7 +40,17 @@ def unique(
     *,
     return_index: bool = False,
     equal_nan: bool = False,
-) -> Any:
+) -> tuple[Tensor, ...]: ...
+def unique(
+    input: Array,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+    *,
+    return_index: bool = False,
+    equal_nan: bool = False,
+) -> Tensor | tuple[Tensor, ...]:
     """Return the distinct elements, or slices, of a tensor in ascending order.
 
     A drop-in replacement for `torch.unique`.
@@ -70,26 +93,32 @@ def unique(
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _fake(call: Call) -> list[Tensor]:
+def _fake_distinct(call: Call) -> list[Tensor]:
     x, dim, size = call.x, call.dim, dynamic_size()
-    values = x.new_empty(size if dim is None else (*x.shape[:dim], size, *x.shape[dim + 1 :]))
-    shapes = x.shape if dim is None else x.shape[dim], size, size
-    wanted = call.return_inverse, call.return_counts, call.return_index
-    return [
-        values,
-        *(x.new_empty(s, dtype=torch.int64) for s in itertools.compress(shapes, wanted)),
-    ]
+    values_shape = size if dim is None else (*x.shape[:dim], size, *x.shape[dim + 1 :])
+    results = [x.new_empty(values_shape)]
+    if call.return_inverse:
+        results.append(x.new_empty(x.shape if dim is None else x.shape[dim], dtype=torch.int64))
+    if call.return_counts:
+        results.append(x.new_empty(size, dtype=torch.int64))
+    if call.return_index:
+        results.append(x.new_empty(size, dtype=torch.int64))
+    return results
 
 
 def _refuse_batches(*_: object) -> NoReturn:
     raise RuntimeError("vmap cannot batch unique, whose size depends on the data")
 
 
-@operator(fake=_fake, batching=_refuse_batches, capturable=False)
+@operator(fake=_fake_distinct, batching=_refuse_batches, capturable=False)
 def distinct(
-    x: Tensor, dim: int | None, equal_nan: bool,
-    return_inverse: bool, return_counts: bool, return_index: bool,
-) -> list[Tensor]:  # fmt: skip
+    x: Tensor,
+    dim: int | None,
+    equal_nan: bool,
+    return_inverse: bool,
+    return_counts: bool,
+    return_index: bool,
+) -> list[Tensor]:
     """Return the distinct elements or slices, and then what else is asked for."""
     if dim is None:
         wanted = Wanted(return_inverse or return_index, return_counts)
@@ -99,7 +128,9 @@ def distinct(
         if return_inverse and x.ndim != 1:
             inverse = inverse.view(x.shape)
     else:
-        labels, inverse, counts = _slices(x, dim, Wanted(True, return_counts), equal_nan)
+        labels, inverse, counts = _slices(
+            x, dim, Wanted(inverse=True, counts=return_counts), equal_nan
+        )
         index = choose_backend(x.device, cpu, portable).first_positions(inverse, len(labels))
         values = as_signed(x).index_select(dim, index).view(x.dtype)
     results = [values]
@@ -132,7 +163,8 @@ def _elements(x: Tensor, wanted: Wanted, equal_nan: bool = True) -> tuple[Tensor
 def _slices(x: Tensor, dim: int, wanted: Wanted, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Do `_elements` on integer labels that order the slices along `dim`."""
     n = x.shape[dim]
-    if x.shape.count(0) > (n == 0):
+    other_sizes = x.shape[:dim] + x.shape[dim + 1 :]
+    if 0 in other_sizes:
         raise RuntimeError(
             f"unique cannot compare slices with no elements: shape {tuple(x.shape)}, dim {dim}"
         )
@@ -140,14 +172,18 @@ def _slices(x: Tensor, dim: int, wanted: Wanted, equal_nan: bool) -> tuple[Tenso
         return _elements(x, wanted)
     rows = x.movedim(dim, 0).reshape(n, -1)
     labels = _label_long(rows) if rows.shape[1] > 2 * LEADING else _label(rows)
-    if x.is_floating_point() and not equal_nan and (holds_nan := rows.isnan().any(1)).any():
-        ties = torch.arange(n, device=x.device) * holds_nan
-        labels = _label(torch.stack([_ranks(labels), ties], 1))
+    if x.is_floating_point() and not equal_nan:
+        holds_nan = rows.isnan().any(1)
+        if holds_nan.any():  # each such row is distinct, so its position breaks the tie
+            tie_breakers = torch.arange(n, device=x.device) * holds_nan
+            labels = _label(torch.stack([_ranks(labels), tie_breakers], 1))
     return _elements(labels, wanted)
 
 
 def _ranks(x: Tensor) -> Tensor:
-    return _elements(x, Wanted(inverse=True, counts=False))[1].view(x.shape)
+    """Return each element's place among the distinct ones."""
+    _, inverse, _ = _elements(x, Wanted(inverse=True, counts=False))
+    return inverse.view(x.shape)
 
 
 def _label_long(rows: Tensor) -> Tensor:
@@ -185,6 +221,7 @@ def _digits(x: Tensor) -> tuple[Tensor, int]:
     if not x.is_floating_point() and as_signed(x) is x:
         lowest, highest = map(int, torch.aminmax(x))
         if highest - lowest < 2**31:
-            return x.long() - lowest if lowest else x.long(), highest - lowest + 1
+            digits = x.long() - lowest if lowest else x.long()
+            return digits, highest - lowest + 1
     values, inverse, _ = _elements(x, Wanted(inverse=True, counts=False))
     return inverse.view(x.shape), len(values)

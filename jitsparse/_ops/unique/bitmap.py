@@ -4,61 +4,68 @@ A key's rank is the number of bits set before its own. The bitmap fits the cache
 thread does it all.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numba import int64
 
-from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
+from jitsparse._ops.unique.keys import Code, Distinct, Grid, Wanted, decode, digit, encode
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, kernel
-from jitsparse._runtime.dtypes import SIGNED
 from jitsparse._runtime.simd import bit_count, load, store
 
 
-def unique(
-    bits: np.ndarray, code: Code, wanted: Wanted, lowest: int, shift: int, slots: int
-) -> Found | None:
-    """Return None unless every key is `lowest + (slot << shift)` for a slot in `range(slots)`."""
-    words = memory.empty((slots // 64 + 1,), torch.int64)
-    before = memory.empty(words.shape, torch.int32)
-    if (size := _mark(bits, code, lowest, shift, slots, words, before)) < 0:
+class _Bitmap(NamedTuple):
+    words: Out  # of 64 slots each
+    bits_before: Out  # for each word, the bits that are set in those before it
+
+
+def unique(bits: np.ndarray, code: Code, wanted: Wanted, grid: Grid) -> Distinct | None:
+    """Return None unless every key lies on the grid."""
+    shape = (grid.n_slots // 64 + 1,)
+    bitmap = _Bitmap(memory.empty(shape, torch.int64), memory.empty(shape, torch.int32))
+    size = _mark(bits, code, grid, bitmap)
+    if size < 0:
         return None
-    values = memory.empty((size,), SIGNED[bits.itemsize])
-    inverse = memory.empty((len(bits) * wanted.inverse,), torch.int64)
-    counts = np.zeros(size * wanted.counts, np.int64)
-    _rank(bits, code, lowest, shift, words, before, values, inverse, counts)
-    return values, inverse, counts
+    result = Distinct.empty(bits, size, wanted)
+    result.counts.fill(0)
+    _rank(bits, code, grid, bitmap, result)
+    return result
 
 
 @kernel
-def _mark(
-    bits: In, code: Code, lowest: int, shift: int, slots: int, words: Out, before: Out
-) -> int:
-    """Set each key's bit, and count those before each word. Return their number, or -1."""
+def _mark(bits: In, code: Code, grid: Grid, bitmap: _Bitmap) -> int:
+    """Fill in the bitmap. Return the number of distinct keys, or -1 if one is off the grid."""
+    lowest, shift, n_slots = grid
+    words, bits_before = bitmap
+    between_slots = ~(-1 << shift)
     for word in range(len(words)):
         store(words, word, 0)
     for i in range(len(bits)):
         key = encode(load(bits, i), code)
         slot = digit(key, lowest, shift)
-        if np.uint64(slot) >= np.uint64(slots) or (key ^ lowest) & ~(-1 << shift):
+        if np.uint64(slot) >= np.uint64(n_slots) or (key ^ lowest) & between_slots:
             return -1
-        store(words, slot >> 6, load(words, slot >> 6) | int64(1) << (slot & 63))
+        store(words, slot >> 6, load(words, slot >> 6) | (int64(1) << (slot & 63)))
     size = 0
     for word in range(len(words)):
-        store(before, word, size)
+        store(bits_before, word, size)
         size += bit_count(load(words, word))
     return size
 
 
 @kernel
-def _rank(
-    bits: In, code: Code, lowest: int, shift: int, words: In, before: In,
-    values: Out, inverse: Out, counts: Out,
-) -> None:  # fmt: skip
+def _rank(bits: In, code: Code, grid: Grid, bitmap: _Bitmap, result: Distinct) -> None:
+    """Look up each element's rank in the bitmap, and enter it in `result`."""
+    lowest, shift, _ = grid
+    words, bits_before = bitmap
+    values, inverse, counts = result
     for i in range(len(bits)):
         key = encode(load(bits, i), code)
         slot = digit(key, lowest, shift)
-        rank = load(before, slot >> 6) + bit_count(load(words, slot >> 6) & ~(-1 << (slot & 63)))
+        lower_bits = load(words, slot >> 6) & ~(-1 << (slot & 63))
+        rank = load(bits_before, slot >> 6) + bit_count(lower_bits)
         store(values, rank, decode(key, code))
         if len(inverse):
             store(inverse, i, rank)

@@ -1,109 +1,125 @@
 """`unique` by a table with one slot for each key of a small range."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numba import int64, uint64
 
-from jitsparse._ops.unique.keys import Code, Found, Wanted, decode, digit, encode
+from jitsparse._ops.unique.keys import Code, Distinct, Grid, Wanted, decode, digit, encode
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
 from jitsparse._runtime.dtypes import SIGNED, index_dtype
 from jitsparse._runtime.simd import load, prefetch, store
 
-BLOCK, AHEAD = 64, 256  # elements
+BLOCK = 64  # elements whose slots are found in one loop
+AHEAD = 256  # elements by which the input is prefetched
 
 
-def unique(
-    bits: np.ndarray, code: Code, wanted: Wanted, lowest: int, shift: int, slots: int
-) -> Found | None:
-    """Return None unless every key is `lowest + (slot << shift)` for a slot in `range(slots)`."""
-    n, index = len(bits), index_dtype(len(bits))
-    tally = index if wanted.counts else torch.uint8
-    parts = min(parts_for(n), max(1, 8 * n // (slots * tally.itemsize)))
-    tables = memory.empty((parts, slots + 64), tally)  # padded, so threads share no cache line
-    missed = np.zeros(1, bool)
-    _mark(parts, bits, code, lowest, shift, slots, wanted.counts, tables, missed)
-    if missed[0]:
+class _Numbering(NamedTuple):
+    """The rank of each slot that is in use, and the value and the count of each rank."""
+
+    ranks: Out
+    values: Out
+    counts: Out
+
+
+def unique(bits: np.ndarray, code: Code, wanted: Wanted, grid: Grid) -> Distinct | None:
+    """Return None unless every key lies on the grid."""
+    n = len(bits)
+    index = index_dtype(n)
+    tally_dtype = index if wanted.counts else torch.uint8
+    most_tables = 8 * n // (grid.n_slots * tally_dtype.itemsize)
+    n_tables = min(parts_for(n), max(most_tables, 1))
+    tables = memory.empty((n_tables, grid.n_slots + 64), tally_dtype)  # so none shares a cache line
+    if not _mark(n_tables, bits, code, grid, tables):
         return None
 
     parts = parts_for(tables.size)
-    firsts = np.zeros(parts + 1, np.int64)
-    _merge(parts, tables, firsts[1:])
-    size = int(firsts.cumsum(out=firsts)[-1])
+    first_ranks = np.zeros(parts + 1, np.int64)
+    _merge(parts, tables, first_ranks[1:])
+    size = int(first_ranks.cumsum(out=first_ranks)[-1])
     values = memory.empty((size,), SIGNED[bits.itemsize])
-    counts = memory.empty((size * wanted.counts,), torch.int64)
+    counts = memory.empty((size if wanted.counts else 0,), torch.int64)
     ranks = memory.empty(tables.shape[1:], index)
-    _number(parts, tables[0], firsts, code, lowest, shift, ranks, values, counts)
+    _number(parts, tables[0], first_ranks, code, grid, _Numbering(ranks, values, counts))
     del tables
 
-    inverse = memory.empty((n * wanted.inverse,), torch.int64)
+    inverse = memory.empty((n if wanted.inverse else 0,), torch.int64)
     if wanted.inverse:
-        look_up(parts_for(n), bits, code, lowest, shift, ranks, inverse)
-    return values, inverse, counts
+        look_up(parts_for(n), bits, code, grid, ranks, inverse)
+    return Distinct(values, inverse, counts)
 
 
 @helper
 def _find_slots(
-    bits: np.ndarray, first: int, count: int, code: Code, lowest: int, shift: int, slots: int,
-    found: np.ndarray,
-) -> bool:  # fmt: skip
+    bits: np.ndarray, first: int, count: int, code: Code, grid: Grid, slots: np.ndarray
+) -> bool:
     """Write the slots of a block of keys, in a loop that vectorises. Tell whether all have one."""
+    lowest, shift, n_slots = grid
     for k in range(0, BLOCK, 8):
         prefetch(bits, first + AHEAD + k)
-    highest, differing = uint64(0), 0
+    highest_slot = uint64(0)
+    varying_bits = 0
     for k in range(count):
         key = encode(load(bits, first + k), code)
         slot = digit(key, lowest, shift)
-        highest, differing = max(highest, uint64(slot)), differing | key ^ lowest
-        store(found, k, slot)
-    return highest < uint64(slots) and not differing & ~(-1 << shift)
+        highest_slot = max(highest_slot, uint64(slot))
+        varying_bits |= key ^ lowest
+        store(slots, k, slot)
+    between_slots = ~(-1 << shift)
+    return highest_slot < uint64(n_slots) and varying_bits & between_slots == 0
 
 
 @parallel
-def _mark(
-    part: int, parts: int, bits: In, code: Code, lowest: int, shift: int, slots: int, count: bool,
-    tables: Out, missed: Out,
-) -> None:  # fmt: skip
-    """Mark or count each key's slot, in one table for each part. Stop at a key that has none."""
-    start, stop = part_range(len(bits), part, parts)
-    table, found = tables[part], np.empty(BLOCK, np.int64)
+def _mark(part: int, parts: int, bits: In, code: Code, grid: Grid, tables: Out) -> bool:
+    """Count this part's keys in its row of `tables`, or if those are bytes, only flag them.
+
+    Tell whether all keys lie on the grid.
+    """
+    table = tables[part]
+    is_counting = tables.itemsize > 1
+    slots = np.empty(BLOCK, np.int64)
     for slot in range(len(table)):
         store(table, slot, 0)
+    start, stop = part_range(len(bits), part, parts)
     for first in range(start, stop, BLOCK):
-        size = min(BLOCK, stop - first)
-        if not _find_slots(bits, first, size, code, lowest, shift, slots, found):
-            missed[0] = True
-            break
-        for k in range(size):
-            slot = load(found, k)
-            store(table, slot, load(table, slot) + 1 if count else 1)
+        count = min(BLOCK, stop - first)
+        if not _find_slots(bits, first, count, code, grid, slots):
+            return False
+        for k in range(count):
+            slot = load(slots, k)
+            store(table, slot, load(table, slot) + 1 if is_counting else 1)
+    return True
 
 
 @parallel
-def _merge(part: int, parts: int, tables: Out, sizes: Out) -> None:
+def _merge(part: int, parts: int, tables: Out, n_used: Out) -> None:
     """Fold all tables into the first, and count the slots in use in each part of it."""
-    slots = tables.shape[1]
-    start, stop = part_range(slots, part, parts)
+    n_slots = tables.shape[1]
+    is_counting = tables.itemsize > 1
+    start, stop = part_range(n_slots, part, parts)
     for other in range(1, len(tables)):
         for slot in range(start, stop):
-            a, b = load(tables, slot), load(tables, other * slots + slot)
-            store(tables, slot, a | b if tables.itemsize == 1 else a + b)
-    used = 0
+            total, tally = load(tables, slot), load(tables, other * n_slots + slot)
+            store(tables, slot, total + tally if is_counting else total | tally)
+    count = 0
     for slot in range(start, stop):
-        used += load(tables, slot) != 0
-    sizes[part] = used
+        count += load(tables, slot) != 0
+    n_used[part] = count
 
 
 @parallel
 def _number(
-    part: int, parts: int, table: In, firsts: In, code: Code, lowest: int, shift: int, ranks: Out,
-    values: Out, counts: Out,
-) -> None:  # fmt: skip
-    """Number the slots in use, and write their values and counts."""
+    part: int, parts: int, table: In, first_ranks: In, code: Code, grid: Grid, out: _Numbering
+) -> None:
+    """Number the slots that are in use, in each part of `table` from its first rank on."""
+    lowest, shift, _ = grid
+    ranks, values, counts = out
     slot, _ = part_range(len(table), part, parts)
-    rank, last = firsts[part], firsts[part + 1]
-    while rank < last:  # with no branch on the table: the next used slot overwrites a free one
-        key = int64(np.uint64(lowest) + (np.uint64(slot) << np.uint64(shift)))
+    rank, stop_rank = first_ranks[part], first_ranks[part + 1]
+    while rank < stop_rank:  # with no branch on the table: the next used slot overwrites a free one
+        key = int64(uint64(lowest) + (uint64(slot) << uint64(shift)))
         store(ranks, slot, rank)
         store(values, rank, decode(key, code))
         if len(counts):
@@ -114,15 +130,18 @@ def _number(
 
 @parallel
 def look_up(
-    part: int, parts: int, bits: In, code: Code, lowest: int, shift: int, ranks: In, inverse: Out
+    part: int, parts: int, bits: In, code: Code, grid: Grid, ranks: In, inverse: Out
 ) -> None:
     """Write the rank of each key's slot. `inverse` may be `bits` itself."""
+    lowest, shift, _ = grid
     start, stop = part_range(len(bits), part, parts)
-    rest = stop - (stop - start) % 8
-    for first in range(start, rest, 8):
-        prefetch(bits, first + AHEAD), prefetch(inverse, first + AHEAD)
+    whole_lines_end = stop - (stop - start) % 8
+    for first in range(start, whole_lines_end, 8):
+        prefetch(bits, first + AHEAD)
+        prefetch(inverse, first + AHEAD)
         for k in range(8):
             slot = digit(encode(load(bits, first + k), code), lowest, shift)
             store(inverse, first + k, load(ranks, slot))
-    for i in range(rest, stop):
-        store(inverse, i, load(ranks, digit(encode(load(bits, i), code), lowest, shift)))
+    for i in range(whole_lines_end, stop):
+        slot = digit(encode(load(bits, i), code), lowest, shift)
+        store(inverse, i, load(ranks, slot))

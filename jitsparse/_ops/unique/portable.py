@@ -1,7 +1,5 @@
 """`unique` as torch's own, on integer keys, so that every type and NaN fare as on the CPU."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,21 +12,22 @@ from jitsparse._runtime.interop import resolve_neg_conj
 NARROWING_DEVICES = ("mps",)
 
 
-def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Any, Any]:
-    """Return a vector's distinct values, NaNs merged, and its inverse and counts or None."""
+def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return a vector's distinct values, NaNs merged, and its inverse and counts if wanted."""
     check_sortable(flat)
     keys = encoded(flat)
     if keys.dtype is torch.int64 and keys.device.type in NARROWING_DEVICES:
-        keys, inverse, counts = _by_sorting(keys)
-        inverse, counts = inverse if wanted.inverse else None, counts if wanted.counts else None
-        return _decoded(keys, flat.dtype), inverse, counts
-    found = torch.unique(keys, True, *wanted)
-    keys, *rest = found if any(wanted) else [found]
-    inverse, counts = rest[0] if wanted.inverse else None, rest[-1] if wanted.counts else None
-    return _decoded(keys, flat.dtype), inverse, counts
+        distinct_keys, inverse, counts = _by_sorting(keys)
+    elif wanted.inverse or wanted.counts:
+        results = torch.unique(keys, return_inverse=wanted.inverse, return_counts=wanted.counts)
+        distinct_keys, inverse, counts = results[0], results[1], results[-1]
+    else:
+        return _decoded(torch.unique(keys), flat.dtype), None, None
+    values = _decoded(distinct_keys, flat.dtype)
+    return values, inverse if wanted.inverse else None, counts if wanted.counts else None
 
 
-def _by_sorting(keys: Tensor) -> tuple[Tensor, Any, Any]:
+def _by_sorting(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the distinct keys, the inverse and the counts, without torch's `unique`."""
     ascending, order = keys.sort()
     is_first = torch.ones_like(keys, dtype=torch.bool)
@@ -47,13 +46,17 @@ def first_positions(inverse: Tensor, size: int) -> Tensor:
 
 def encoded(x: Tensor) -> Tensor:
     """Do `keys.encode` on each element."""
-    bits, (flip, infinity, mask) = resolve_neg_conj(x).view(SIGNED[x.itemsize]), CODES[x.dtype]
+    flip, infinity, mask = CODES[x.dtype]
+    bits = resolve_neg_conj(x).view(SIGNED[x.itemsize])
     if not infinity:
         return bits ^ flip if flip else bits
     magnitude = bits & mask
-    return magnitude.where(bits >= 0, -magnitude).masked_fill_(magnitude > infinity, infinity + 1)
+    keys = torch.where(bits >= 0, magnitude, -magnitude)
+    return keys.masked_fill_(magnitude > infinity, infinity + 1)
 
 
 def _decoded(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """Do `keys.decode` on each key."""
     flip, infinity, mask = CODES[dtype]
-    return (keys.where(keys >= 0, -keys | ~mask) if infinity else keys ^ flip).view(dtype)
+    bits = torch.where(keys >= 0, keys, -keys | ~mask) if infinity else keys ^ flip
+    return bits.view(dtype)

@@ -19,7 +19,7 @@ class Repeats(NamedTuple):
     twice: int
 
     @property
-    def keys(self) -> int:
+    def estimated_keys(self) -> int:
         """Chao's estimate of the number of distinct keys in the whole input."""
         return self.distinct + self.once * (self.once - 1) // (2 * (self.twice + 1))
 
@@ -31,6 +31,7 @@ class Sample(NamedTuple):
 
 
 def sample_size(n: int) -> int:
+    """Return the number of keys to look at, out of `n`."""
     return min(max(n // 64, 1), LARGEST_SAMPLE)
 
 
@@ -44,20 +45,29 @@ def take_sample(bits: np.ndarray, code: Code) -> Sample:
 
 @kernel
 def _pick(bits: In, code: Code, keys: Out) -> int:
-    stretch, rises, falls = len(bits) // len(keys), False, False
+    """Fill `keys` with one from each stretch of `bits`, and return their direction."""
+    stretch = len(bits) // len(keys)
     for i in range(len(keys)):
-        store(keys, i, encode(load(bits, i * stretch + scramble(i, stretch)), code))
+        position = i * stretch + scramble(i, stretch)
+        store(keys, i, encode(load(bits, position), code))
+    rises = falls = False
     for i in range(1, len(keys)):
         rises |= load(keys, i) > load(keys, i - 1)
         falls |= load(keys, i) < load(keys, i - 1)
-    return 1 if not falls else 0 if rises else -1
+    if not falls:
+        return 1
+    return 0 if rises else -1
 
 
 @kernel
 def _count_repeats(keys: In) -> tuple[int, int, int]:
-    distinct = once = twice = first = 0
+    """Return the fields of `Repeats` for ascending keys."""
+    distinct = once = twice = 0
+    run_start = 0
     for i in range(1, len(keys) + 1):
-        if i == len(keys) or load(keys, i) != load(keys, first):
-            distinct, once, twice = distinct + 1, once + (i - first == 1), twice + (i - first == 2)
-            first = i
+        if i == len(keys) or load(keys, i) != load(keys, run_start):
+            distinct += 1
+            once += i - run_start == 1
+            twice += i - run_start == 2
+            run_start = i
     return distinct, once, twice
