@@ -10,7 +10,7 @@ from jitsparse._csr.matrix import (
     trusted,
     unread_arrays_of,
 )
-from jitsparse._csr.products import apply_product, canonical_operand, matmul, sampled_matmul
+from jitsparse._csr.products import apply_product, canonical_arrays, matmul, sampled_matmul
 from jitsparse._csr.ranking import topk
 from jitsparse._csr.selection import select_rows
 
@@ -21,7 +21,7 @@ __all__ = [
     "arrays_of",
     "as_csr",
     "borrowed",
-    "canonical_operand",
+    "canonical_arrays",
     "is_sparse",
     "matmul",
     "packed_state",

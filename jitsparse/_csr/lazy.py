@@ -14,7 +14,7 @@ from torch import Tensor
 from jitsparse._csr import indexing
 from jitsparse._csr.copies import as_copy
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, register_container, trusted
-from jitsparse._ops.matmul import alike, as_wide, multiply, shaped_like
+from jitsparse._ops.matmul import Operand, as_wide, match_operands, multiply, shaped_like
 from jitsparse._ops.structure import Csr, lengths_to_indptr
 from jitsparse._ops.structure.rearranging import Arrays
 from jitsparse._runtime.arguments import as_positions, is_scalar
@@ -166,7 +166,7 @@ class LazyMatrix(CSRMatrix):
     def _product(self, dense: Tensor, transposed: bool) -> Tensor:
         height, width = self.shape[::-1] if transposed else self.shape
         like_ours = torch.empty(0, dtype=self.dtype, device=self.device)
-        _, wide = alike(like_ours, as_wide((height, width), dense), ("sparse", "dense"))
+        _, wide = match_operands(like_ours, as_wide((height, width), dense))
         return shaped_like(dense, lazy_product(self._handle, wide, height, width, transposed))
 
     def to(self, *args: Any, **kwargs: Any) -> CSRMatrix:
@@ -213,9 +213,9 @@ def lazy_product(
         first = rows.stop
         block = block.with_values(block.values.to(wide))
         if transposed:
-            out += multiply(block, operand[rows], transposed=True, trusted=True, autocast=False)
+            out += multiply(Operand(block, transposed=True), operand[rows], autocast=False)
         else:
-            out[rows] = multiply(block, operand, transposed=False, trusted=True, autocast=False)
+            out[rows] = multiply(Operand(block), operand, autocast=False)
     return out.to(dense.dtype)
 
 

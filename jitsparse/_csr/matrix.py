@@ -13,7 +13,7 @@ from jitsparse._csr.elementwise import Elementwise
 from jitsparse._csr.reductions import Reductions
 from jitsparse._ops import structure
 from jitsparse._ops.entries.coordinates import Duplicates
-from jitsparse._ops.matmul import multiply
+from jitsparse._ops.matmul import Operand, multiply
 from jitsparse._ops.picking import pad_rows
 from jitsparse._ops.rows import Request, gather_batch
 from jitsparse._ops.rows.operators import to_dense
@@ -229,7 +229,7 @@ class CSRMatrix(Elementwise, Reductions):
         return self._product(dense, True) if dense.ndim == 1 else self._product(dense.mT, True).mT
 
     def _product(self, dense: Tensor, transposed: bool) -> Tensor:
-        return multiply(self._arrays(), dense, transposed, trusted=True)
+        return multiply(Operand(self._arrays(), transposed), dense)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:

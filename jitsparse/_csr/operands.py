@@ -1,6 +1,6 @@
 """Taking any library's sparse matrix apart for a product, without sorting or copying it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +11,11 @@ from jitsparse._csr.building import as_index, as_values
 from jitsparse._csr.convert import as_csr, check_layout, compressed_arrays
 from jitsparse._csr.matrix import arrays_of
 from jitsparse._ops import structure
+from jitsparse._ops.matmul import Operand
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.structure.checks import check_ends, check_range
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.cuda import check_sortable
-
-
-class Operand(NamedTuple):
-    arrays: Csr  # unless trusted, its rows may be unsorted and repeat columns
-    transposed: bool  # whether the arrays are those of the transpose
-    trusted: bool
 
 
 def split(sparse: Any) -> Operand:

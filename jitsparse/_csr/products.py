@@ -9,7 +9,7 @@ from jitsparse._csr import building
 from jitsparse._csr.convert import as_csr, is_sparse
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, as_dense_operand
 from jitsparse._csr.operands import split
-from jitsparse._ops.matmul import multiply, multiply_and_reduce, sample
+from jitsparse._ops.matmul import Operand, multiply, multiply_and_reduce, sample_product
 from jitsparse._ops.matmul.row_sparse import sample_rows
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
@@ -55,8 +55,8 @@ def matmul(sparse: Any, dense: Any, *, reduce: str = "sum") -> Tensor:
             f"reduce must be 'sum', 'mean', 'amax' or 'amin'; got {reduce!r}"
         )
 
-    def product(arrays: Csr, dense: Tensor, transposed: bool, trusted: bool) -> Tensor:
-        return multiply_and_reduce(canonical_operand(arrays, transposed, trusted), dense, reduce)
+    def product(operand: Operand, dense: Tensor) -> Tensor:
+        return multiply_and_reduce(canonical_arrays(operand), dense, reduce)
 
     return apply_product(product, sparse, dense)
 
@@ -90,12 +90,13 @@ def sampled_matmul(pattern: Any, left: Any, right: Any, *, sparse_grad: bool = F
     if not isinstance(pattern, CSRMatrix):
         pattern = as_csr(pattern.detach() if isinstance(pattern, Tensor) else pattern)
     left, right = as_operand(left, "left"), as_operand(right, "right")
-    compute = sample_rows if sparse_grad else sample
+    compute = sample_rows if sparse_grad else sample_product
     return pattern.with_values(compute(arrays_of(pattern), left, right))
 
 
-def canonical_operand(arrays: Csr, transposed: bool, trusted: bool) -> Csr:
+def canonical_arrays(operand: Operand) -> Csr:
     """Return a product's operand by row, with repeats summed, so that entries can be counted."""
+    arrays, transposed, trusted = operand
     if trusted:
         return arrays
     shape = arrays.shape[::-1] if transposed else arrays.shape
@@ -103,19 +104,22 @@ def canonical_operand(arrays: Csr, transposed: bool, trusted: bool) -> Csr:
     return building.from_compressed(indptr, indices, values, shape, transposed)[0]
 
 
-def apply_product(product: Callable[..., Tensor], sparse: Any, dense: Tensor) -> Tensor:
-    """Call a function like `multiply` with the arrays of any sparse matrix."""
+#: A function like `multiply`.
+Product = Callable[[Operand, Tensor], Tensor]
+
+
+def apply_product(product: Product, sparse: object, dense: Tensor) -> Tensor:
+    """Call a product with the arrays of any library's sparse matrix."""
     if isinstance(sparse, CSRMatrix):
-        return product(arrays_of(sparse), dense, False, True)
+        return product(Operand(arrays_of(sparse)), dense)
     return _apply_to_foreign(product, sparse, dense)
 
 
 @uncompiled  # Dynamo can follow neither a sparse tensor nor the arrays that view it
-def _apply_to_foreign(product: Callable[..., Tensor], sparse: Any, dense: Tensor) -> Tensor:
+def _apply_to_foreign(product: Product, sparse: object, dense: Tensor) -> Tensor:
     if not is_sparse(sparse):
         raise TypeError(
             f"sparse must be a CSRMatrix, a sparse tensor or a SciPy matrix; got a dense "
             f"{type(sparse).__name__}"
         )
-    arrays, transposed, trusted = split(sparse)
-    return product(arrays, dense, transposed, trusted)
+    return product(split(sparse), dense)

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitsparse._csr import apply_product, canonical_operand, is_sparse
+from jitsparse._csr import apply_product, canonical_arrays, is_sparse
 from jitsparse._nn.inputs import as_batch
-from jitsparse._ops.matmul import multiply, per_entry
+from jitsparse._ops.matmul import Operand, mean_of_terms, multiply
 from jitsparse._ops.matmul.row_sparse import multiply_rows
-from jitsparse._ops.structure import Csr
 
 
 class SparseEmbeddingBag(nn.EmbeddingBag):
@@ -78,16 +77,15 @@ class SparseEmbeddingBag(nn.EmbeddingBag):
         out = apply_product(self._multiply, batch, weight)
         return out if batch is input else out[0]
 
-    def _multiply(self, arrays: Csr, weight: Tensor, transposed: bool, trusted: bool) -> Tensor:
+    def _multiply(self, batch: Operand, weight: Tensor) -> Tensor:
         if self.mode == "mean":
-            arrays = canonical_operand(arrays, transposed, trusted)
-            transposed, trusted = False, True
-        values = arrays.values
+            batch = Operand(canonical_arrays(batch))
+        values = batch.arrays.values
         is_other_float = values.dtype is not weight.dtype and values.is_floating_point()
         if is_other_float and torch.is_autocast_enabled(weight.device.type):
-            arrays = arrays.with_values(values.to(weight.dtype))  # and not the whole weight
-        if self.sparse:
-            out = multiply_rows(arrays, weight, transposed, trusted)
-        else:
-            out = multiply(arrays, weight, transposed, trusted, autocast=False)
-        return per_entry(out, arrays.indptr) if self.mode == "mean" else out
+            arrays = batch.arrays.with_values(values.to(weight.dtype))  # and not the whole weight
+            batch = Operand(arrays, batch.transposed, batch.trusted)
+        out = (
+            multiply_rows(batch, weight) if self.sparse else multiply(batch, weight, autocast=False)
+        )
+        return mean_of_terms(out, batch.arrays.indptr) if self.mode == "mean" else out

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from jitsparse._compat.column_major import AdoptsColumnMajorWeight
 from jitsparse._csr import CSRMatrix, LazyMatrix, arrays_of, is_sparse, matmul
 from jitsparse._nn.inputs import as_batch
-from jitsparse._ops.matmul import alike
+from jitsparse._ops.matmul import match_operands
 from jitsparse._ops.rows.operators import to_dense
 
 #: By device and bytes of an element, the elements for each entry up to which dense products win.
@@ -47,7 +47,7 @@ def _linear(batch: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_in_memory = isinstance(batch, CSRMatrix) and not isinstance(batch, LazyMatrix)
     if is_in_memory and not torch.compiler.is_compiling():
         indptr, indices, values, n_columns = arrays_of(batch)
-        values, weight = alike(values, weight)
+        values, weight = match_operands(values, weight)
         if _is_faster_densely(batch.shape, values, weight):
             dense = to_dense(indptr, indices, values, n_columns)
             bias = bias if bias is None else bias.to(weight.dtype)

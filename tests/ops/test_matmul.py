@@ -210,7 +210,7 @@ def test_the_vector_code_compiles_for_other_processors(cpu):
 
     index, halves = np.zeros(2, np.int32), np.zeros((1, 1), FLOAT16)
 
-    arguments = index, index, halves[0], halves, (0, 0), (0, 0), halves, 0
+    arguments = (index, index, halves[0]), halves, (0, 0), (0, 0), halves, 0
     multiply = numba.njit(_nrt=False)(_multiply.py_func)  # Numba's reference counts are per host
     multiply.compile(signature := tuple(map(numba.typeof, arguments)))
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
@@ -345,7 +345,7 @@ def test_blocked_products_match_dense_and_give_way_to_unsorted_rows(
     dtype, parts, set_threads, monkeypatch
 ):
     set_threads(parts)
-    monkeypatch.setattr(blocked, "pays", lambda *_: True)
+    monkeypatch.setattr(blocked, "pays", lambda *_, **__: True)
     monkeypatch.setattr(blocked, "SUMMED_ROWS", 5)
     finished, run = [], blocked._run
     monkeypatch.setattr(blocked, "_run", lambda *a: finished.append(run(*a)) or finished[-1])

@@ -1,8 +1,7 @@
 """Combinations, by unranking."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,12 +12,16 @@ from jitsparse._ops.combinations.operators import combine
 from jitsparse._ops.combinations.space import Space, space_of
 from jitsparse._runtime.arguments import ValueAndRuntimeError, as_axis, as_integer
 from jitsparse._runtime.backends import check_device, choose_backend
+from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand, as_tensor
 from jitsparse._runtime.tracing import uncompiled
 
+#: An integer, an array, or nested lists of integers.
+Integers = int | np.integer | Array | Sequence["Integers"]
+
 
 def combinations(
-    input: Any,
+    input: Array,
     r: int = 2,
     with_replacement: bool = False,
     *,
@@ -63,11 +66,11 @@ def combinations(
             f"start={start} and stop={stop} are out of range: there are {space.size} {space}, "
             f"so they need 0 <= start <= stop <= {space.size}"
         )
-    return combine(x, dim, space.n, space.r, not space.step, start, stop)
+    return combine(x, dim, space.n, space.r, space.with_replacement, start, stop)
 
 
 def iter_combinations(
-    input: Any,
+    input: Array,
     r: int = 2,
     with_replacement: bool = False,
     *,
@@ -89,7 +92,8 @@ def iter_combinations(
     [[[0, 1], [0, 2]], [[1, 2]]]
     """
     x, dim, space = items_of(input, r, with_replacement, dim)
-    size, total = as_integer(batch_size, "batch_size", 1), space.size if space.r else 0
+    size = as_integer(batch_size, "batch_size", 1)
+    total = space.size if space.r else 0
     return (
         combinations(x, r, with_replacement, dim=dim, start=start, stop=min(start + size, total))
         for start in range(0, total, size)
@@ -97,7 +101,7 @@ def iter_combinations(
 
 
 @uncompiled
-def unrank_combinations(ranks: Any, n: int, r: int, with_replacement: bool = False) -> Tensor:
+def unrank_combinations(ranks: Integers, n: int, r: int, with_replacement: bool = False) -> Tensor:
     """Return the combinations of ``range(n)`` that have the given ranks.
 
     Parameters
@@ -120,7 +124,8 @@ def unrank_combinations(ranks: Any, n: int, r: int, with_replacement: bool = Fal
     >>> js.unrank_combinations(5, n=5, r=3)
     tensor([0, 3, 4])
     """
-    space, numbers = space_of(n, r, with_replacement), _integers(ranks, "ranks", IndexError)
+    space = space_of(n, r, with_replacement)
+    numbers = _integers(ranks, "ranks", IndexError)
     if numbers.numel():
         for extreme in map(int, torch.aminmax(numbers)):
             if not 0 <= extreme < space.size:
@@ -129,7 +134,7 @@ def unrank_combinations(ranks: Any, n: int, r: int, with_replacement: bool = Fal
 
 
 @uncompiled
-def rank_combinations(indices: Any, n: int, with_replacement: bool = False) -> Tensor:
+def rank_combinations(indices: Integers, n: int, with_replacement: bool = False) -> Tensor:
     """Return the ranks of combinations of ``range(n)``: the inverse of `unrank_combinations`.
 
     Parameters
@@ -166,7 +171,7 @@ def rank_combinations(indices: Any, n: int, with_replacement: bool = False) -> T
     return ranks.view(numbers.shape[:-1])
 
 
-def items_of(input: Any, r: int, with_replacement: bool, dim: int) -> tuple[Tensor, int, Space]:
+def items_of(input: Array, r: int, with_replacement: bool, dim: int) -> tuple[Tensor, int, Space]:
     """Check the arguments that describe a set of combinations."""
     x = as_operand(input, "input")
     if not x.ndim:
@@ -181,14 +186,13 @@ def unrank(ranks: Tensor, space: Space) -> Tensor:
     return choose_backend(ranks.device, cpu, portable, cuda).unrank(ranks, space)
 
 
-def _integers(source: Any, name: str, too_large: type[Exception]) -> Tensor:
+def _integers(source: Integers, name: str, too_large: type[Exception]) -> Tensor:
     """Return contiguous int64 numbers, never wrapped or rounded."""
     if not hasattr(source, "__dlpack__"):
-        source = np.array(source, object)  # NumPy would guess floats for some mixes of integers
+        objects = np.array(source, object)  # NumPy would guess floats for some mixes of integers
+        checked = [as_integer(number, name) for number in objects.flat]
         try:
-            source = np.array([as_integer(v, name) for v in source.flat], np.int64).reshape(
-                source.shape
-            )
+            source = np.array(checked, np.int64).reshape(objects.shape)
         except OverflowError:
             raise too_large(f"{name} past int64 are out of range") from None
     numbers = as_tensor(source, name)

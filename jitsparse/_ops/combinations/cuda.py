@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from jitsparse._ops.combinations import cpu
 from jitsparse._ops.combinations.space import ADVICE, Space, space_of
 from jitsparse._runtime import cuda, memory
+from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.dtypes import SIGNED
 from jitsparse._runtime.interop import to_torch
@@ -23,6 +25,7 @@ LONGEST_TAIL = 1 << 10  # positions
 
 
 def _describe(space: Space, device: torch.device) -> tuple:
+    """Return the arguments with which the kernels that count begin."""
     table = _table(space, device, cuda.queue_of(device))
     return table, table.shape[1], space.r, space.step, space.slack
 
@@ -32,70 +35,99 @@ def _table(space: Space, device: torch.device, queue: Hashable) -> Tensor:
     return cuda.upload(to_torch(space.table), device)
 
 
-def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], outer: int) -> Tensor:
-    """Return the combinations from rank `start` on, of each of `outer` contiguous sets of items."""
-    out, r = memory.empty_on(items.device, shape, items.dtype, ADVICE), space.r
-    words, target = (x.view(SIGNED[min(items.itemsize, 8)]) for x in (items, out))
-    size = words.numel() // (outer * space.n)
-    count = target.numel() // (outer * r * size)
-    length = r - _tail_length(space, count)
-    n_tails = math.comb(space.slack + r - length, r - length) if r - length > 1 else 0
-    tails, _ = _beginnings(space, r - length, n_tails - 1, n_tails, out.device)
-    for first, rows, after, n_heads in _slabs(space, length, start, start + count):
-        heads = *_beginnings(space, length, after, n_heads, out.device), n_heads, length
-        window = count, first - start, rows, space.size - 1 - first
+def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], n_sets: int) -> Tensor:
+    """Return the combinations from rank `start` on, of each of some contiguous sets of items.
+
+    Each is put together from a *head* and a *tail*, both of which are listed first.
+    """
+    out = memory.empty_on(items.device, shape, items.dtype, ADVICE)
+    word = SIGNED[min(items.itemsize, 8)]
+    words, out_words = items.view(word), out.view(word)
+    r = space.r
+    item_words = words.numel() // (n_sets * space.n)
+    count = out_words.numel() // (n_sets * r * item_words)
+
+    tail_length = _tail_length(space, count)
+    head_length = r - tail_length
+    n_tails = math.comb(space.slack + tail_length, tail_length) if tail_length > 1 else 0
+    tails, _ = _beginnings(space, tail_length, n_tails - 1, n_tails, out.device)
+    for slab in _slabs(space, head_length, start, start + count):
+        heads, followers = _beginnings(
+            space, head_length, slab.heads_after, slab.n_heads, out.device
+        )
         kernels.launch(
-            "write_rows", -(-outer * rows * r * size // (WARP * TURNS)) * WARP,
-            *heads, tails, n_tails, r, space.step, words, outer, space.n, size, *window, target,
-        )  # fmt: skip
+            "write_rows",
+            ceil_div(n_sets * slab.n_rows * r * item_words, WARP * TURNS) * WARP,
+            *(heads, followers, slab.n_heads, head_length),
+            *(tails, n_tails, r, space.step),
+            *(words, n_sets, space.n, item_words),
+            *(count, slab.first_rank - start, slab.n_rows, space.size - 1 - slab.first_rank),
+            out_words,
+        )
     return out
 
 
 @functools.lru_cache(maxsize=64)
 def _tail_length(space: Space, count: int) -> int:
     """Return the number of positions in a tail for which the two lists are shortest."""
-    r, slack, costs = space.r, space.slack, {}
-    for k in range(1, min(r, LONGEST_TAIL) + 1):
-        if (tails := math.comb(slack + k, k) * k * (k > 1)) > LARGEST_LIST:
+    costs = {}
+    for tail_length in range(1, min(space.r, LONGEST_TAIL) + 1):
+        n_tails = math.comb(space.slack + tail_length, tail_length) if tail_length > 1 else 0
+        if n_tails * tail_length > LARGEST_LIST:
             break
-        costs[k] = tails + count * math.comb(slack + r - k, r - k) * (r - k) // space.size
+        head_length = space.r - tail_length
+        all_heads = math.comb(space.slack + head_length, head_length) * head_length
+        costs[tail_length] = n_tails * tail_length + count * all_heads // space.size
     return min(costs, key=costs.__getitem__)
 
 
-def _slabs(space: Space, length: int, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
-    """Cut ranks into runs with few enough heads of `length` positions.
+class _Slab(NamedTuple):
+    """A run of ranks whose heads are few enough to be listed at once."""
 
-    Yield each run's first rank, its rows, how many heads follow its first, and how many it has.
-    """
-    heads = space_of(space.n - (space.r - length) * space.step, length, not space.step)
+    first_rank: int
+    n_rows: int
+    heads_after: int  # how many of all heads follow its first
+    n_heads: int
+
+
+def _slabs(space: Space, head_length: int, start: int, stop: int) -> Iterator[_Slab]:
+    """Cut the ranks from `start` to `stop` into slabs, by halving."""
+    tail_length = space.r - head_length
+    heads = space_of(space.n - tail_length * space.step, head_length, space.with_replacement)
     first, last = 0, heads.size - 1
-    if length and stop - start < space.size:
+    if head_length and stop - start < space.size:
         ends = cpu.unrank(torch.tensor([start, stop - 1], device=CPU), space)
-        first, last = cpu.rank(ends[:, :length].contiguous(), heads).tolist()
-    if (last - first) * length <= LARGEST_LIST:
-        yield start, stop - start, heads.size - 1 - first, last - first + 1
+        first, last = cpu.rank(ends[:, :head_length].contiguous(), heads).tolist()
+    if (last - first) * head_length <= LARGEST_LIST:
+        yield _Slab(start, stop - start, heads.size - 1 - first, last - first + 1)
     else:
-        yield from _slabs(space, length, start, (start + stop) // 2)
-        yield from _slabs(space, length, (start + stop) // 2, stop)
+        middle = (start + stop) // 2
+        yield from _slabs(space, head_length, start, middle)
+        yield from _slabs(space, head_length, middle, stop)
 
 
 def _beginnings(
     space: Space, length: int, after: int, count: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Return `count` combinations of `length`, and how many of the space's follow each."""
-    described = _describe(space, device)
-    out = described[0].new_empty((count, length)), described[0].new_empty(count)
-    kernels.launch("list_beginnings", count, *described, length, after, count, *out)
-    return out
+    indices = torch.empty((count, length), dtype=torch.int64, device=device)
+    followers = indices.new_empty(count)
+    arguments = length, after, count, indices, followers
+    kernels.launch("list_beginnings", count, *_describe(space, device), *arguments)
+    return indices, followers
 
 
 def unrank(ranks: Tensor, space: Space) -> Tensor:
-    count, out = len(ranks), memory.empty_on(ranks.device, (len(ranks), space.r), torch.int64)
+    """Return the indices of a vector of checked ranks."""
+    count = len(ranks)
+    out = memory.empty_on(ranks.device, (count, space.r), torch.int64)
     kernels.launch("unrank", count, *_describe(space, out.device), ranks, count, space.size, out)
     return out
 
 
 def rank(indices: Tensor, space: Space) -> Tensor:
-    count, out = len(indices), indices.new_empty(len(indices))
+    """Return the rank of each row of indices, or -1 where it is not a combination."""
+    count = len(indices)
+    out = indices.new_empty(count)
     kernels.launch("rank", count, *_describe(space, out.device), indices, count, space.size, out)
     return out

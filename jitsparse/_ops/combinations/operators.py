@@ -1,7 +1,7 @@
 """Writing combinations and adding them back up, each the other's gradient."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,34 +12,41 @@ from jitsparse._runtime.backends import choose_backend, widest_float
 from jitsparse._runtime.interop import resolve_neg_conj
 from jitsparse._runtime.operators import Call, operator
 
-#: Elements of the gradient whose indices exist at one time. On a GPU, each step costs host time.
-BACKWARD_CHUNK, GPU_BACKWARD_CHUNK = 1 << 17, 1 << 24
+# Elements of the gradient whose indices exist at one time. On a GPU, each step costs host time.
+BACKWARD_CHUNK = 1 << 17
+GPU_BACKWARD_CHUNK = 1 << 24
 
 
-def _combined_shape(sizes: Any, dim: int, r: int, count: int) -> tuple[int, ...]:
-    return *sizes[:dim], *((count, r) if r else (0,)), *sizes[dim + 1 :]
+def _combined_shape(sizes: Sequence[int], dim: int, r: int, count: int) -> tuple[int, ...]:
+    in_place_of_dim = (count, r) if r else (0,)
+    return *sizes[:dim], *in_place_of_dim, *sizes[dim + 1 :]
 
 
-def _items_shape(sizes: Any, dim: int, n: int, r: int) -> tuple[int, ...]:
-    return *sizes[:dim], n, *sizes[dim + (2 if r else 1) :]
+def _items_shape(sizes: Sequence[int], dim: int, n: int, r: int) -> tuple[int, ...]:
+    n_replaced = 2 if r else 1
+    return *sizes[:dim], n, *sizes[dim + n_replaced :]
 
 
-def _window(call: Call) -> tuple:
+def _shared_arguments(call: Call) -> tuple:
     return call.dim, call.n, call.r, call.with_replacement, call.start, call.stop
 
 
-def _add_back(call: Call, grad: Tensor) -> Tensor:
-    return uncombine(grad, *_window(call))
-
-
-def _one_dimension_on(call: Call, _: set[str]) -> tuple[Tensor, int]:
+def _batch_as_outer_dimension(call: Call, batched: set[str]) -> tuple[Tensor, int]:
     return call.again(dim=call.dim + 1), 0
 
 
+def _fake_combine(call: Call) -> Tensor:
+    return call.x.new_empty(_combined_shape(call.x.shape, call.dim, call.r, call.stop - call.start))
+
+
+def _combine_backward(call: Call, grad: Tensor) -> Tensor:
+    return uncombine(grad, *_shared_arguments(call))
+
+
 @operator(
-    fake=lambda a: a.x.new_empty(_combined_shape(a.x.shape, a.dim, a.r, a.stop - a.start)),
-    gradients={"x": _add_back},
-    batching=_one_dimension_on,
+    fake=_fake_combine,
+    gradients={"x": _combine_backward},
+    batching=_batch_as_outer_dimension,
     capturable=False,
 )
 def combine(
@@ -52,17 +59,26 @@ def combine(
         raise ValueError(f"these combinations are of {n} items; got {sizes[dim]}")
     if 0 in shape:
         return x.new_empty(shape)
-    items, space = resolve_neg_conj(x), space_of(n, r, with_replacement)
+    items = resolve_neg_conj(x)
+    space = space_of(n, r, with_replacement)
     if items.stride(-1) != 1 or not items.is_contiguous():
         items = items.clone(memory_format=torch.contiguous_format)
     backend = choose_backend(x.device, cpu, portable, cuda)
     return backend.write(items, space, start, shape, math.prod(sizes[:dim]))
 
 
+def _fake_uncombine(call: Call) -> Tensor:
+    return call.combined.new_empty(_items_shape(call.combined.shape, call.dim, call.n, call.r))
+
+
+def _uncombine_backward(call: Call, grad: Tensor) -> Tensor:
+    return combine(grad, *_shared_arguments(call))
+
+
 @operator(
-    fake=lambda a: a.combined.new_empty(_items_shape(a.combined.shape, a.dim, a.n, a.r)),
-    gradients={"combined": lambda a, grad: combine(grad, *_window(a))},
-    batching=_one_dimension_on,
+    fake=_fake_uncombine,
+    gradients={"combined": _uncombine_backward},
+    batching=_batch_as_outer_dimension,
     capturable=False,
 )
 def uncombine(
@@ -74,13 +90,19 @@ def uncombine(
     if not combined.numel():
         return total.to(combined.dtype)
     backend = choose_backend(combined.device, cpu, portable) if wide is torch.float64 else portable
-    outer, positions = math.prod(total.shape[:dim]), torch.arange(n, device=combined.device)
+    combined = resolve_neg_conj(combined)
+    n_sets = math.prod(total.shape[:dim])
+    count = stop - start
+
+    # A chunk that is read where it lies costs only its indices. Any other is copied whole.
     most = BACKWARD_CHUNK if combined.is_cpu else GPU_BACKWARD_CHUNK
-    count, combined = stop - start, resolve_neg_conj(combined)
-    is_in_place = backend is cpu and combined.is_contiguous() and (outer == 1 or count * r <= most)
-    rows = max(1, most // r if is_in_place else most * count // combined.numel())
-    for first in range(start, stop, rows):
-        index = combine(positions, 0, n, r, with_replacement, first, min(first + rows, stop))
-        chunk = combined.narrow(dim, first - start, len(index)).reshape(outer, index.numel(), -1)
-        backend.add_back(total.view(outer, n, -1), index.view(-1), chunk)
+    is_in_place = backend is cpu and combined.is_contiguous() and (n_sets == 1 or count * r <= most)
+    step = max(most // r if is_in_place else most * count // combined.numel(), 1)
+    numbers = torch.arange(n, device=combined.device)
+    for first in range(start, stop, step):
+        indices = combine(numbers, 0, n, r, with_replacement, first, min(first + step, stop))
+        chunk = combined.narrow(dim, first - start, len(indices)).reshape(
+            n_sets, indices.numel(), -1
+        )
+        backend.add_back(total.view(n_sets, n, -1), indices.view(-1), chunk)
     return total.to(combined.dtype)

@@ -15,12 +15,12 @@ CHUNK = 1 << 22  # elements of the result whose indices exist at one time
 LONGEST_SEARCHED = 1 << 20  # counts; a longer row of them is bisected without being listed
 
 
-def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], outer: int) -> Tensor:
-    """Return the combinations from rank `start` on, of each of `outer` contiguous sets of items."""
+def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], n_sets: int) -> Tensor:
+    """Return the combinations from rank `start` on, of each of some contiguous sets of items."""
     out = memory.empty_on(items.device, shape, items.dtype, ADVICE)
     word = SIGNED[min(items.itemsize, 8)]
-    words = items.view(word).view(outer, space.n, -1)
-    target = out.view(word).view(outer, -1, space.r, words.shape[2])
+    words = items.view(word).view(n_sets, space.n, -1)
+    target = out.view(word).view(n_sets, -1, space.r, words.shape[2])
     for piece in target.split(max(CHUNK // target[:, 0].numel(), 1), 1):
         ranks = torch.arange(piece.shape[1], device=out.device) + start
         piece.copy_(words[:, unrank(ranks, space)])
@@ -44,9 +44,9 @@ def unrank(ranks: Tensor, space: Space) -> Tensor:
 
 def rank(indices: Tensor, space: Space) -> Tensor:
     """Return the rank of each row of indices, or -1 where it is not a combination."""
-    given = indices - space.step * torch.arange(space.r, device=indices.device)
-    offsets = given.clamp(0, space.slack)
-    valid = (offsets == given).all(1) & (offsets[:, 1:] >= offsets[:, :-1]).all(1)
+    unclamped = indices - space.step * torch.arange(space.r, device=indices.device)
+    offsets = unclamped.clamp(0, space.slack)
+    valid = (offsets == unclamped).all(1) & (offsets[:, 1:] >= offsets[:, :-1]).all(1)
     if space.r <= space.slack:
         return (space.size - 1 - _runs_after(offsets, space.slack)).where(valid, -1)
     return _runs_after(_conjugate(offsets, space.slack), space.r).where(valid, -1)
@@ -68,7 +68,8 @@ def _ways(k: int, room: Tensor) -> Tensor:
 
 def _runs_after(runs: Tensor, most: int) -> Tensor:
     """Return how many rising runs of numbers up to `most` follow each one."""
-    length, after = runs.shape[1], runs.new_zeros(len(runs))
+    length = runs.shape[1]
+    after = runs.new_zeros(len(runs))
     for j in range(length):
         after += _ways(length - j, most - runs[:, j])
     return after
@@ -79,7 +80,8 @@ def _run_before(after: Tensor, length: int, most: int) -> Tensor:
     runs = after.new_empty(len(after), length)
     for j, k in enumerate(range(length, 0, -1)):
         room, ways = _largest_room(k, most, after)
-        runs[:, j], after = most - room, after - ways
+        runs[:, j] = most - room
+        after = after - ways
     return runs
 
 

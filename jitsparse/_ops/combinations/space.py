@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,10 @@ class Space(NamedTuple):
         return _name(self.n, self.r, self.step)
 
     @property
+    def with_replacement(self) -> bool:
+        return self.step == 0
+
+    @property
     def table(self) -> np.ndarray:
         """`table[k, t]` counts the rising runs of `k` offsets among `t` values.
 
@@ -43,9 +47,10 @@ def _name(n: int, r: int, step: int) -> str:
     return f"combinations of {r} from {n} items" + ("" if step else " with replacement")
 
 
-def space_of(n: Any, r: Any, with_replacement: bool) -> Space:
+def space_of(n: int, r: int, with_replacement: bool) -> Space:
     """Check `n` and `r`, and that int64 can number the combinations."""
-    n, r, step = as_integer(n, "n", 0), as_integer(r, "r"), int(not with_replacement)
+    n, r = as_integer(n, "n", 0), as_integer(r, "r")
+    step = 0 if with_replacement else 1
     if r < 0:
         raise ValueAndRuntimeError(f"r must be a non-negative number; got {r}")
     slack = n - 1 - (r - 1) * step if r else 0

@@ -6,7 +6,6 @@ size.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 from jitsparse._ops.losses import cpu, cuda, portable
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.backends import choose_backend
-from jitsparse._runtime.operators import Call, operator
+from jitsparse._runtime.operators import Call, Context, operator
 from jitsparse._runtime.tracing import is_tracked
 
 _FIRST_OPERAND = 4  # the position of `x` among the arguments of `_Loss.apply`
@@ -32,7 +31,7 @@ def losses_by_row(
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         indptr: Tensor,
         indices: Tensor,
         values: Tensor,
@@ -46,7 +45,7 @@ class _Loss(torch.autograd.Function):
         return row_losses(indptr, indices, values, name, x, a, b)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         indptr, indices, values, x, a, b = ctx.saved_tensors
         wanted = [i for i in range(3) if ctx.needs_input_grad[_FIRST_OPERAND + i]]
         if torch.is_grad_enabled():  # a second derivative will follow

@@ -6,26 +6,25 @@ places. So nothing has to be subtracted.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from numba import int64
 from torch import Tensor
 
-from jitsparse._ops.losses.formulas import MODERATE_LOG_THETA, OF_COUNTS
+from jitsparse._ops.losses.formulas import MODERATE_LOG_THETA, OF_COUNTS, check_counts, pad_to_three
 from jitsparse._ops.losses.functions import FEW
 from jitsparse._ops.losses.loops import LANES, STRIDE, TILE, loops_of, run_loop
-from jitsparse._ops.losses.operands import check_counts, pad_to_three
 from jitsparse._ops.reductions.cpu import add_up
-from jitsparse._ops.structure import Csr
-from jitsparse._ops.structure.checks import check_one_value_each, is_canonical_row, is_sound_indptr
+from jitsparse._ops.structure import Csr, CsrIn
+from jitsparse._ops.structure.checks import arrays_fit, check_one_value_each, is_canonical_row
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
 from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.lanes import extreme
-from jitsparse._runtime.simd import load, move, store
+from jitsparse._runtime.simd import Pointer, load, move, store
 
 WORK_PER_ENTRY = 16  # in that for one zero
 
@@ -36,16 +35,39 @@ _NO_GRADIENT = {
 _NO_SUMS = np.empty((0, 0))
 
 
+class _Loss(NamedTuple):
+    """Which loss the kernel computes."""
+
+    loops: tuple  # from `loops_of`
+    n_operands: int
+    needs_counts: bool  # whether a negative target is a fault
+
+
+class _Operands(NamedTuple):
+    x: In
+    a: In
+    b: In
+    row_grads: In  # the gradient of each row's sum, which is read only going backward
+
+
+class _Results(NamedTuple):
+    """Either `row_sums` is written, or if that is empty, the gradients that have any rows."""
+
+    row_sums: Out
+    x_grad: Out
+    a_grad: Out
+    b_grad: Out
+    shared_sums: Out  # for operands that all rows share: a row for each of them in each part
+
+
 def row_losses(name: str, target: Csr, operands: Sequence[Tensor]) -> Tensor:
     """Return the sum of a loss over each row."""
     values = target.values
     parts, loops, (x, a, b) = _prepare(name, target, operands, slopes=False)
     row_sums = np.empty(x.shape[0], DTYPES[values.dtype])
     gradients = _NO_GRADIENT[x.dtype], _NO_GRADIENT[a.dtype], _NO_GRADIENT[b.dtype]
-    options = len(operands), name in OF_COUNTS
-    if not _apply(
-        parts, loops, options, *target[:3], x, a, b, values, row_sums, *gradients, _NO_SUMS
-    ):
+    loss = loops, len(operands), name in OF_COUNTS
+    if not _apply(parts, loss, target, (x, a, b, values), (row_sums, *gradients, _NO_SUMS)):
         _raise_fault(name, target)
     return to_torch(row_sums)
 
@@ -64,10 +86,8 @@ def gradients(
         else:  # an operand that all rows share gets its gradient from per-thread sums
             shared_sums = np.zeros((3 * parts, width))
     no_row_sums = np.empty(0, DTYPES[target.values.dtype])
-    options = len(operands), False
-    if not _apply(
-        parts, loops, options, *target[:3], *padded, grad, no_row_sums, *outputs, shared_sums
-    ):
+    loss = _Loss(loops, len(operands), needs_counts=False)
+    if not _apply(parts, loss, target, (*padded, grad), (no_row_sums, *outputs, shared_sums)):
         _raise_fault(name, target)
     results = []
     for index in wanted:
@@ -80,7 +100,7 @@ def gradients(
 
 
 def _prepare(
-    name: str, target: Csr, operands: Sequence[Tensor], slopes: bool
+    name: str, target: Csr, operands: Sequence[Tensor], *, slopes: bool
 ) -> tuple[int, tuple, list[Tensor]]:
     """Return the number of parts, the addresses of a loss's loops, and its three operands."""
     n_rows, width = operands[0].shape
@@ -91,7 +111,7 @@ def _prepare(
             name, operands = "GivenTheta", [*operands, log_theta.exp()]
     x, a, b = padded = pad_to_three(operands)
     parts = min(parts_for(n_rows * width + WORK_PER_ENTRY * values.numel()), max(n_rows, 1))
-    return parts, loops_of(name, slopes, values.dtype, x.dtype, a.dtype, b.dtype), padded
+    return parts, loops_of(name, values.dtype, x.dtype, a.dtype, b.dtype, slopes=slopes), padded
 
 
 def _raise_fault(name: str, target: Csr) -> NoReturn:
@@ -101,7 +121,7 @@ def _raise_fault(name: str, target: Csr) -> NoReturn:
 
 
 @helper
-def _row_from(matrix: np.ndarray, row: int, column: int) -> Any:
+def _row_from(matrix: np.ndarray, row: int, column: int) -> Pointer:
     """Return a pointer to `matrix[row, column]`. A matrix of one row stands for all rows."""
     return pointer_into(matrix, min(row, len(matrix) - 1) * matrix.shape[1] + column)
 
@@ -120,20 +140,15 @@ def _logsumexp(powers: int, x: np.ndarray, row: int, largest: float, tile: np.nd
 
 @helper
 def _apply_at_entries(
-    loop: int,
-    sources: tuple,
-    n_operands: int,
-    normalisers: tuple,
-    places: np.ndarray,
-    count: int,
-    gathered: np.ndarray,
-    tile: np.ndarray,
+    loop: int, sources: tuple, n_operands: int, normalisers: tuple, scratch: tuple, count: int
 ) -> None:
-    """Replace the results in `tile` at the first `count` of `places` by those of `loop`.
+    """Replace the results in a tile, at its first `count` entries, by those of `loop`.
 
-    The first row of `gathered` holds the targets. The next three get the operands, from `sources`,
-    and the last three the results.
+    `scratch` holds the places of the entries, the gathered rows, and the tile. The first gathered
+    row holds the targets. The next three get the operands, from `sources`, and the last three the
+    results.
     """
+    places, gathered, tile = scratch
     for k in range(count):
         move(sources[0], load(places, k), gathered, STRIDE + k, 1)
     if n_operands > 1:
@@ -166,60 +181,39 @@ def _drop_small_counts(places: np.ndarray, count: int, targets: np.ndarray) -> i
 
 @helper
 def _write_gradient(
-    operand: int,
-    gradient: np.ndarray,
+    slopes: Pointer,
     scale: float,
-    row: int,
-    first: int,
-    size: int,
-    tile: np.ndarray,
-    shared_sums: np.ndarray,
-    part: int,
+    span: tuple,
+    gradient: np.ndarray,
+    sums: np.ndarray,
+    sums_row: int,
 ) -> None:
-    """Write an operand's slopes in `tile`, times `scale`, into `gradient[row]` from `first` on.
+    """Write `slopes`, times `scale`, into a `span` of `gradient`: a row, a column and a size.
 
-    If `gradient` has no rows, add them to this part's row of `shared_sums`, if that has any.
+    If `gradient` has no rows, add them to a row of `sums` instead, if that has any.
     """
-    slopes = _row_from(tile, operand, 0)
+    row, first, size = span
     if len(gradient):
         out = _row_from(gradient, row, first)
         for k in range(size):
             store(out, k, scale * load(slopes, k))
-    elif len(shared_sums):
-        sums = _row_from(shared_sums, 3 * part + operand, first)
+    elif len(sums):
+        totals = _row_from(sums, sums_row, first)
         for k in range(size):
-            store(sums, k, load(sums, k) + scale * load(slopes, k))
+            store(totals, k, load(totals, k) + scale * load(slopes, k))
 
 
 @parallel
 def _apply(
-    part: int,
-    parts: int,
-    loops: tuple,
-    options: tuple,
-    indptr: In,
-    indices: In,
-    values: In,
-    x: In,
-    a: In,
-    b: In,
-    row_grads: In,
-    row_sums: Out,
-    x_grad: Out,
-    a_grad: Out,
-    b_grad: Out,
-    shared_sums: Out,
+    part: int, parts: int, loss: _Loss, target: CsrIn, operands: _Operands, results: _Results
 ) -> bool:
-    """Write each row's loss into `row_sums`, or if that is empty, the gradients for `row_grads`.
-
-    `loops` comes from `loops_of`. `options` holds the number of operands, and whether a negative
-    target is a fault.
-    """
-    at_zeros, at_small_counts, at_entries, powers = loops
-    n_operands, needs_counts = options
+    """Compute a loss or its gradients, a tile of a row at a time. Tell whether all was sound."""
+    (at_zeros, at_small_counts, at_entries, powers), n_operands, needs_counts = loss
+    indptr, indices, values, _ = target
+    x, a, b, row_grads = operands
+    row_sums, x_grad, a_grad, b_grad, shared_sums = results
     n_rows, width = x.shape
-    nnz = len(indices)
-    if not (len(indptr) == n_rows + 1 and len(values) == nnz and is_sound_indptr(indptr, nnz)):
+    if not arrays_fit(indptr, indices, values, n_rows):
         return False
     tile = np.empty((3, STRIDE), values.dtype)
     gathered = np.empty((7, STRIDE), values.dtype)
@@ -254,22 +248,32 @@ def _apply(
             n_results = run_loop(at_zeros, pointers, size, normalisers)
             if at_small_counts:
                 _apply_at_entries(
-                    at_small_counts, sources, n_operands, normalisers, places, count, gathered, tile
+                    at_small_counts,
+                    sources,
+                    n_operands,
+                    normalisers,
+                    (places, gathered, tile),
+                    count,
                 )
                 count = _drop_small_counts(places, count, gathered)
             _apply_at_entries(
-                at_entries, sources, n_operands, normalisers, places, count, gathered, tile
+                at_entries, sources, n_operands, normalisers, (places, gathered, tile), count
             )
 
             if len(row_sums):
                 row_sum += add_up(tile, 0, size, 0.0)
                 continue
             scale = tile.dtype.type(load(row_grads, row))
-            _write_gradient(0, x_grad, scale, row, first, size, tile, shared_sums, part)
+            span = row, first, size
+            _write_gradient(_row_from(tile, 0, 0), scale, span, x_grad, shared_sums, 3 * part)
             if n_results > 1:
-                _write_gradient(1, a_grad, scale, row, first, size, tile, shared_sums, part)
+                _write_gradient(
+                    _row_from(tile, 1, 0), scale, span, a_grad, shared_sums, 3 * part + 1
+                )
             if n_results > 2:
-                _write_gradient(2, b_grad, scale, row, first, size, tile, shared_sums, part)
+                _write_gradient(
+                    _row_from(tile, 2, 0), scale, span, b_grad, shared_sums, 3 * part + 2
+                )
         if len(row_sums):
             store(row_sums, row, row_sum)
     return not (needs_counts and has_negative)

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from jitsparse._ops.losses.formulas import LOSSES, OF_COUNTS
-from jitsparse._ops.losses.operands import pad_to_three
+from jitsparse._ops.losses.formulas import LOSSES, OF_COUNTS, pad_to_three
 from jitsparse._ops.reductions.cuda import sum_rows
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.structure.rearranging import contiguous_csr
 from jitsparse._runtime import cuda
+from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.expressions import Method, cpp_struct
 from jitsparse._runtime.interop import resolve_neg_conj
 
@@ -50,7 +50,7 @@ def gradients(
     target, operands = _contiguous(target, operands)
     n_rows, width = target.shape
     values = target.values
-    groups = min(n_rows, -(-BLOCKS * TILE // max(width, 1)))
+    groups = min(n_rows, ceil_div(BLOCKS * TILE, max(width, 1)))
     outputs, shared_sums = list(operands), values  # stand-ins, which the kernel does not write
     for index in wanted:
         if operands[index].shape[0] == n_rows:
@@ -89,7 +89,7 @@ def _normalisers(name: str, target: Csr, x: Tensor) -> Tensor | None:
 
 def _sum_rows(name: str, target: Csr, operands: list[Tensor], normalisers: Tensor | None) -> Tensor:
     n_rows, width = target.shape
-    tile_sums = target.values.new_empty(n_rows, -(-width // TILE))
+    tile_sums = target.values.new_empty(n_rows, ceil_div(width, TILE))
     results: list[Tensor | int] = [0, tile_sums, *operands, tile_sums]  # only the last is written
     _launch(name, target, operands, normalisers, n_rows, results)
     return tile_sums.sum(1)
@@ -110,7 +110,7 @@ def _launch(
     b_stride = width if b.shape[0] == n_rows else 0
     kernels.launch(
         "apply",
-        groups * -(-width // TILE) * cuda.BLOCK,
+        groups * ceil_div(width, TILE) * cuda.BLOCK,
         *(target.indptr, target.indices, target.values, n_rows, width, target.nnz),
         *(x, a, a_stride, b, b_stride),
         *(normalisers is not None, target.values if normalisers is None else normalisers),

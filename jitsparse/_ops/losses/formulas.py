@@ -7,7 +7,10 @@ where the target `y` is not. They take three operands, of which a loss ignores t
 A likelihood whose `entry` needs float64 also has `few`, a cheaper formula for small whole counts.
 """
 
+from collections.abc import Sequence
 from typing import Any
+
+from torch import Tensor
 
 from jitsparse._ops.losses.functions import (
     HUGE,
@@ -226,3 +229,14 @@ LOSSES: dict[str, Any] = {
 #: Those whose targets are counts.
 OF_COUNTS = "Poisson", "NegativeBinomial", "ZeroInflated"
 MODERATE_LOG_THETA = 40
+
+
+def pad_to_three(operands: Sequence[Tensor]) -> list[Tensor]:
+    """Repeat the first operand in place of those that a loss lacks. Its formulas ignore them."""
+    return [*operands, operands[0], operands[0]][:3]
+
+
+def check_counts(name: str, values: Tensor) -> None:
+    """Raise if the target of a loss of counts has a negative value. It waits for a GPU."""
+    if name in OF_COUNTS and (is_negative := values < 0).any():
+        raise ValueError(f"target must hold counts, but has {values[is_negative][0]:g}")

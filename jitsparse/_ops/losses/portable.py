@@ -7,9 +7,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from jitsparse._ops.losses.formulas import LOSSES, Categorical, NegativeBinomial, ZeroInflated
+from jitsparse._ops.losses.formulas import (
+    LOSSES,
+    Categorical,
+    NegativeBinomial,
+    ZeroInflated,
+    check_counts,
+    pad_to_three,
+)
 from jitsparse._ops.losses.functions import LARGEST_LOG
-from jitsparse._ops.losses.operands import check_counts, pad_to_three
 from jitsparse._ops.structure import Csr, indptr_to_rows, on_host
 from jitsparse._ops.structure.checks import recheck
 from jitsparse._runtime.backends import widest_float

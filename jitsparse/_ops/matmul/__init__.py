@@ -1,9 +1,11 @@
 """The products of a sparse matrix: their checks, autocast and batches."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from jitsparse._ops.extreme_product import extreme_product
+from jitsparse._ops.matmul.extremes import extreme_product
 from jitsparse._ops.matmul.operators import product, sampled_product, side_by_side
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
@@ -14,36 +16,41 @@ _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FLOAT_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
 
 
-def multiply(
-    sparse: Csr, dense: Tensor, transposed: bool, trusted: bool, autocast: bool = True
-) -> Tensor:
-    """Return the product of a matrix, or its transpose, and a vector, matrix or batch of them.
+class Operand(NamedTuple):
+    """The sparse side of a product."""
 
-    The arrays of a `CSRMatrix` are `trusted` to be canonical. Others may be in any order.
-    """
-    indptr, indices, values, n_columns = sparse
+    arrays: Csr
+    transposed: bool = False  # whether the operand is the transpose of these arrays
+    trusted: bool = True  # whether they are canonical. If not, rows may be unsorted and repeat
+
+
+def multiply(sparse: Operand, dense: Tensor, *, autocast: bool = True) -> Tensor:
+    """Return the product of a sparse matrix and a vector, a matrix or a batch of matrices."""
+    (indptr, indices, values, n_columns), transposed, trusted = sparse
     n_rows = indptr.numel() - 1
     matrix = as_wide((n_columns, n_rows) if transposed else (n_rows, n_columns), dense)
-    values, matrix = alike(values, matrix, autocast=autocast)
-    by_column = not matrix.is_contiguous() and matrix.stride(0) == 1
-    out = product(indptr, indices, values, n_columns, matrix, transposed, trusted, by_column, False)
+    values, matrix = match_operands(values, matrix, autocast=autocast)
+    dense_by_column = not matrix.is_contiguous() and matrix.stride(0) == 1
+    by_column = False
+    options = transposed, trusted, dense_by_column, by_column
+    out = product(indptr, indices, values, n_columns, matrix, *options)
     return out if dense.ndim == 2 else shaped_like(dense, out)
 
 
 def multiply_and_reduce(sparse: Csr, dense: Tensor, reduce: str) -> Tensor:
     """Return the "mean", "amax" or "amin" of each element's terms. Empty rows give zeros."""
-    values, matrix = alike(sparse.values, as_wide(shape_of(sparse), dense))
+    values, matrix = match_operands(sparse.values, as_wide(shape_of(sparse), dense))
     sparse = Csr(sparse.indptr, sparse.indices, values, sparse.n_columns)
     if reduce == "mean":
-        sums = multiply(sparse, matrix, transposed=False, trusted=True)
-        return shaped_like(dense, per_entry(sums, sparse.indptr))
-    return shaped_like(dense, extreme_product(sparse, matrix, reduce == "amax"))
+        sums = multiply(Operand(sparse), matrix)
+        return shaped_like(dense, mean_of_terms(sums, sparse.indptr))
+    return shaped_like(dense, extreme_product(sparse, matrix, largest=reduce == "amax"))
 
 
-def per_entry(sums: Tensor, indptr: Tensor) -> Tensor:
+def mean_of_terms(sums: Tensor, indptr: Tensor) -> Tensor:
     """Divide each row of a product by its number of terms."""
-    lengths = indptr.diff().clamp(min=1)[:, None].to(torch.promote_types(sums.dtype, torch.float32))
-    return (sums / lengths).to(sums.dtype)
+    n_terms = indptr.diff().clamp(min=1).to(torch.promote_types(sums.dtype, torch.float32))
+    return (sums / n_terms[:, None]).to(sums.dtype)
 
 
 def as_wide(shape: tuple[int, int], dense: Tensor) -> Tensor:
@@ -63,33 +70,40 @@ def shaped_like(dense: Tensor, out: Tensor) -> Tensor:
     """Undo `as_wide` on a product."""
     if dense.ndim <= 2:
         return out if dense.ndim == 2 else out[:, 0]
-    return out.view(out.shape[0], *dense.shape[:-2], dense.shape[-1]).movedim(0, -2).contiguous()
+    *batch_shape, _, width = dense.shape
+    return out.view(out.shape[0], *batch_shape, width).movedim(0, -2).contiguous()
 
 
-def sample(pattern: Csr, left: Tensor, right: Tensor, autocast: bool = True) -> Tensor:
+def sample_product(pattern: Csr, left: Tensor, right: Tensor, *, autocast: bool = True) -> Tensor:
     """Return the elements of `left @ right.T` at the entries of a `CSRMatrix`."""
     n_rows, n_columns = shape_of(pattern)
-    sizes = zip((n_rows, n_columns, *left.shape[1:]), (*left.shape[:1], *right.shape), strict=False)
-    if left.ndim != 2 or right.ndim != 2 or any(guard_or_false(a != b) for a, b in sizes):
+    if (
+        left.ndim != 2
+        or right.ndim != 2
+        or guard_or_false(left.shape[0] != n_rows)
+        or guard_or_false(right.shape[0] != n_columns)
+        or guard_or_false(left.shape[1] != right.shape[1])
+    ):
         raise ValueAndRuntimeError(
             f"a pattern of shape {pattern.shape} needs left of shape ({n_rows}, m) and right of "
             f"shape ({n_columns}, m); got {tuple(left.shape)} and {tuple(right.shape)}"
         )
     _shared_device_type(pattern.indices, left, ("pattern", "left"))
-    left, right = alike(left, right, ("left", "right"), autocast)
-    return sampled_product(pattern.indptr, pattern.indices, n_columns, left, right, True)
+    left, right = match_operands(left, right, names=("left", "right"), autocast=autocast)
+    trusted = True
+    return sampled_product(pattern.indptr, pattern.indices, n_columns, left, right, trusted)
 
 
-def alike(
+def match_operands(
     first: Tensor,
     second: Tensor,
+    *,
     names: tuple[str, str] = ("sparse", "dense"),
     autocast: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Return two operands after autocast, or raise unless they share a device and a float type."""
-    device_type = (
-        "cpu" if first.is_cpu and second.is_cpu else _shared_device_type(first, second, names)
-    )
+    is_on_cpu = first.is_cpu and second.is_cpu  # several times faster than reading their devices
+    device_type = "cpu" if is_on_cpu else _shared_device_type(first, second, names)
     if autocast and torch.is_autocast_enabled(device_type):
         lower = torch.get_autocast_dtype(device_type)
         first = first.to(lower) if first.dtype in _AUTOCAST_DTYPES else first

@@ -5,15 +5,15 @@ since the matrix was made, or between forward and backward.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from jitsparse._ops.matmul import blocked, by_column
-from jitsparse._ops.matmul.pattern import Pattern
+from jitsparse._ops.matmul import blocked, in_place
+from jitsparse._ops.matmul.pattern import Matrix, Pattern
 from jitsparse._ops.matmul.tiles import AHEAD, TILE_BYTES, gather_tile, scatter_tile
-from jitsparse._ops.structure.checks import is_sound_indptr
+from jitsparse._ops.structure.checks import arrays_fit, is_sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import (
     In,
@@ -26,7 +26,7 @@ from jitsparse._runtime.cpu import (
     parts_for,
     summing_helper,
 )
-from jitsparse._runtime.dtypes import SUMMED_IN
+from jitsparse._runtime.dtypes import SUMMED_IN, at_least_float32
 from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import load, move, prefetch, store
 
@@ -43,10 +43,10 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     is_by_column = False
     if not dense.is_contiguous():
         is_by_column = dense.t().is_contiguous()
-        if is_by_column and by_column.pays(pattern):
-            return by_column.product(pattern, values, dense)
+        if is_by_column and in_place.pays(pattern):
+            return in_place.product(pattern, values, dense)
         dense = dense if is_by_column else _contiguous(dense)
-    if blocked.pays(pattern, width, dtype, is_by_column):
+    if blocked.pays(pattern, width, dtype, by_column=is_by_column):
         result = blocked.product(pattern, values, dense)
         if result is not None:
             return result
@@ -55,7 +55,7 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     parts = parts_for(indices.numel() * (2 + width // 4))
     out = memory.empty((n_rows, width), dtype)
     pieces = _NO_PIECES[dtype] if parts == 1 else np.zeros((2 * parts - 2, width), SUMMED_IN[dtype])
-    if not _product(parts, indptr, indices, values, dense, pieces, out):
+    if not _product(parts, (indptr, indices, values), dense, pieces, out):
         pattern.raise_invalid(values)
     if parts > 1:
         _add_pieces(indptr, pieces, out)
@@ -63,16 +63,16 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
 
 
 def transposed_product(
-    pattern: Pattern, values: Tensor, dense: Tensor, is_by_column: bool
+    pattern: Pattern, values: Tensor, dense: Tensor, *, by_column: bool
 ) -> Tensor:
     """Return `A.T @ dense`, stored by column if that is asked for and cheaper than a later copy."""
     dense = _contiguous(dense)
-    if blocked.pays(pattern, dense.shape[1], dense.dtype, is_by_column):
-        result = blocked.transposed_product(pattern, values, dense, is_by_column)
+    if blocked.pays(pattern, dense.shape[1], dense.dtype, by_column=by_column):
+        result = blocked.transposed_product(pattern, values, dense, by_column=by_column)
         if result is not None:
             return result
-    if is_by_column and by_column.pays(pattern):
-        return by_column.transposed_product(pattern, values, dense)
+    if by_column and in_place.pays(pattern):
+        return in_place.transposed_product(pattern, values, dense)
     return _scattered(pattern, values, dense)
 
 
@@ -84,7 +84,8 @@ def _scattered(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     graph, a matrix that is used again is transposed once instead.
     """
     indptr, indices, (_, n_columns), _ = pattern
-    nnz, width, summed_in = indices.numel(), dense.shape[1], _summed_in(dense)
+    nnz, width = indices.numel(), dense.shape[1]
+    summed_in = at_least_float32(dense.dtype)
     parts = parts_for(nnz * (2 + width // 4))
     team_size = math.gcd(parts, max(width * summed_in.itemsize // TILE_BYTES, 1))
     teams = min(parts // team_size, max(1, nnz // (ENTRIES_PER_SUM * max(n_columns, 1))))
@@ -93,10 +94,11 @@ def _scattered(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
         return product(transposed, values.index_select(0, order), dense)
     sums = memory.cache_aligned((n_columns, width), summed_in)
     copies = memory.cache_aligned((teams - 1, n_columns, width), summed_in)
-    result, parts = to_torch(sums), teams * team_size
+    result = to_torch(sums)
+    parts = teams * team_size
     if parts == 1:  # torch's threads each clear the share that an optimizer has them read next
         result.zero_()
-    if not _scatter(parts, indptr, indices, values, dense, copies, sums):
+    if not _scatter(parts, (indptr, indices, values), dense, copies, sums):
         pattern.raise_invalid(values)
     for team in range(1, teams):
         result += to_torch(copies[team - 1])
@@ -109,13 +111,9 @@ def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     out = memory.empty((indices.numel(),), left.dtype)
     zero = np.zeros(1, SUMMED_IN[left.dtype])
     parts = parts_for(len(out) * (2 + left.shape[1] // 4))
-    if not _sample(parts, indptr, indices, _contiguous(left), _contiguous(right), zero, out):
+    if not _sample(parts, indptr, indices, (_contiguous(left), _contiguous(right), zero), out):
         pattern.raise_invalid()
     return to_torch(out)
-
-
-def _summed_in(dense: Tensor) -> torch.dtype:
-    return torch.float64 if dense.dtype is torch.float64 else torch.float32
 
 
 def _contiguous(dense: Tensor) -> Tensor:
@@ -129,58 +127,62 @@ def _contiguous(dense: Tensor) -> Tensor:
 def _tile_size(width: int, itemsize: int) -> int:
     """Cut a row into as few tiles as fit the registers, all nearly equal."""
     most = TILE_BYTES // max(itemsize, 4)
-    tiles = max((width + most - 1) // most, 1)
-    return max(min(((width + tiles - 1) // tiles + 7) & ~7, most), 1)
+    n_tiles = max((width + most - 1) // most, 1)
+    size = (width + n_tiles - 1) // n_tiles
+    in_whole_vectors = (size + 7) & ~7
+    return max(min(in_whole_vectors, most), 1)
 
 
 @helper
 def _multiply(
-    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, dense: np.ndarray,
-    rows: tuple[int, int], entries: tuple[int, int], out: np.ndarray, out_row: int,
-) -> bool:  # fmt: skip
+    matrix: Matrix, dense: np.ndarray, rows: tuple, entries: tuple, out: np.ndarray, out_row: int
+) -> bool:
     """Write the products of a run of rows, cut to a run of entries, from `out[out_row]` on."""
-    (n_columns, width), nnz = dense.shape, len(indices)
+    indptr, indices, values = matrix
+    first_row, stop_row = rows
+    first_entry, stop_entry = entries
+    n_columns, width = dense.shape
     tile = _tile_size(width, dense.itemsize)
     # Two tiles at a time, so that less of a wide `dense` competes for the cache.
     for panel in range(0, width, 2 * tile):
-        for row in range(rows[0], rows[1]):
-            start, stop = max(load(indptr, row), entries[0]), min(load(indptr, row + 1), entries[1])
-            first, end = panel, min(panel + 2 * tile, width)
-            while first < end:
-                size, at = min(tile, end - first), (out_row + row - rows[0]) * width + first
-                if not gather_tile(
-                    indices, values, start, stop, nnz, dense, n_columns, width, first, size, out, at
-                ):
+        panel_end = min(panel + 2 * tile, width)
+        for row in range(first_row, stop_row):
+            start = max(load(indptr, row), first_entry)
+            stop = min(load(indptr, row + 1), stop_entry)
+            out_start = (out_row + row - first_row) * width
+            first = panel
+            while first < panel_end:
+                size = min(tile, panel_end - first)
+                sparse_row = indices, values, start, stop, len(indices)
+                strip = dense, n_columns, width, first, size
+                if not gather_tile(sparse_row, strip, (out, out_start + first)):
                     return False
                 first += size
     return True
 
 
 @parallel
-def _product(
-    part: int, parts: int, indptr: In, indices: In, values: In, dense: In, pieces: Out, out: Out
-) -> bool:
+def _product(part: int, parts: int, matrix: Matrix, dense: In, pieces: Out, out: Out) -> bool:
     """Write `A @ dense` into `out`. Each part takes as many entries, whichever rows they lie in.
 
     So two neighbouring parts share a row. The first puts its sum for that row into
     `pieces[2 * part]`, and the second into the next row of `pieces`.
     """
-    n_rows, nnz = len(out), len(indices)
-    if not (len(indptr) == n_rows + 1 and len(values) == nnz and is_sound_indptr(indptr, nnz)):
+    indptr, indices, values = matrix
+    n_rows = len(out)
+    if not arrays_fit(indptr, indices, values, n_rows):
         return False
-    entries = part_range(nnz, part, parts)
+    entries = part_range(len(indices), part, parts)
     first, last = locate(indptr, entries[0]), locate(indptr, entries[1])
     is_sound = True
     if part == 0:
         first = 0
     elif first < n_rows:
-        head = first, first + 1
-        is_sound &= _multiply(indptr, indices, values, dense, head, entries, pieces, 2 * part - 1)
+        is_sound &= _multiply(matrix, dense, (first, first + 1), entries, pieces, 2 * part - 1)
         first += 1
-    is_sound &= _multiply(indptr, indices, values, dense, (first, last), entries, out, first)
+    is_sound &= _multiply(matrix, dense, (first, last), entries, out, first)
     if first <= last < n_rows:
-        tail = last, last + 1
-        is_sound &= _multiply(indptr, indices, values, dense, tail, entries, pieces, 2 * part)
+        is_sound &= _multiply(matrix, dense, (last, last + 1), entries, pieces, 2 * part)
     return is_sound
 
 
@@ -202,63 +204,61 @@ def _add_pieces(indptr: In, pieces: Out, out: Out) -> None:
         previous_row = row
 
 
-@helper
-def _scatter_entries(
-    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, dense: np.ndarray,
-    entries: tuple[int, int], strip: tuple[int, int], out: np.ndarray,
-) -> bool:  # fmt: skip
-    """Add to a strip of the columns of `out` the terms of a run of entries."""
-    (n_columns, width), nnz, (left, right) = out.shape, len(indices), strip
+@parallel
+def _scatter(part: int, parts: int, matrix: Matrix, dense: In, copies: Out, out: Out) -> bool:
+    """Sum `A.T @ dense` over the first team's entries into `out`, and each other's into a copy.
+
+    The members of a team each take a strip of the columns. They clear it first, unless there is
+    only one part.
+    """
+    indptr, indices, values = matrix
+    if not arrays_fit(indptr, indices, values, len(dense)):
+        return False
+    n_columns, width = out.shape
+    teams = len(copies) + 1
+    member, team = part // teams, part % teams
+    target = copies[team - 1] if team else out
+    first_entry, stop_entry = part_range(len(indices), team, teams)
+    left, right = part_range(width, member, parts // teams)
+    if parts > 1:
+        for column in range(n_columns):
+            for k in range(left, right):
+                store(target, column * width + k, 0)
+
+    first_row = locate(indptr, first_entry)
+    stop_row = min(locate(indptr, stop_entry) + 1, len(dense))
     tile = _tile_size(right - left, dense.itemsize)
-    rows = range(locate(indptr, entries[0]), min(locate(indptr, entries[1]) + 1, len(dense)))
     for first in range(left, right, tile):
-        size = min(tile, right - first)
-        for row in rows:
-            start, stop = max(load(indptr, row), entries[0]), min(load(indptr, row + 1), entries[1])
-            at = row * width + first
-            if not scatter_tile(
-                indices, values, start, stop, nnz, out, n_columns, width, first, size, dense, at
-            ):
+        strip = target, n_columns, width, first, min(tile, right - first)
+        for row in range(first_row, stop_row):
+            start = max(load(indptr, row), first_entry)
+            stop = min(load(indptr, row + 1), stop_entry)
+            sparse_row = indices, values, start, stop, len(indices)
+            if not scatter_tile(sparse_row, strip, (dense, row * width + first)):
                 return False
     return True
 
 
-@parallel
-def _scatter(
-    part: int, parts: int, indptr: In, indices: In, values: In, dense: In, copies: Out, out: Out
-) -> bool:
-    """Sum `A.T @ dense` over the first team's entries into `out`, and each other's into a copy.
+class _Factors(NamedTuple):
+    """The dense operands of a sampled product."""
 
-    Each part clears its own strip first, unless it is the only one.
-    """
-    nnz = len(indices)
-    if not (len(indptr) == len(dense) + 1 and len(values) == nnz and is_sound_indptr(indptr, nnz)):
-        return False
-    teams = len(copies) + 1
-    member, team = part // teams, part % teams
-    target = copies[team - 1] if team else out
-    entries = part_range(nnz, team, teams)
-    strip = part_range(out.shape[1], member, parts // teams)
-    if parts > 1:
-        n_columns, width = out.shape
-        for column in range(n_columns):
-            for k in range(strip[0], strip[1]):
-                store(target, column * width + k, 0)
-    return _scatter_entries(indptr, indices, values, dense, entries, strip, target)
+    left: In
+    right: In
+    zero: In  # holds 0 in the type to sum in
 
 
 @summing_helper
 def _dot(left: np.ndarray, i: int, right: np.ndarray, j: int, width: int, total: float) -> float:
+    """Add to `total` the dot product of `width` elements from `left[i]` and `right[j]` on."""
     for k in range(width):
         total += load(left, i + k) * load(right, j + k)
     return total
 
 
 @parallel
-def _sample(
-    part: int, parts: int, indptr: In, indices: In, left: In, right: In, zero: In, out: Out
-) -> bool:
-    """Write for each entry the dot product of two rows. `zero` holds 0 in the type to sum in."""
+def _sample(part: int, parts: int, indptr: In, indices: In, factors: _Factors, out: Out) -> bool:
+    """Write for each entry the dot product of its row of `left` and its column's of `right`."""
+    left, right, zero = factors
     if not (len(indptr) == len(left) + 1 and is_sound_indptr(indptr, len(indices))):
         return False
     n_columns, width = right.shape

@@ -20,12 +20,16 @@ TEAM = 8  # threads that share one sum, as in kernels.cu
 
 
 def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
+    """Return `A @ dense`."""
     check_one_value_each(pattern.indices, values)
     with _checking(pattern):
         return _product(pattern, values, dense)
 
 
-def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor, by_column: bool) -> Tensor:
+def transposed_product(
+    pattern: Pattern, values: Tensor, dense: Tensor, *, by_column: bool
+) -> Tensor:
+    """Return `A.T @ dense`, always stored by row."""
     check_one_value_each(pattern.indices, values)
     with _checking(pattern):  # before torch's operations index with it
         pass
@@ -34,6 +38,7 @@ def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor, by_colum
 
 
 def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    """Return the elements of `left @ right.T` at the entries."""
     out = left.new_empty(len(pattern.indices))
     left, right = _plain(left), _plain(right)
     operands = left, right, left.shape[1], _is_packed(left) and _is_packed(right)
@@ -43,6 +48,7 @@ def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _describe(pattern: Pattern) -> tuple:
+    """Return the arguments with which each kernel begins."""
     indptr, indices = pattern.indptr.contiguous(), pattern.indices.contiguous()
     return indptr, indices, *pattern.shape, indices.numel()
 
@@ -67,7 +73,8 @@ def _checking(pattern: Pattern) -> Iterator[None]:
         recheck(pattern.indptr, pattern.indices, pattern.shape[1])
         yield
         return
-    device, (fault, address) = pattern.indices.device, cuda.host_flag()
+    device = pattern.indices.device
+    fault, address = cuda.host_flag()
     threads = max(len(pattern.indptr), len(pattern.indices) // 8)
     kernels.launch("find_fault", threads, *_describe(pattern), address)
     checked = torch.cuda.current_stream(device).record_event()
@@ -81,10 +88,15 @@ def _checking(pattern: Pattern) -> Iterator[None]:
 
 
 def _product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
-    n_rows, width, chunks = pattern.shape[0], dense.shape[1], values.numel() // CHUNK
-    dense, summed_in = _plain(dense), torch.promote_types(dense.dtype, torch.float32)
+    """Sum whole chunks of long rows first, and then each row with the sums of its chunks."""
+    n_rows, width = pattern.shape[0], dense.shape[1]
+    chunks = values.numel() // CHUNK
+    dense = _plain(dense)
+    summed_in = torch.promote_types(dense.dtype, torch.float32)
     packed = _is_packed(dense)
-    threads = width // PACK if packed else TEAM if width == 1 else width  # for each row
+    threads = width // PACK if packed else width  # for each row
+    if width == 1:
+        threads = TEAM
     out = memory.empty_on(dense.device, (n_rows, width), dense.dtype)
     partials = memory.empty_on(dense.device, (chunks, width), summed_in)
     operands = *_describe(pattern), _plain(values), dense, width, packed, partials

@@ -26,7 +26,9 @@ def _gradient_of_dense(call: Call, grad: Tensor) -> Tensor:
 
 def _fake_product(call: Call) -> Tensor:
     shape = _height(call), call.dense.shape[1]
-    return call.dense.new_empty(shape[::-1]).t() if call.by_column else call.dense.new_empty(shape)
+    if call.by_column:
+        return call.dense.new_empty(shape[::-1]).t()
+    return call.dense.new_empty(shape)
 
 
 def _widen(call: Call, batched: set[str]) -> tuple[Tensor, int] | None:
@@ -75,10 +77,12 @@ def product(
     pattern = Pattern(indptr, indices, (indptr.numel() - 1, n_columns), trusted)
     backend = choose_backend(dense.device, cpu, portable, cuda)
     if transposed:
-        out = backend.transposed_product(pattern, values, dense, by_column)
+        out = backend.transposed_product(pattern, values, dense, by_column=by_column)
     else:
         out = backend.product(pattern, values, dense)
-    return out.t().contiguous().t() if by_column and out.stride() != (1, len(out)) else out
+    if by_column and out.stride() != (1, len(out)):
+        return out.t().contiguous().t()
+    return out
 
 
 def _gradient_of_left(call: Call, grad: Tensor) -> Tensor:
@@ -89,10 +93,11 @@ def _gradient_of_right(call: Call, grad: Tensor) -> Tensor:
     return _product_with(call, grad, call.left, transposed=True)
 
 
-def _product_with(call: Call, values: Tensor, dense: Tensor, transposed: bool) -> Tensor:
+def _product_with(call: Call, values: Tensor, dense: Tensor, *, transposed: bool) -> Tensor:
     """Multiply the matrix that has `values` at the entries of a sampled product's pattern."""
     matrix = call.indptr, call.indices, values, call.n_columns
-    return product(*matrix, dense, transposed, call.trusted, False, False)
+    dense_by_column = by_column = False
+    return product(*matrix, dense, transposed, call.trusted, dense_by_column, by_column)
 
 
 def _check_sampled_product(call: Call) -> None:

@@ -8,11 +8,21 @@ from torch import Tensor
 from jitsparse._compat.torch_private import count_writes
 from jitsparse._ops.columns import transposed_structure
 from jitsparse._ops.structure.checks import check_one_value_each, raise_invalid
+from jitsparse._runtime.cpu import In
 from jitsparse._runtime.cuda import is_capturing, queue_of
 from jitsparse._runtime.memo import Memo
 from jitsparse._runtime.operators import is_dispatched
 
-_transposes = Memo[tuple["Pattern", Tensor, Tensor]]()  # by indices; the last is their indptr
+#: By a pattern's indices: its transpose, the order of that one's entries, and its own `indptr`.
+_transposes = Memo[tuple["Pattern", Tensor, Tensor]]()
+
+
+class Matrix(NamedTuple):
+    """The arrays of a product's sparse operand, as its Numba kernels take them."""
+
+    indptr: In
+    indices: In
+    values: In
 
 
 class Pattern(NamedTuple):
@@ -41,12 +51,14 @@ class Pattern(NamedTuple):
         if not trusted or may_replay or indptr.is_inference() or indices.is_inference():
             return self._transpose()
         context = id(indptr), count_writes(indptr), shape, queue_of(indices.device)
-        if (kept := _transposes.get(indices, context)) is None:
+        kept = _transposes.get(indices, context)
+        if kept is None:
             with torch.inference_mode(False):
                 kept = _transposes.put(indices, (*self._transpose(), indptr), context)
-        return kept[:2]
+        transposed, order, _ = kept
+        return transposed, order
 
     def _transpose(self) -> tuple["Pattern", Tensor]:
         indptr, indices, (n_rows, n_columns), _ = self
         indptr, rows, order = transposed_structure(indptr, indices, n_columns)
-        return Pattern(indptr, rows, (n_columns, n_rows), True), order
+        return Pattern(indptr, rows, (n_columns, n_rows), trusted=True), order

@@ -7,11 +7,13 @@ width compiles nothing.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from jitsparse._runtime.memory import LINE
@@ -20,204 +22,263 @@ from jitsparse._runtime.simd import I64, Buffer, Lowering, operands, splat, stor
 VECTOR_BYTES = 32  # one AVX2 register, or two of Arm's
 MOST_VECTORS = 8
 TILE_BYTES = VECTOR_BYTES * MOST_VECTORS
-AHEAD, STREAM_AHEAD = 16, 512  # entries
+AHEAD = 16  # entries by which the dense rows are prefetched
+STREAM_AHEAD = 512  # entries by which the sparse row itself is prefetched
 
 
-def _add_scaled(b: ir.IRBuilder, total: ir.Value, scale: ir.Value, value: ir.Value) -> ir.Value:
-    fuse = ("contract",)
-    return b.fadd(total, b.fmul(scale, value, flags=fuse), flags=fuse)
+class _Row(NamedTuple):
+    """The first argument of each intrinsic: the entries from `start` to `stop`, out of `nnz`."""
+
+    indices: Buffer
+    values: Buffer
+    start: ir.Value
+    stop: ir.Value
+    nnz: ir.Value
+
+
+class _Strip(NamedTuple):
+    """The second: `size` columns, from `first` on, of a dense array that the entries index."""
+
+    array: Buffer
+    n_rows: ir.Value
+    width: ir.Value
+    first: ir.Value
+    size: ir.Value
+
+
+class _Covering(NamedTuple):
+    lanes: int
+    n_vectors: int
+    largest_tile: int
+
+
+def _add_scaled(
+    builder: ir.IRBuilder, total: ir.Value, scale: ir.Value, value: ir.Value
+) -> ir.Value:
+    may_fuse = ("contract",)
+    return builder.fadd(total, builder.fmul(scale, value, flags=may_fuse), flags=may_fuse)
 
 
 class _Tile:
-    """Generates code for one sparse row and a tile covered by `count` vectors of `lanes`."""
+    """Generates the loop over one sparse row, for one covering of the tile."""
 
-    def __init__(self, args: list[Any], lanes: int, count: int, fault: ir.Block) -> None:
-        self.indices, self.values, self.start, self.stop, self.nnz = args[:5]
-        self.many, self.n_columns, self.width, self.first, self.size, self.one, self.at = args[5:]
-        self.b, self.lanes, self.fault = self.many.builder, lanes, fault
-        self.dtype = widened(self.values.dtype)
-        room = self.b.icmp_signed("<=", self.b.add(self.stop, I64(AHEAD)), self.nnz)
-        self.ahead = self.b.select(room, I64(AHEAD), I64(0))
-        self.offsets = [I64(i * lanes) for i in range(count - 1)]
-        self.offsets.append(self.b.sub(self.size, I64(lanes)))
+    def __init__(self, row: _Row, strip: _Strip, covering: _Covering, fault: ir.Block) -> None:
+        self.row = row
+        self.strip = strip
+        self.lanes = covering.lanes
+        self.fault = fault
+        self.builder = builder = strip.array.builder
+        self.dtype = widened(row.values.dtype)
+        has_room = builder.icmp_signed("<=", builder.add(row.stop, I64(AHEAD)), row.nnz)
+        self.ahead = builder.select(has_room, I64(AHEAD), I64(0))
+        self.offsets = [I64(i * self.lanes) for i in range(covering.n_vectors - 1)]
+        self.offsets.append(builder.sub(strip.size, I64(self.lanes)))
+        self.n_covered = self.lanes * covering.n_vectors
 
-    def read(self, array: Buffer, at: ir.Value) -> list[ir.Value]:
-        return [array.read(self.b.add(at, i), self.dtype, self.lanes) for i in self.offsets]
+    def gather(self, out: Buffer, out_start: ir.Value) -> None:
+        builder = self.builder
+        zero = ir.Constant(vector(storage(self.dtype), self.lanes), None)
+        n_sums = 4 if self.n_covered <= 8 else 1  # a single short sum would wait for its additions
+        sums = [
+            [cgutils.alloca_once_value(builder, zero) for _ in self.offsets] for _ in range(n_sums)
+        ]
 
-    def write(self, array: Buffer, at: ir.Value, vectors: list[ir.Value]) -> None:
-        for offset, value in zip(self.offsets, vectors, strict=True):
-            array.write(self.b.add(at, offset), value, self.dtype)
+        def add_entry(value: ir.Value, tile_start: ir.Value, turn: int) -> None:
+            for total, factor in zip(
+                sums[turn], self.read(self.strip.array, tile_start), strict=True
+            ):
+                builder.store(_add_scaled(builder, builder.load(total), value, factor), total)
 
-    def add_scaled(self, totals: list, scale: ir.Value, vectors: list) -> list[ir.Value]:
-        pairs = zip(totals, vectors, strict=True)
-        return [_add_scaled(self.b, total, scale, value) for total, value in pairs]
+        self.for_each_entry(add_entry, n_sums)
+        totals = []
+        for partial_sums in zip(*sums, strict=True):
+            totals.append(functools.reduce(builder.fadd, map(builder.load, partial_sums)))
+        self.write(out, out_start, totals)
 
-    def each_entry(self, visit: Callable[[ir.Value, ir.Value, int], None], ways: int = 1) -> None:
-        """Call `visit` with each value, its tile's place in `many`, and a turn in `range(ways)`."""
-        b = self.b
-        rest = b.sub(self.stop, b.and_(b.sub(self.stop, self.start), I64(ways - 1)))
-        loops = [(self.start, rest, ways)] + [(rest, self.stop, 1)] * (ways > 1)
-        for start, stop, step in loops:
-            with cgutils.for_range_slice(b, start, stop, I64(step)) as (first, _):
-                if step > 1:  # the entries go by faster than the hardware fetches them
-                    self.indices.prefetch(b.add(first, I64(STREAM_AHEAD)))
-                    self.values.prefetch(b.add(first, I64(STREAM_AHEAD)))
-                for turn in range(step):
-                    entry = b.add(first, I64(turn))
-                    self.prefetch(entry)
-                    column = self.indices.read(entry, types.int64)
-                    with cgutils.if_unlikely(b, b.icmp_unsigned(">=", column, self.n_columns)):
-                        b.branch(self.fault)
-                    value = splat(b, self.values.read(entry, self.dtype), self.lanes)
-                    visit(value, self.place(column), turn)
+    def scatter(self, source: Buffer, source_start: ir.Value) -> None:
+        factors = self.read(source, source_start)
 
-    def place(self, column: ir.Value) -> ir.Value:
-        return self.b.add(self.b.mul(column, self.width), self.first)
-
-    def prefetch(self, entry: ir.Value) -> None:
-        if self.lanes == 1:  # the loop is so short that the processor runs far enough ahead
-            return
-        b = self.b
-        at = self.place(self.indices.read(b.add(entry, self.ahead), types.int64))
-        for offset in range(0, self.lanes * len(self.offsets), LINE // self.many.itemsize):
-            self.many.prefetch(b.add(at, I64(offset)))
-        if self.lanes * len(self.offsets) * self.many.itemsize > LINE // 2:
-            self.many.prefetch(b.add(at, b.sub(self.size, I64(1))))  # rows do not start on a line
-
-    def gather(self) -> None:
-        b, zero = self.b, ir.Constant(vector(storage(self.dtype), self.lanes), None)
-        ways = (
-            4 if self.lanes * len(self.offsets) <= 8 else 1
-        )  # a single sum would wait for its own additions
-        sums = [[cgutils.alloca_once_value(b, zero) for _ in self.offsets] for _ in range(ways)]
-
-        def visit(value: ir.Value, at: ir.Value, turn: int) -> None:
-            totals = self.add_scaled(list(map(b.load, sums[turn])), value, self.read(self.many, at))
-            for register, total in zip(sums[turn], totals, strict=True):
-                b.store(total, register)
-
-        self.each_entry(visit, ways)
-        totals = [functools.reduce(b.fadd, map(b.load, same)) for same in zip(*sums, strict=True)]
-        self.write(self.one, self.at, totals)
-
-    def scatter(self) -> None:
-        source = self.read(self.one, self.at)
-
-        def visit(value: ir.Value, at: ir.Value, _: int) -> None:
+        def add_entry(value: ir.Value, tile_start: ir.Value, turn: int) -> None:
             # All loads come before the stores, so overlapping lanes get the same sum twice.
-            self.write(self.many, at, self.add_scaled(self.read(self.many, at), value, source))
+            pairs = zip(self.read(self.strip.array, tile_start), factors, strict=True)
+            totals = [_add_scaled(self.builder, total, value, factor) for total, factor in pairs]
+            self.write(self.strip.array, tile_start, totals)
 
-        self.each_entry(visit)
+        self.for_each_entry(add_entry, 1)
+
+    def read(self, array: Buffer, start: ir.Value) -> list[ir.Value]:
+        places = [self.builder.add(start, offset) for offset in self.offsets]
+        return [array.read(place, self.dtype, self.lanes) for place in places]
+
+    def write(self, array: Buffer, start: ir.Value, vectors: list[ir.Value]) -> None:
+        for offset, value in zip(self.offsets, vectors, strict=True):
+            array.write(self.builder.add(start, offset), value, self.dtype)
+
+    def for_each_entry(self, visit: Callable[[ir.Value, ir.Value, int], None], unroll: int) -> None:
+        """Call `visit` with each value, the start of its tile, and a turn in `range(unroll)`."""
+        builder, row = self.builder, self.row
+        n_left_over = builder.and_(builder.sub(row.stop, row.start), I64(unroll - 1))
+        unrolled_stop = builder.sub(row.stop, n_left_over)
+        with cgutils.for_range_slice(builder, row.start, unrolled_stop, I64(unroll)) as (first, _):
+            if unroll > 1:  # the entries go by faster than the hardware fetches them
+                row.indices.prefetch(builder.add(first, I64(STREAM_AHEAD)))
+                row.values.prefetch(builder.add(first, I64(STREAM_AHEAD)))
+            for turn in range(unroll):
+                visit(*self.read_entry(builder.add(first, I64(turn))), turn)
+        if unroll > 1:
+            with cgutils.for_range_slice(builder, unrolled_stop, row.stop, I64(1)) as (entry, _):
+                visit(*self.read_entry(entry), 0)
+
+    def read_entry(self, entry: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Return an entry's value in all lanes, and the start of its tile. Check its column."""
+        builder = self.builder
+        if self.lanes > 1:  # otherwise the loop is so short that the processor runs far ahead
+            self.prefetch_tile(builder.add(entry, self.ahead))
+        column = self.row.indices.read(entry, types.int64)
+        with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", column, self.strip.n_rows)):
+            builder.branch(self.fault)
+        value = splat(builder, self.row.values.read(entry, self.dtype), self.lanes)
+        return value, self.tile_start(column)
+
+    def tile_start(self, column: ir.Value) -> ir.Value:
+        return self.builder.add(self.builder.mul(column, self.strip.width), self.strip.first)
+
+    def prefetch_tile(self, entry: ir.Value) -> None:
+        builder, array = self.builder, self.strip.array
+        start = self.tile_start(self.row.indices.read(entry, types.int64))
+        for offset in range(0, self.n_covered, LINE // array.itemsize):
+            array.prefetch(builder.add(start, I64(offset)))
+        if self.n_covered * array.itemsize > LINE // 2:  # rows do not start on a line
+            array.prefetch(builder.add(start, builder.sub(self.strip.size, I64(1))))
 
 
-def _lowering(body: Callable[[_Tile], None], kinds: tuple) -> Lowering:
-    widest = VECTOR_BYTES * 8 // widened(kinds[1].dtype).bitwidth
-    # Lanes, vectors, and the largest tile that they are used for.
-    coverings = [(1, 1, 1)]
-    coverings += [(n, k, k * n - (k - 1)) for n in (2, 4) if n < widest for k in (1, 2)]
-    coverings += [(widest, k, k * widest) for k in range(1, MOST_VECTORS + 1)]
-
-    def generate(context: Any, b: ir.IRBuilder, signature: Any, raw: Any) -> ir.Value:
-        args = operands(context, b, signature, raw)
-        fault, done = b.append_basic_block("fault"), b.append_basic_block("done")
-        good = cgutils.alloca_once_value(b, cgutils.true_bit)
-        switch, least = b.switch(args[9], fault), 1
-        for lanes, count, most in coverings:
-            b.position_at_end(b.append_basic_block(f"tile.{count}x{lanes}"))
-            for size in range(least, most + 1):
-                switch.add_case(I64(size), b.block)
-            body(_Tile(args, lanes, count, fault))
-            b.branch(done)
-            least = most + 1
-        b.position_at_end(fault)
-        b.store(cgutils.false_bit, good)
-        b.branch(done)
-        b.position_at_end(done)
-        return b.load(good)
-
-    return types.boolean(*kinds), generate
+def _coverings(dtype: types.Type) -> list[_Covering]:
+    """Return the coverings for tiles of every size, smallest first."""
+    widest = VECTOR_BYTES * 8 // widened(dtype).bitwidth
+    coverings = [_Covering(1, 1, 1)]
+    for lanes in 2, 4:
+        if lanes < widest:
+            coverings += [_Covering(lanes, 1, lanes), _Covering(lanes, 2, 2 * lanes - 1)]
+    return coverings + [_Covering(widest, n, n * widest) for n in range(1, MOST_VECTORS + 1)]
 
 
-def _intrinsic(body: Callable[[_Tile], None]) -> Callable[..., bool]:
-    """Make a function for kernels that returns False, early, on a column out of range.
+def _members(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value
+) -> list:
+    """Do `operands` for the members of a tuple."""
+    return operands(context, builder, types.void(*kind), cgutils.unpack_tuple(builder, value))
 
-    The sparse row is entries `start` to `stop` of `nnz`. `many` is a dense array of `n_columns`
-    rows and `width` columns, of which the tile covers `size` from `first` on. The tile that stays
-    in registers is `one[at:at + size]`.
+
+def _tile_lowering(method: Callable[..., None], *argument_types: types.Type) -> Lowering:
+    """Generate a method of `_Tile` for each covering, and a switch that chooses by the size."""
+    row_type, strip_type, tile_type = argument_types
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        row = _Row(*_members(context, builder, row_type, args[0]))
+        strip = _Strip(*_members(context, builder, strip_type, args[1]))
+        tile = _members(context, builder, tile_type, args[2])
+        fault, done = builder.append_basic_block("fault"), builder.append_basic_block("done")
+        is_sound = cgutils.alloca_once_value(builder, cgutils.true_bit)
+        switch = builder.switch(strip.size, fault)
+        smallest_tile = 1
+        for covering in _coverings(row.values.dtype):
+            builder.position_at_end(builder.append_basic_block("tile"))
+            for size in range(smallest_tile, covering.largest_tile + 1):
+                switch.add_case(I64(size), builder.block)
+            method(_Tile(row, strip, covering, fault), *tile)
+            builder.branch(done)
+            smallest_tile = covering.largest_tile + 1
+        builder.position_at_end(fault)
+        builder.store(cgutils.false_bit, is_sound)
+        builder.branch(done)
+        builder.position_at_end(done)
+        return builder.load(is_sound)
+
+    return types.boolean(*argument_types), generate
+
+
+@intrinsic
+def gather_tile(_: object, row: types.Tuple, strip: types.Tuple, tile: types.Tuple) -> Lowering:
+    """`tile = sum(value * strip[column])` over a row. Stop with False at a column out of range.
+
+    `row` and `strip` have the fields of `_Row` and `_Strip`. `tile` is an array and an index.
     """
-
-    def tile(
-        _: Any, indices: Any, values: Any, start: Any, stop: Any, nnz: Any,
-        many: Any, n_columns: Any, width: Any, first: Any, size: Any, one: Any, at: Any,
-    ) -> Lowering:  # fmt: skip
-        kinds = indices, values, start, stop, nnz, many, n_columns, width, first, size, one, at
-        return _lowering(body, kinds)
-
-    return intrinsic(tile)
+    return _tile_lowering(_Tile.gather, row, strip, tile)
 
 
-#: `one = sum(value * many[column])` over the entries of a row.
-gather_tile = _intrinsic(_Tile.gather)
-#: `many[column] += value * one` for each entry of a row.
-scatter_tile = _intrinsic(_Tile.scatter)
+@intrinsic
+def scatter_tile(_: object, row: types.Tuple, strip: types.Tuple, tile: types.Tuple) -> Lowering:
+    """`strip[column] += value * tile` for each entry of a row. All else is as for `gather_tile`."""
+    return _tile_lowering(_Tile.scatter, row, strip, tile)
 
 
-def _block_intrinsic(scatters: bool) -> Callable[..., int]:
-    """Make a function for kernels that works on whole tiles, and returns the entry it stopped at.
+def _block_lowering(*argument_types: types.Type, scatters: bool) -> Lowering:
+    row_type, block_type, tile_type = argument_types
 
-    It takes entries from `start` on while their columns lie among the `count` from `base`, and
-    stops at `stop`. `block` has a tile for each of those columns, and `tiles[row]` is held in
-    registers.
-    """
-
-    def generate(context: Any, b: ir.IRBuilder, signature: Any, raw: Any) -> ir.Value:
-        indices, values, start, stop, block, base, count, tiles, row = operands(
-            context, b, signature, raw
-        )
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        indices, values, start, stop = _members(context, builder, row_type, args[0])
+        block, first_column, n_columns = _members(context, builder, block_type, args[1])
+        tiles, tile_number = _members(context, builder, tile_type, args[2])
         dtype, lanes = block.dtype, VECTOR_BYTES // block.itemsize
 
-        def places(tile: ir.Value) -> list[ir.Value]:
-            first = b.mul(tile, I64(lanes * MOST_VECTORS))
-            return [b.add(first, I64(i * lanes)) for i in range(MOST_VECTORS)]
+        def vectors_of(tile: ir.Value) -> list[ir.Value]:
+            first = builder.mul(tile, I64(lanes * MOST_VECTORS))
+            return [builder.add(first, I64(i * lanes)) for i in range(MOST_VECTORS)]
 
-        held = [cgutils.alloca_once_value(b, tiles.read(at, dtype, lanes)) for at in places(row)]
-        cursor = cgutils.alloca_once_value(b, start)
-        check, look, work, done = (
-            b.append_basic_block(n) for n in ("check", "look", "work", "done")
-        )
-        b.branch(check)
-        b.position_at_end(check)
-        entry = b.load(cursor)
-        b.cbranch(b.icmp_signed("<", entry, stop), look, done)
-        b.position_at_end(look)
-        column = b.sub(indices.read(entry, types.int64), base)
-        b.cbranch(b.icmp_unsigned("<", column, count), work, done)
-        b.position_at_end(work)
-        value = splat(b, values.read(entry, dtype), lanes)
-        for register, at in zip(held, places(column), strict=True):
-            ours, theirs = b.load(register), block.read(at, dtype, lanes)
+        registers = [
+            cgutils.alloca_once_value(builder, tiles.read(place, dtype, lanes))
+            for place in vectors_of(tile_number)
+        ]
+        cursor = cgutils.alloca_once_value(builder, start)
+        check_entry = builder.append_basic_block("check_entry")
+        check_column = builder.append_basic_block("check_column")
+        add_entry = builder.append_basic_block("add_entry")
+        done = builder.append_basic_block("done")
+        builder.branch(check_entry)
+
+        builder.position_at_end(check_entry)
+        entry = builder.load(cursor)
+        builder.cbranch(builder.icmp_signed("<", entry, stop), check_column, done)
+
+        builder.position_at_end(check_column)
+        column = builder.sub(indices.read(entry, types.int64), first_column)
+        builder.cbranch(builder.icmp_unsigned("<", column, n_columns), add_entry, done)
+
+        builder.position_at_end(add_entry)
+        value = splat(builder, values.read(entry, dtype), lanes)
+        for register, place in zip(registers, vectors_of(column), strict=True):
+            held, in_block = builder.load(register), block.read(place, dtype, lanes)
             if scatters:
-                block.write(at, _add_scaled(b, theirs, value, ours), dtype)
+                block.write(place, _add_scaled(builder, in_block, value, held), dtype)
             else:
-                b.store(_add_scaled(b, ours, value, theirs), register)
-        b.store(b.add(entry, I64(1)), cursor)
-        b.branch(check)
-        b.position_at_end(done)
+                builder.store(_add_scaled(builder, held, value, in_block), register)
+        builder.store(builder.add(entry, I64(1)), cursor)
+        builder.branch(check_entry)
+
+        builder.position_at_end(done)
         if not scatters:
-            for register, at in zip(held, places(row), strict=True):
-                tiles.write(at, b.load(register), dtype)
-        return b.load(cursor)
+            for register, place in zip(registers, vectors_of(tile_number), strict=True):
+                tiles.write(place, builder.load(register), dtype)
+        return builder.load(cursor)
 
-    def run(
-        _: Any, indices: Any, values: Any, start: Any, stop: Any,
-        block: Any, base: Any, count: Any, tiles: Any, row: Any,
-    ) -> Lowering:  # fmt: skip
-        return types.int64(indices, values, start, stop, block, base, count, tiles, row), generate
-
-    return intrinsic(run)
+    return types.int64(*argument_types), generate
 
 
-#: `tiles[row] += sum(value * block[column - base])`
-gather_block = _block_intrinsic(scatters=False)
-#: `block[column - base] += value * tiles[row]` for each entry
-scatter_block = _block_intrinsic(scatters=True)
+@intrinsic
+def gather_block(_: object, row: types.Tuple, block: types.Tuple, tile: types.Tuple) -> Lowering:
+    """`tile += value * block[column]` while a row's columns lie in a block. Return the next entry.
+
+    `row` holds the indices, the values, a start and a stop. `block` holds an array of whole tiles,
+    the column of its first, and their number. `tile` holds such an array and the number of one.
+    """
+    return _block_lowering(row, block, tile, scatters=False)
+
+
+@intrinsic
+def scatter_block(_: object, row: types.Tuple, block: types.Tuple, tile: types.Tuple) -> Lowering:
+    """`block[column] += value * tile` for those entries. All else is as for `gather_block`."""
+    return _block_lowering(row, block, tile, scatters=True)

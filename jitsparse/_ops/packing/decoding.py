@@ -29,21 +29,20 @@ def passes_check(address: int, size: int, length: int) -> bool:
 
 @helper
 def unpack_row(
-    address: int,
-    size: int,
-    length: int,
+    row: tuple[int, int, int],
     n_columns: int,
     value_type: np.ndarray,
     indices: Pointer,
     values: Pointer,
     upcoming_address: int,
 ) -> bool:
-    """Unpack the `size` bytes at `address`. Tell whether they were a row of `length` entries.
+    """Unpack a row, given its address, its bytes and its entries. Tell whether those fit.
 
     The columns go to `indices` and the values to `values`. `value_type` is an empty array of the
     stored values' type. `PADDING` bytes must follow the row. Meanwhile, as many bytes are
     prefetched from `upcoming_address`.
     """
+    address, size, length = row
     data = pointer(address, _BYTES)
     upcoming = pointer(upcoming_address, _BYTES)
     position = 0  # in `data`

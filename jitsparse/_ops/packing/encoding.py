@@ -16,7 +16,7 @@ from jitsparse._ops.packing.bits import (
 )
 from jitsparse._ops.packing.checking import check_value
 from jitsparse._ops.packing.decoding import bytes_for
-from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure import Csr, CsrIn
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows, parts_for
@@ -44,26 +44,22 @@ def _launch(matrix: Csr, offsets: np.ndarray, out: np.ndarray) -> None:
     indices = to_numpy(matrix.indices.cpu())
     values = to_numpy(matrix.values.cpu())
     parts = parts_for(2 * len(values))
-    if not _pack_rows(parts, indptr, indices, values, values.view(np.uint8), offsets, out):
+    if not _pack_rows(
+        parts, (indptr, indices, values, matrix.n_columns), values.view(np.uint8), offsets, out
+    ):
         raise ValueError("the matrix changed while it was being packed")
 
 
 @parallel
 def _pack_rows(
-    part: int,
-    parts: int,
-    indptr: In,
-    indices: In,
-    values: In,
-    value_bytes: In,
-    offsets: Out,
-    out: Out,
+    part: int, parts: int, matrix: CsrIn, value_bytes: In, offsets: Out, out: Out
 ) -> bool:
     """Write each row into `out` at its place in `offsets`. Tell whether all had that size.
 
     If `out` is empty, only write each row's size into `offsets[row + 1]`. `value_bytes` views
     `values` as bytes. A group is put together in scratch memory, since whole words are written.
     """
+    indptr, indices, values, _ = matrix
     is_measuring = len(out) == 0
     gaps = np.empty(GROUP + 4, np.int64)
     excesses = np.empty(GROUP + 4, np.int64)

@@ -144,7 +144,9 @@ def unpack(
     address = member_column(members, spans, i, VALUES) + start
     size, length = stop - start - check_bytes, length_of(spans, i)
     n_columns = member_column(members, spans, i, WIDTH)
-    if not unpack_row(address, size, length, n_columns, value_type, indices, values, near_address):
+    if not unpack_row(
+        (address, size, length), n_columns, value_type, indices, values, near_address
+    ):
         return False
     return check_bytes == 0 or passes_check(address, size, length)  # its bytes are cached by now
 

@@ -1,6 +1,5 @@
 """`unique`: its arguments, NaNs, and slices. A back end finds the distinct elements of a vector."""
 
-import itertools
 import math
 from typing import Any, Literal, NoReturn, overload
 

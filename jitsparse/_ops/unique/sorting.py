@@ -167,7 +167,7 @@ def _classify(
 def _partition(
     part: int, parts: int, bits: In, code: Code, buckets: In, cursors: Out, keys: Out
 ) -> None:
-    """Write each key into its bucket. `cursors[part, bucket]` is where this part's next one goes."""
+    """Write each key into its bucket. This part's next one goes to `cursors[part, bucket]`."""
     part_cursors = cursors[part]
     for i in range(*part_range(len(bits), part, parts)):
         key = encode(load(bits, i), code)

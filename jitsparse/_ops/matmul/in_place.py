@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops.matmul.pattern import Pattern
-from jitsparse._ops.structure.checks import is_sound_indptr
+from jitsparse._ops.matmul.pattern import Matrix, Pattern
+from jitsparse._ops.structure.checks import arrays_fit
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
 from jitsparse._runtime.dtypes import SUMMED_IN
@@ -34,7 +34,7 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     out = memory.empty((n_rows, width), dense.dtype)
     zero = np.zeros(1, SUMMED_IN[dense.dtype])
     parts = parts_for(WORK_PER_TERM * indices.numel() * width)
-    if not _gather(parts, indptr, indices, values, dense.t(), zero, out):
+    if not _gather(parts, (indptr, indices, values), dense.t(), zero, out):
         pattern.raise_invalid(values)
     return to_torch(out)
 
@@ -46,7 +46,7 @@ def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tenso
     summed_in = torch.promote_types(dense.dtype, torch.float32)
     weight, holds_zeros = memory.recycled((width, n_columns), summed_in)
     parts = parts_for(WORK_PER_TERM * indices.numel() * width + weight.size // 2)
-    if not _scatter(parts, indptr, indices, values, dense, not holds_zeros, weight):
+    if not _scatter(parts, (indptr, indices, values), dense, not holds_zeros, weight):
         pattern.raise_invalid(values)
     result = to_torch(weight.T)
     return result if summed_in is dense.dtype else result.to(dense.dtype)
@@ -57,9 +57,8 @@ def _is_sound(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, n_rows: int, n_columns: int
 ) -> bool:
     """Check all of a matrix once, since each band then reads it again."""
-    nnz = len(indices)
-    is_sound = len(indptr) == n_rows + 1 and len(values) == nnz and is_sound_indptr(indptr, nnz)
-    for entry in range(nnz):
+    is_sound = arrays_fit(indptr, indices, values, n_rows)
+    for entry in range(len(indices)):
         column = load(indices, entry)
         is_sound &= (column >= 0) & (column < n_columns)
     return is_sound
@@ -72,10 +71,9 @@ def _band(first: int, stop: int) -> tuple[int, int, int, int]:
 
 
 @parallel
-def _gather(
-    part: int, parts: int, indptr: In, indices: In, values: In, weight: In, zero: In, out: Out
-) -> bool:
+def _gather(part: int, parts: int, matrix: Matrix, weight: In, zero: In, out: Out) -> bool:
     """Write `A @ weight.T`. The parts share the rows of `weight`. `zero` gives the sums' type."""
+    indptr, indices, values = matrix
     width, n_columns = weight.shape
     if not _is_sound(indptr, indices, values, len(out), n_columns):
         return False
@@ -98,10 +96,9 @@ def _gather(
 
 
 @parallel
-def _scatter(
-    part: int, parts: int, indptr: In, indices: In, values: In, dense: In, clear: bool, weight: Out
-) -> bool:
+def _scatter(part: int, parts: int, matrix: Matrix, dense: In, clear: bool, weight: Out) -> bool:
     """Write `dense.T @ A` into `weight`, which holds zeros unless `clear`."""
+    indptr, indices, values = matrix
     width, n_columns = weight.shape
     if not _is_sound(indptr, indices, values, len(dense), n_columns):
         return False
