@@ -1,18 +1,17 @@
 """The public `CSRMatrix`, the ways to build one, and the functions that take one."""
 
 from jitsparse._csr.convert import as_csr, is_sparse
+from jitsparse._csr.functions import select_rows, topk
 from jitsparse._csr.lazy import LazyMatrix
 from jitsparse._csr.matrix import (
     CSRMatrix,
     arrays_of,
-    borrowed,
-    packed_state,
-    trusted,
+    borrowing_of,
     unread_arrays_of,
+    wrap_borrowed,
+    wrap_trusted,
 )
 from jitsparse._csr.products import apply_product, canonical_arrays, matmul, sampled_matmul
-from jitsparse._csr.ranking import topk
-from jitsparse._csr.selection import select_rows
 
 __all__ = [
     "CSRMatrix",
@@ -20,14 +19,14 @@ __all__ = [
     "apply_product",
     "arrays_of",
     "as_csr",
-    "borrowed",
+    "borrowing_of",
     "canonical_arrays",
     "is_sparse",
     "matmul",
-    "packed_state",
     "sampled_matmul",
     "select_rows",
     "topk",
-    "trusted",
     "unread_arrays_of",
+    "wrap_borrowed",
+    "wrap_trusted",
 ]

@@ -1,8 +1,9 @@
 """The arrays and the description of a `CSRMatrix`, on which its other members build."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from jitsparse._ops import reductions
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
 from jitsparse._runtime.dtypes import check_dtype
+from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand, is_read_only
 
 if TYPE_CHECKING:
@@ -19,9 +21,11 @@ if TYPE_CHECKING:
 
 
 class MatrixBase:
+    """What the mixins of `CSRMatrix` may use of it."""
+
     _csr: Csr
     _read_only = False  # the arrays are not ours to write, so torch and SciPy must not either
-    _protected = (False, False, False)  # the arrays in which a write could kill the process
+    _protected: tuple[str, ...] = ()  # the arrays in which a write could kill the process
     _file: str | None = None  # the file that they map; its indices are checked as they are read
 
     def _arrays(self) -> Csr:
@@ -47,12 +51,11 @@ class MatrixBase:
         """Return the matrix of other arrays, which are known to be canonical."""
         raise NotImplementedError
 
-    def _shown(self, number: int) -> Tensor:
+    def _shown(self, array: Tensor, name: str) -> Tensor:
         """Return one of the three arrays as the user gets it."""
-        array: Any = self._csr[number]
         if not self._read_only:
             return array
-        return as_copy(array.clone()) if self._protected[number] else mapping.expose(array)
+        return as_copy(array.clone()) if name in self._protected else mapping.expose(array)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -76,15 +79,15 @@ class MatrixBase:
 
     @property
     def indptr(self) -> Tensor:
-        return self._shown(0)
+        return self._shown(self._csr.indptr, "indptr")
 
     @property
     def indices(self) -> Tensor:
-        return self._shown(1)
+        return self._shown(self._csr.indices, "indices")
 
     @property
     def values(self) -> Tensor:
-        return self._shown(2)
+        return self._shown(self._csr.values, "values")
 
     @property
     def is_meta(self) -> bool:
@@ -104,7 +107,7 @@ class MatrixBase:
         arrays = self._arrays()
         return reductions.row_indices(arrays.indptr, arrays.indices)
 
-    def with_values(self, values: Any) -> "CSRMatrix":
+    def with_values(self, values: Array) -> "CSRMatrix":
         """Return a matrix that shares this one's structure, and holds `values` at its entries.
 
         Examples
@@ -113,9 +116,10 @@ class MatrixBase:
         >>> A.with_values(A.values**2).to_dense().tolist()
         [[0, 9], [16, 0]]
         """
-        if not isinstance(values, Tensor):
-            values = as_operand(values.copy() if is_read_only(values) else values, "values")
-        check_dtype(as_operand(values, "values").dtype, "the dtype of values")
+        if not isinstance(values, Tensor) and is_read_only(values):
+            values = np.array(values)
+        values = as_operand(values, "values")
+        check_dtype(values.dtype, "the dtype of values")
         indptr, indices, _, n_columns = self._arrays()
         if values.ndim == 1 and torch.compiler.is_compiling():  # the sizes may depend on the data
             check_sizes(values.shape[0] == indices.shape[0])
@@ -129,6 +133,7 @@ class MatrixBase:
         values = unmarked(values).resolve_neg().contiguous()
         matrix = self._like(Csr(indptr, indices, values, n_columns))
         if self._read_only:
-            matrix._read_only, matrix._file = True, self._file
-            matrix._protected = *self._protected[:2], False
+            matrix._read_only = True
+            matrix._file = self._file
+            matrix._protected = tuple(name for name in self._protected if name != "values")
         return matrix

@@ -1,7 +1,6 @@
 """From the arrays of a COO, CSR or CSC matrix to those of a canonical one. Autograd follows."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +15,19 @@ from jitsparse._ops.structure.checks import check_compressed
 from jitsparse._runtime.arguments import as_integer, check_shape
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.dtypes import check_dtype
+from jitsparse._runtime.hints import Numbers
 from jitsparse._runtime.interop import is_read_only, resolve_neg_conj
 from jitsparse._runtime.tracing import guard_or_false, is_transformed
 
 
 def from_coordinates(
-    rows: Any, columns: Any, values: Any, shape: Sequence[int] | None, duplicates: Duplicates
+    rows: Numbers,
+    columns: Numbers,
+    values: Numbers | None,
+    shape: Sequence[int] | None,
+    duplicates: Duplicates,
 ) -> Csr:
+    """Check the arguments of `CSRMatrix.from_coo`, and return its arrays."""
     if duplicates not in DUPLICATES:
         raise ValueError(f"duplicates must be 'sum', 'max' or 'last'; got {duplicates!r}")
     rows, columns = as_index(rows, "row indices"), as_index(columns, "column indices")
@@ -31,27 +36,38 @@ def from_coordinates(
     values = as_values(values, rows, columns)
     _check_devices(values, rows, columns)
     if shape is None:
-        shape = [max(int(own.max()) + 1, 0) if len(own) else 0 for own in (rows, columns)]
+        shape = _size_for(rows), _size_for(columns)
     return canonical(rows, columns, values, _checked(shape), duplicates)
 
 
+def _size_for(indices: Tensor) -> int:
+    return max(int(indices.max()) + 1, 0) if len(indices) else 0
+
+
 def from_compressed(
-    indptr: Any, indices: Any, values: Any, shape: Sequence[int], by_column: bool = False
+    indptr: Numbers,
+    indices: Numbers,
+    values: Numbers,
+    shape: Sequence[int],
+    *,
+    by_column: bool = False,
 ) -> tuple[Csr, bool]:
-    """Return the matrix, and whether it shares memory that is read-only."""
-    is_eager, shape = not (torch.compiler.is_compiling() or is_transformed()), _checked(shape)
+    """Return the matrix of CSR or CSC arrays, and whether it shares memory that is read-only."""
+    shape = _checked(shape)
+    is_eager = not (torch.compiler.is_compiling() or is_transformed())
     read_only = is_eager and any(map(is_read_only, (indptr, indices, values)))
     indptr, indices = as_index(indptr, "indptr"), as_index(indices, "indices")
     values = as_values(values, indices)
     _check_devices(values, indptr, indices)
-    major, minor = shape[::-1] if by_column else shape
-    axis = "row" if by_column else "column"
-    if is_eager and check_compressed(indptr, indices, (major, minor), axis):
-        matrix = Csr(indptr, indices, values, minor)
+
+    n_major, n_minor = shape[::-1] if by_column else shape
+    minor_axis = "row" if by_column else "column"
+    if is_eager and check_compressed(indptr, indices, (n_major, n_minor), minor_axis):
+        matrix = Csr(indptr, indices, values, n_minor)
         return (transposed(matrix), False) if by_column else (matrix, read_only)
-    check_sizes(indptr.shape[0] == major + 1)
-    pair = reductions.row_indices(indptr, indices), indices
-    rows, columns = pair[::-1] if by_column else pair
+    check_sizes(indptr.shape[0] == n_major + 1)
+    major_indices = reductions.row_indices(indptr, indices)
+    rows, columns = (indices, major_indices) if by_column else (major_indices, indices)
     return canonical(rows, columns, values, shape), False
 
 
@@ -74,22 +90,20 @@ def _check_devices(values: Tensor, first: Tensor, second: Tensor) -> None:
         )
 
 
-def as_index(array: Any, name: str) -> Tensor:
+def as_index(array: Numbers, name: str) -> Tensor:
     """Return a contiguous vector of int32 or int64."""
     index = unmarked(as_vector(array, name, torch.int64))
-    if (
-        index.is_floating_point()
-        or index.is_complex()
-        or index.dtype is torch.bool
-        or index.ndim != 1
-    ):
+    is_integer = not (index.is_floating_point() or index.is_complex() or index.dtype is torch.bool)
+    if not is_integer or index.ndim != 1:
         raise TypeError(
             f"{name} must be a vector of integers; got {index.dtype} of shape {tuple(index.shape)}"
         )
-    return (index if index.dtype == torch.int32 else index.long()).resolve_neg().contiguous()
+    if index.dtype != torch.int32:
+        index = index.long()
+    return index.resolve_neg().contiguous()
 
 
-def as_values(array: Any, *indices: Tensor) -> Tensor:
+def as_values(array: Numbers, *indices: Tensor) -> Tensor:
     """Return contiguous values of a supported type, one for each element of `indices`."""
     values = unmarked(as_vector(array, "the values", torch.float32))
     check_dtype(values.dtype, "the matrix's dtype")
@@ -98,4 +112,6 @@ def as_values(array: Any, *indices: Tensor) -> Tensor:
             raise ValueError(
                 f"the matrix has {len(index)} indices but values of shape {tuple(values.shape)}"
             )
-    return (values if torch.compiler.is_compiling() else resolve_neg_conj(values)).contiguous()
+    if not torch.compiler.is_compiling():
+        values = resolve_neg_conj(values)
+    return values.contiguous()

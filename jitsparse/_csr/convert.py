@@ -4,7 +4,7 @@ import itertools
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,19 +14,25 @@ from jitsparse._compat.torch_private import coo_indices, coo_values
 from jitsparse._csr import building
 from jitsparse._csr.advice import instead_of
 from jitsparse._csr.building import as_index, as_values
-from jitsparse._csr.matrix import CSRMatrix, arrays_of, borrowed
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, wrap_borrowed
 from jitsparse._ops.rows.stacking import join_values
 from jitsparse._ops.structure.checks import check_compressed
 from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.dtypes import as_signed, check_dtype
+from jitsparse._runtime.hints import Array, Device, Numbers, SciPyMatrix
 from jitsparse._runtime.interop import as_tensor
 from jitsparse._runtime.tracing import uncompiled
+
+#: A sparse matrix of any library. A tensor's type does not say whether it is sparse.
+SparseMatrix: TypeAlias = CSRMatrix | Tensor | SciPyMatrix
+#: Anything that `as_csr` takes.
+AnyMatrix: TypeAlias = SparseMatrix | Array | Sequence[Numbers]
 
 
 @uncompiled
 def as_csr(
-    source: Any, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+    source: AnyMatrix, *, dtype: torch.dtype | None = None, device: Device | None = None
 ) -> CSRMatrix:
     """Validate a matrix and bring it into canonical CSR form.
 
@@ -56,7 +62,9 @@ def as_csr(
     if dtype is not None:
         check_dtype(dtype)
     matrix = _canonical(source)
-    return matrix if device is dtype is None else matrix.to(device=device, dtype=dtype)
+    if device is None and dtype is None:
+        return matrix
+    return matrix.to(device=device, dtype=dtype)
 
 
 def is_sparse(source: object) -> bool:
@@ -74,6 +82,7 @@ def _is_scipy_like(source: object) -> bool:
 
 
 def _canonical(source: Any) -> CSRMatrix:
+    """Do `as_csr`, without its conversions."""
     if isinstance(source, CSRMatrix):
         return source
     if isinstance(source, tuple) and len(set(map(np.shape, source))) > 1:
@@ -95,7 +104,7 @@ def _canonical(source: Any) -> CSRMatrix:
             )
         return _from_torch(source.detach(), shape)
     if source.format in ("csr", "csc"):
-        return from_compressed(*compressed_arrays(source), shape, source.format)
+        return from_compressed(*compressed_arrays(source), shape, by_column=source.format == "csc")
     if source.format == "coo":
         return CSRMatrix.from_coo(source.row, source.col, source.data, shape)
     if source.format == "bsr":  # SciPy trusts the block indices
@@ -117,11 +126,12 @@ def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
     if source.layout is torch.sparse_coo:
         rows, columns = coo_indices(source)
         return CSRMatrix.from_coo(rows, columns, coo_values(source), shape)
-    format = "csr" if source.layout is torch.sparse_csr else "csc"
-    # With `.data`, a write into the values does not count as one into the structure.
     indptr, indices, values = compressed_arrays(source)
     values = values if values.requires_grad else values.detach()  # Dynamo fails on such a view
-    return from_compressed(indptr.data, indices.data, values, shape, format)
+    # With `.data`, a write into the values does not count as one into the structure.
+    return from_compressed(
+        indptr.data, indices.data, values, shape, by_column=source.layout is torch.sparse_csc
+    )
 
 
 def compressed_arrays(source: Any) -> tuple[Any, Any, Any]:
@@ -142,10 +152,13 @@ def check_layout(source: Tensor) -> None:
 
 
 def from_compressed(
-    indptr: Any, indices: Any, values: Any, shape: tuple[int, int], format: str = "csr"
+    indptr: Array, indices: Array, values: Array, shape: tuple[int, int], *, by_column: bool = False
 ) -> CSRMatrix:
-    """Build a matrix from the arrays of a CSR or CSC matrix."""
-    return borrowed(*building.from_compressed(indptr, indices, values, shape, format == "csc"))
+    """Build a matrix from the arrays of a CSR matrix, or of a CSC one."""
+    arrays, read_only = building.from_compressed(
+        indptr, indices, values, shape, by_column=by_column
+    )
+    return wrap_borrowed(arrays, read_only=read_only)
 
 
 def indicator(indptr: np.ndarray, labels: np.ndarray, width: int | None = None) -> CSRMatrix:
@@ -154,10 +167,10 @@ def indicator(indptr: np.ndarray, labels: np.ndarray, width: int | None = None) 
         raise ValueError(
             "some rows have several labels or none, so all labels must be whole numbers from 0"
         )
-    shape = len(indptr) - 1, int(labels.max(initial=-1)) + 1 if width is None else width
-    matrix = from_compressed(
-        indptr, labels.astype(np.int64), np.ones(len(labels), np.float32), shape
-    )
+    if width is None:
+        width = int(labels.max(initial=-1)) + 1
+    ones = np.ones(len(labels), np.float32)
+    matrix = from_compressed(indptr, labels.astype(np.int64), ones, (len(indptr) - 1, width))
     matrix.values.fill_(1)  # a label that a row repeats counts once
     return matrix
 
@@ -177,9 +190,11 @@ def from_rows(rows: Sequence[Any]) -> CSRMatrix:
 
 
 def _entries(row: Any) -> tuple[Tensor, Tensor]:
+    """Return the columns and the values of one sparse row, which may be unchecked."""
     if isinstance(row, Tensor) and row.layout is torch.sparse_coo:
         check_layout(row)
         return coo_indices(row)[-1], coo_values(row).detach()
     if getattr(row, "format", None) == "csr":
         return as_index(row.indices, "indices"), as_values(row.data)
-    return arrays_of(_canonical(row.reshape(1, -1) if len(row.shape) == 1 else row))[1:3]
+    arrays = arrays_of(_canonical(row.reshape(1, -1) if len(row.shape) == 1 else row))
+    return arrays.indices, arrays.values

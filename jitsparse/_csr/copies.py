@@ -15,7 +15,7 @@ class CopiedArray(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+        cls, func: Callable, types: tuple[type, ...], args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         if not all(issubclass(cls, kind) for kind in types):
             return NotImplemented

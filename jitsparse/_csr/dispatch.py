@@ -1,5 +1,6 @@
 """Serving `torch.log1p(A)` and its kin, and the operators that Dynamo hands to torch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +11,9 @@ from jitsparse._csr.base import MatrixBase
 from jitsparse._runtime.tracing import guard_or_false
 
 #: torch's functions that are members of the same name.
-_MEMBERS = (
-    "log1p", "expm1", "sqrt", "square", "abs", "sign", "tanh", "relu", "neg", "clamp", "clone",
-    "detach", "sum", "mean", "var", "amax", "amin", "count_nonzero", "softmax",
-)  # fmt: skip
+_ELEMENTWISE = ("log1p", "expm1", "sqrt", "square", "abs", "sign", "tanh", "relu", "neg", "clamp")
+_REDUCTIONS = ("sum", "mean", "var", "amax", "amin", "count_nonzero", "softmax")
+_MEMBERS = (*_ELEMENTWISE, *_REDUCTIONS, "clone", "detach")
 #: By torch's name for an operator, the member that serves a matrix on its left and on its right.
 _OPERATORS = {
     "add": ("__add__", "__radd__"),
@@ -34,23 +34,26 @@ _SYNONYMS = {"truediv": "div", "true_divide": "div", "mm": "matmul", "clip": "cl
 _DEFAULTS = {"inplace": False, "dtype": None, "_stacklevel": 3}
 
 
-def call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+def call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Do what `function` means for a matrix among its arguments, or return NotImplemented."""
     # The f-string makes it a constant to Dynamo.
     name = f"{getattr(function, '__name__', '')}".removeprefix("__").removesuffix("__")
-    if name[:1] in ("r", "i") and _SYNONYMS.get(name[1:], name[1:]) in _OPERATORS:
-        name, args = name[1:], args[::-1] if name[0] == "r" else args
+    prefix, rest = name[:1], name[1:]
+    if prefix in ("r", "i") and _SYNONYMS.get(rest, rest) in _OPERATORS:  # reflected, or in place
+        name = rest
+        args = args[::-1] if prefix == "r" else args
     name = _SYNONYMS.get(name, name)
+
     if name in _MEMBERS and args and isinstance(args[0], MatrixBase):
-        given = {k: v for k, v in kwargs.items() if k not in _DEFAULTS or v != _DEFAULTS[k]}
-        return getattr(args[0], name)(*args[1:], **given)
+        options = {k: v for k, v in kwargs.items() if k not in _DEFAULTS or v != _DEFAULTS[k]}
+        return getattr(args[0], name)(*args[1:], **options)
     if name in _OPERATORS and len(args) == 2 and not kwargs:
         left, right = args
         if function is Tensor.matmul and torch.compiler.is_dynamo_compiling():
             left, right = _in_written_order(left, right)
-        own, reflected = _OPERATORS[name]
+        method, reflected = _OPERATORS[name]
         if isinstance(left, MatrixBase):
-            return getattr(left, own)(right)
+            return getattr(left, method)(right)
         return NotImplemented if reflected is None else getattr(right, reflected)(left)
     if name in INSTEAD:
         raise TypeError(instead_of(name))

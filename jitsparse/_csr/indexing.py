@@ -1,6 +1,7 @@
 """`A[rows, columns]`: turning an index into calls of operators, in code that Dynamo traces."""
 
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,57 +16,74 @@ from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._ops.structure.rearranging import apply
 from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
 from jitsparse._runtime.backends import CPU
+from jitsparse._runtime.hints import Numbers, Position, Positions
 from jitsparse._runtime.interop import as_operand, from_numpy
 from jitsparse._runtime.tracing import guard_or_false
 
 ALL = slice(None)
 
+#: What chooses along one axis.
+Index: TypeAlias = Position | Positions
+#: What stands between the brackets.
+Key: TypeAlias = Index | EllipsisType | tuple[Index | EllipsisType, ...]
 
-def split_key(key: Any) -> tuple[Any, Any]:
+
+def split_key(key: Key) -> tuple[Index, Index]:
     """Return the index of the rows and that of the columns."""
     parts = key if isinstance(key, tuple) else (key,)
     if not 1 <= len(parts) <= 2:
         raise IndexError(f"a matrix takes one or two indices; got {len(parts)}. Use A[[0, 1, 2]]")
-    rows, columns = (*parts, ALL)[:2]
+    rows = parts[0]
+    columns = parts[1] if len(parts) == 2 else ALL
     return ALL if rows is ... else rows, ALL if columns is ... else columns
 
 
-def picks_elements(rows: Any, columns: Any) -> bool:
+def picks_elements(rows: Index, columns: Index) -> bool:
     """Tell whether two indices are both numbers or both lists."""
-    slices = isinstance(rows, slice) or isinstance(columns, slice)
-    return not slices and is_scalar(rows) == is_scalar(columns)
+    has_slice = isinstance(rows, slice) or isinstance(columns, slice)
+    return not has_slice and is_scalar(rows) == is_scalar(columns)
 
 
-def paired(shape: tuple[int, int], rows: Any, columns: Any) -> tuple[Tensor, Tensor]:
+def paired(shape: tuple[int, int], rows: Index, columns: Index) -> tuple[Tensor, Tensor]:
     """Return two indices as vectors of numbers. One of length 1 is repeated to fit the other."""
-    pair = []
-    for index, size, axis in (rows, shape[0], "row"), (columns, shape[1], "column"):
-        if getattr(index, "ndim", 1) > 1:
-            raise IndexError(
-                "A[rows, columns] takes vectors; for a submatrix, write A[rows][:, columns]"
-            )
-        own = as_selection(index, size, axis)
-        if own.dtype is torch.bool and guard_or_false(own.shape[0] != size):
-            raise IndexError(f"a mask of length {len(own)} does not match {size} {axis}s")
-        pair.append(own.nonzero()[:, 0] if own.dtype is torch.bool else own)
-    first, second = pair
-    first = first.expand_as(second) if guard_or_false(first.shape[0] == 1) else first
-    return first, second.expand_as(first) if guard_or_false(second.shape[0] == 1) else second
+    row_numbers = _as_numbers(rows, shape[0], "row")
+    column_numbers = _as_numbers(columns, shape[1], "column")
+    if guard_or_false(row_numbers.shape[0] == 1):
+        row_numbers = row_numbers.expand_as(column_numbers)
+    if guard_or_false(column_numbers.shape[0] == 1):
+        column_numbers = column_numbers.expand_as(row_numbers)
+    return row_numbers, column_numbers
 
 
-def elements(matrix: Csr, rows: Any, columns: Any) -> Tensor:
-    found = look_up(*matrix, *paired(shape_of(matrix), rows, columns))[0]
-    return found[0] if is_scalar(rows) else found
+def _as_numbers(index: Index, size: int, axis: str) -> Tensor:
+    if getattr(index, "ndim", 1) > 1:
+        raise IndexError(
+            "A[rows, columns] takes vectors; for a submatrix, write A[rows][:, columns]"
+        )
+    selection = as_selection(index, size, axis)
+    if selection.dtype is not torch.bool:
+        return selection
+    if guard_or_false(selection.shape[0] != size):
+        raise IndexError(f"a mask of length {len(selection)} does not match {size} {axis}s")
+    return selection.nonzero()[:, 0]
 
 
-def filtered(matrix: Csr, mask: Any) -> Csr:
+def elements(matrix: Csr, rows: Index, columns: Index) -> Tensor:
+    """Return the elements that two numbers, or two lists, name."""
+    values, _ = look_up(*matrix, *paired(shape_of(matrix), rows, columns))
+    return values[0] if is_scalar(rows) else values
+
+
+def filtered(matrix: Csr, mask: Numbers) -> Csr:
+    """Return the entries at which `mask` is true."""
     mask = as_vector(mask, "mask", torch.bool)
     if mask.dtype is not torch.bool:
         raise TypeError(f"mask must hold a bool for each entry; got {mask.dtype}")
     return apply(filter_entries, matrix, mask.to(matrix.values.device))
 
 
-def sampled(matrix: Csr, k: int, rows: Any, generator: torch.Generator | None) -> Csr:
+def sampled(matrix: Csr, k: int, rows: Index | None, generator: torch.Generator | None) -> Csr:
+    """Return at most `k` random entries of each of some rows."""
     index = as_selection(ALL if rows is None else rows, shape_of(matrix)[0], "row")
     if generator is None:
         seed = torch.randint(2**62, (), device=CPU)
@@ -74,7 +92,7 @@ def sampled(matrix: Csr, k: int, rows: Any, generator: torch.Generator | None) -
     return apply(sample_entries, matrix, index, min(k, 2**62), seed)
 
 
-def as_vector(array: Any, name: str, if_empty: torch.dtype) -> Tensor:
+def as_vector(array: Numbers, name: str, if_empty: torch.dtype) -> Tensor:
     """Return an array as a tensor, or a list in the type that torch gives it."""
     if not isinstance(array, (list, tuple, range)):
         return as_operand(array, name)
@@ -86,32 +104,34 @@ def as_vector(array: Any, name: str, if_empty: torch.dtype) -> Tensor:
         raise ValueError(f"{name} must fit in int64, whose limit is 2**63 - 1") from None
 
 
-def select_rows(matrix: Csr, rows: Any) -> Csr:
+def select_rows(matrix: Csr, rows: Index) -> Csr:
     """Return a copy of some rows."""
     index = as_selection(rows, shape_of(matrix)[0], "row")
     return apply(take_rows, matrix, index)
 
 
-def select_columns(matrix: Csr, columns: Any) -> Csr:
+def select_columns(matrix: Csr, columns: Index) -> Csr:
     """Return a copy of some columns."""
     if isinstance(columns, slice):
         chosen = range(matrix.n_columns)[columns]
         span = [chosen.start, chosen.stop, chosen.step]
         return apply(take_columns, matrix, None, span, width=len(chosen))
     index = as_selection(columns, matrix.n_columns, "column")
-    arrays = apply(take_columns, matrix, index, [])[:3]
     if index.dtype is not torch.bool:
-        return Csr(*arrays, index.shape[0])
-    if not (index.is_cpu or torch.compiler.is_compiling()):  # counting there would wait again
-        return Csr(*arrays, choice_of(index, matrix.n_columns).width)
-    return Csr(*arrays, index.nonzero().shape[0])
+        width = index.shape[0]
+    elif index.is_cpu or torch.compiler.is_compiling():
+        width = index.nonzero().shape[0]
+    else:  # counting on a GPU would wait for it again
+        width = choice_of(index, matrix.n_columns).width
+    return apply(take_columns, matrix, index, [], width=width)
 
 
 def transposed(matrix: Csr) -> Csr:
     return apply(transpose, matrix, width=shape_of(matrix)[0])
 
 
-def is_all(index: Any) -> bool:
+def is_all(index: Index) -> bool:
+    """Tell whether an index is a bare colon."""
     return isinstance(index, slice) and index.start is index.stop is index.step is None
 
 

@@ -1,7 +1,7 @@
 """`CSRMatrix`: a thin face over the operators."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from jitsparse._compat.torch_private import pytree
 from jitsparse._csr import building, dispatch, indexing
 from jitsparse._csr.advice import INSTEAD, instead_of
 from jitsparse._csr.elementwise import Elementwise
+from jitsparse._csr.indexing import Index, Key
 from jitsparse._csr.reductions import Reductions
 from jitsparse._ops import structure
 from jitsparse._ops.entries.coordinates import Duplicates
@@ -24,7 +25,8 @@ from jitsparse._ops.unique import unique
 from jitsparse._runtime import arguments, mapping
 from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer, as_positions, is_scalar
 from jitsparse._runtime.backends import check_device
-from jitsparse._runtime.dtypes import HALVES, check_dtype
+from jitsparse._runtime.dtypes import HALVES
+from jitsparse._runtime.hints import Array, Device, Numbers, Position
 from jitsparse._runtime.interop import as_operand, lasting_view
 from jitsparse._runtime.tracing import guard_or_false, is_plain, is_watched, is_wrapper
 
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _AS_MATRIX = Request("matrix")
+
+_List = Array | Sequence[int]
 
 
 class CSRMatrix(Elementwise, Reductions):
@@ -66,16 +70,21 @@ class CSRMatrix(Elementwise, Reductions):
 
     _stack: Stack | None = None
 
-    __array_ufunc__ = __iter__ = None  # NumPy leaves `array * A` to us, and nothing iterates
+    __array_ufunc__ = None  # so that NumPy leaves `array * A` to us
+    __iter__ = None  # Python would otherwise iterate through `__getitem__`
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("build a CSRMatrix with jitsparse.as_csr, from_coo or from_csr")
 
     @staticmethod
     def from_coo(
-        rows: Any, columns: Any, values: Any = None, shape: Sequence[int] | None = None, *,
+        rows: Numbers,
+        columns: Numbers,
+        values: Numbers | None = None,
+        shape: Sequence[int] | None = None,
+        *,
         duplicates: Duplicates = "sum",
-    ) -> "CSRMatrix":  # fmt: skip
+    ) -> "CSRMatrix":
         """Build a matrix from entries in any order. Gradients flow to `values`.
 
         Parameters
@@ -93,10 +102,12 @@ class CSRMatrix(Elementwise, Reductions):
         >>> js.CSRMatrix.from_coo([1, 0, 1], [2, 0, 2]).to_dense().tolist()
         [[1.0, 0.0, 0.0], [0.0, 0.0, 2.0]]
         """
-        return trusted(building.from_coordinates(rows, columns, values, shape, duplicates))
+        return wrap_trusted(building.from_coordinates(rows, columns, values, shape, duplicates))
 
     @staticmethod
-    def from_csr(indptr: Any, indices: Any, values: Any, shape: Sequence[int]) -> "CSRMatrix":
+    def from_csr(
+        indptr: Numbers, indices: Numbers, values: Numbers, shape: Sequence[int]
+    ) -> "CSRMatrix":
         """Validate the arrays of a CSR matrix. Gradients flow to `values`.
 
         Rows that are sorted and free of repeats are shared. Others are sorted, and repeats summed.
@@ -106,31 +117,33 @@ class CSRMatrix(Elementwise, Reductions):
         >>> js.CSRMatrix.from_csr([0, 1, 2], [1, 0], [5, 6], (2, 2)).to_dense().tolist()
         [[0, 5], [6, 0]]
         """
-        return borrowed(*building.from_compressed(indptr, indices, values, shape))
+        arrays, read_only = building.from_compressed(indptr, indices, values, shape)
+        return wrap_borrowed(arrays, read_only=read_only)
 
     def _like(self, arrays: Csr) -> "CSRMatrix":
-        return trusted(arrays)
+        return wrap_trusted(arrays)
 
-    if not TYPE_CHECKING:  # a type checker would take any name for a member
+    # What a matrix refuses. It is hidden from type checkers, so that they refuse it too.
+    if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(
                 instead_of(name) if name in INSTEAD else f"CSRMatrix has no attribute {name!r}"
             )
 
-    def _refuse_data(self, values: object) -> NoReturn:
-        raise AttributeError(instead_of("data"))
+        def _refuse_data(self, values: object) -> NoReturn:
+            raise AttributeError(instead_of("data"))
 
-    data = property(fset=_refuse_data)
+        data = property(fset=_refuse_data)
 
-    def __setitem__(self, key: object, values: object) -> NoReturn:
-        raise TypeError(instead_of("A[...] = values"))
+        def __setitem__(self, key: object, values: object) -> NoReturn:
+            raise TypeError(instead_of("A[...] = values"))
 
-    def __len__(self) -> NoReturn:
-        raise TypeError(instead_of("len(A)"))
+        def __len__(self) -> NoReturn:
+            raise TypeError(instead_of("len(A)"))
 
-    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(instead_of("np.asarray(A)"))
+        def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+            raise TypeError(instead_of("np.asarray(A)"))
 
     def __bool__(self) -> bool:
         if self.dtype is torch.bool:  # as in `if A != B:`
@@ -140,7 +153,7 @@ class CSRMatrix(Elementwise, Reductions):
     @property
     def T(self) -> "CSRMatrix":
         """The transpose, as a copy. Keep it if you use it again."""
-        return trusted(indexing.transposed(self._arrays()))
+        return wrap_trusted(indexing.transposed(self._arrays()))
 
     def __repr__(self) -> str:
         return (
@@ -148,23 +161,28 @@ class CSRMatrix(Elementwise, Reductions):
             f"device='{self.device}')"
         )
 
-    def __reduce__(self) -> tuple:
-        return _unpickle, packed_state(self)
+    @overload
+    def __getitem__(self, key: tuple[Position, Position]) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: tuple[_List, _List]) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: Key) -> "CSRMatrix": ...
+    def __getitem__(self, key: Key) -> "CSRMatrix | Tensor":
+        return self._index(*indexing.split_key(key))
 
-    def __getitem__(self, key: Any) -> Any:
-        rows, columns = indexing.split_key(key)
+    def _index(self, rows: Index, columns: Index) -> "CSRMatrix | Tensor":
         if indexing.picks_elements(rows, columns):
             return indexing.elements(self._csr, rows, columns)
         if indexing.is_all(columns):
-            return trusted(self._rows(rows))
+            return wrap_trusted(self._rows(rows))
         chosen = self._arrays() if indexing.is_all(rows) else self._rows(rows)
-        return trusted(indexing.select_columns(chosen, columns))
+        return wrap_trusted(indexing.select_columns(chosen, columns))
 
-    def _rows(self, rows: Any) -> Csr:
+    def _rows(self, rows: Index) -> Csr:
         """Copy some rows. Unless something watches, the matrix's own stack serves every call."""
         arrays = self._arrays() if indexing.is_all(rows) else self._csr
-        is_tensor = isinstance(rows, Tensor)
-        if is_watched() or not is_plain(arrays.values) or (is_tensor and is_wrapper(rows)):
+        rows_are_wrapped = isinstance(rows, Tensor) and is_wrapper(rows)
+        if is_watched() or not is_plain(arrays.values) or rows_are_wrapped:
             return indexing.select_rows(arrays, rows)
         stack = stack_of(self)
         numbers = as_positions([rows] if is_scalar(rows) else rows, stack.n_rows)
@@ -174,7 +192,7 @@ class CSRMatrix(Elementwise, Reductions):
         # The operator promises the wider of the two index types.
         return batch._replace(indptr=batch.indptr.long(), indices=batch.indices.long())
 
-    def filter(self, mask: Any) -> "CSRMatrix":
+    def filter(self, mask: Numbers) -> "CSRMatrix":
         """Return the entries at which `mask`, a vector of `nnz` bools, is true.
 
         Examples
@@ -183,10 +201,10 @@ class CSRMatrix(Elementwise, Reductions):
         >>> A.filter(A.values > 2).to_dense().tolist()
         [[0, 0, 5], [0, 7, 0]]
         """
-        return trusted(indexing.filtered(self._arrays(), mask))
+        return wrap_trusted(indexing.filtered(self._arrays(), mask))
 
     def sample(
-        self, k: int, rows: Any = None, *, generator: torch.Generator | None = None
+        self, k: int, rows: Index | None = None, *, generator: torch.Generator | None = None
     ) -> "CSRMatrix":
         """Return at most `k` entries of each row, drawn uniformly and without replacement.
 
@@ -197,7 +215,7 @@ class CSRMatrix(Elementwise, Reductions):
         >>> js.as_csr([[1, 1, 1], [0, 1, 0]]).sample(2, [0, 0, 1]).sum(1)
         tensor([2, 2, 1])
         """
-        return trusted(
+        return wrap_trusted(
             indexing.sampled(self._loaded()._csr, as_integer(k, "k", 0), rows, generator)
         )
 
@@ -213,26 +231,30 @@ class CSRMatrix(Elementwise, Reductions):
         self._verify()
         indptr, indices, values, _ = self._arrays()
         columns, places = unique(indices, return_inverse=True)
-        own = indptr.clone(), places.to(indices.dtype), values.clone()
-        return trusted(Csr(*own, columns.shape[0])), columns.long()
+        compact = Csr(indptr.clone(), places.to(indices.dtype), values.clone(), columns.shape[0])
+        return wrap_trusted(compact), columns.long()
 
-    def __matmul__(self, dense: Any) -> Tensor:
-        return self._product(as_dense_operand(dense), False)
+    def __matmul__(self, dense: Array) -> Tensor:
+        return self._product(as_dense_operand(dense), transposed=False)
 
-    def __rmatmul__(self, dense: Any) -> Tensor:
+    def __rmatmul__(self, dense: Array) -> Tensor:
         dense = as_dense_operand(dense)
         if not dense.ndim or guard_or_false(dense.shape[-1] != self.shape[0]):
             raise ValueAndRuntimeError(
                 f"cannot multiply dense of shape {tuple(dense.shape)} by sparse of shape "
                 f"{self.shape}: dense must have {self.shape[0]} columns"
             )
-        return self._product(dense, True) if dense.ndim == 1 else self._product(dense.mT, True).mT
+        if dense.ndim == 1:
+            return self._product(dense, transposed=True)
+        return self._product(dense.mT, transposed=True).mT
 
-    def _product(self, dense: Tensor, transposed: bool) -> Tensor:
+    def _product(self, dense: Tensor, *, transposed: bool) -> Tensor:
         return multiply(Operand(self._arrays(), transposed), dense)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
         if func in (torch.cat, torch.concat, torch.concatenate):
             return _concatenated(*args, **(kwargs or {}))
         return dispatch.call(func, args, kwargs or {})
@@ -241,7 +263,9 @@ class CSRMatrix(Elementwise, Reductions):
         """Return the matrix as a dense tensor."""
         return to_dense(*self._arrays())
 
-    def to_padded(self, length: int, *, order: str = "column") -> tuple[Tensor, Tensor, Tensor]:
+    def to_padded(
+        self, length: int, *, order: Literal["column", "value"] = "column"
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return each row as a sequence of `length` tokens.
 
         Parameters
@@ -279,17 +303,17 @@ class CSRMatrix(Elementwise, Reductions):
         CSRMatrix(shape=(3, 3), nnz=3, dtype=torch.float32, device='cpu')
         """
         matrix = self._loaded()
-        indptr, indices, own, n_columns = matrix._csr
-        values = own.to(*args, **kwargs)
+        indptr, indices, old_values, n_columns = matrix._csr
+        values = old_values.to(*args, **kwargs)
         if values.device == self.device:
-            return self if values is own else matrix.with_values(values)
+            return self if values is old_values else matrix.with_values(values)
         check_device(values.device)
         self._verify()
         options = {"device": values.device, "non_blocking": kwargs.get("non_blocking", False)}
         moved = Csr(indptr.to(**options), indices.to(**options), values, n_columns)
         if indptr.is_cpu and not torch.compiler.is_compiling():
             structure.mirrored(moved.indptr, indptr.clone())  # ours may be the user's own array
-        return trusted(moved)
+        return wrap_trusted(moved)
 
     def copy_(self, source: "CSRMatrix") -> "CSRMatrix":
         """Take a copy of another matrix's entries, in this one's type and on its device.
@@ -312,7 +336,7 @@ class CSRMatrix(Elementwise, Reductions):
         """Return the matrix on the host."""
         return self.to("cpu")
 
-    def cuda(self, device: Any = None, non_blocking: bool = False) -> "CSRMatrix":
+    def cuda(self, device: Device | int | None = None, non_blocking: bool = False) -> "CSRMatrix":
         """Return the matrix on a GPU, by default the current one."""
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
@@ -320,9 +344,10 @@ class CSRMatrix(Elementwise, Reductions):
         """Return the matrix in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
         self._verify()
         indptr, indices, values = (array.pin_memory() for array in self._arrays()[:3])
-        return trusted(Csr(indptr, indices, values, self.shape[1]))
+        return wrap_trusted(Csr(indptr, indices, values, self.shape[1]))
 
     def is_pinned(self) -> bool:
+        """Tell whether the matrix lies in page-locked memory."""
         return all(array.is_pinned() for array in self._arrays()[:3])
 
     def to_scipy(self) -> "csr_array":
@@ -357,28 +382,35 @@ class CSRMatrix(Elementwise, Reductions):
         """
         self._verify()
         indptr, indices, values, n_columns = self._arrays()
-        index, copy = torch.promote_types(indptr.dtype, indices.dtype), self._read_only
+        index = torch.promote_types(indptr.dtype, indices.dtype)
+        copy = self._read_only
         indptr, indices = indptr.to(index, copy=copy), indices.to(index, copy=copy)
         return csr_tensor(Csr(indptr, indices, values.to(self.dtype, copy=copy), n_columns))
 
 
-def trusted(arrays: Csr) -> CSRMatrix:
+def wrap_trusted(arrays: Csr) -> CSRMatrix:
     """Return the matrix of arrays that are known to be canonical, without looking at them."""
     matrix = object.__new__(CSRMatrix)
     matrix._csr = arrays
     return matrix
 
 
-def borrowed(arrays: Csr, read_only: bool, file: str | None = None) -> CSRMatrix:
+def wrap_borrowed(arrays: Csr, *, read_only: bool, file: str | None = None) -> CSRMatrix:
     """Return the matrix of arrays that may be read-only, or lie unchecked in a mapped `file`."""
-    matrix = trusted(arrays)
+    matrix = wrap_trusted(arrays)
     if read_only:
-        indptr, indices, values = (
-            getattr(mapping.file_of(a), "writable", False) for a in arrays[:3]
+        matrix._read_only = True
+        matrix._file = file
+        named_arrays = zip(("indptr", "indices", "values"), arrays[:3], strict=True)
+        matrix._protected = tuple(
+            name for name, array in named_arrays if not _is_copy_on_write(array)
         )
-        matrix._read_only, matrix._file = True, file
-        matrix._protected = not indptr, not indices, not values
     return matrix
+
+
+def _is_copy_on_write(array: Tensor) -> bool:
+    file = mapping.file_of(array)
+    return file is not None and file.writable
 
 
 def arrays_of(matrix: CSRMatrix) -> Csr:
@@ -391,9 +423,9 @@ def unread_arrays_of(matrix: CSRMatrix) -> Csr:
     return matrix._loaded()._csr
 
 
-def packed_state(matrix: CSRMatrix) -> tuple:
-    """Return what a matrix pickles as. Mapped arrays travel as their path."""
-    return list(map(mapping.pack, unread_arrays_of(matrix))), matrix._read_only, matrix._file
+def borrowing_of(matrix: CSRMatrix) -> tuple[bool, str | None]:
+    """Return the `read_only` and the `file` with which `wrap_borrowed` would make this matrix."""
+    return matrix._read_only, matrix._file
 
 
 def stack_of(matrix: CSRMatrix) -> Stack:
@@ -403,26 +435,9 @@ def stack_of(matrix: CSRMatrix) -> Stack:
     return matrix._stack
 
 
-def _unpickle(arrays: list, read_only: bool, file: str | None) -> CSRMatrix:
-    """Rebuild a matrix. `torch.load` allows this for any file, so nothing is taken on trust."""
-    indptr, indices, values, n_columns = found = Csr(*map(mapping.unpack, arrays))
-    check_dtype(values.dtype, "the matrix's dtype")
-    vectors = all(
-        a.ndim == 1 and a.is_contiguous() and a.device == values.device for a in found[:3]
-    )
-    integers = {indptr.dtype, indices.dtype} <= {torch.int32, torch.int64}
-    if not (vectors and integers and len(indptr) and len(values) == len(indices)):
-        raise ValueError("the stored arrays are not those of a CSRMatrix")
-    if not (values.is_shared() and values.is_cpu) and not (read_only and file):  # not from a worker
-        found.verify()
-    return borrowed(
-        found._replace(n_columns=as_integer(n_columns, "the width", 0)), read_only, file
-    )
-
-
-def _unflatten(arrays: Iterable[Any], n_columns: int) -> CSRMatrix:
+def _unflatten(arrays: Iterable[Tensor], n_columns: int) -> CSRMatrix:
     indptr, indices, values = arrays
-    return trusted(Csr(indptr, indices, values, n_columns))
+    return wrap_trusted(Csr(indptr, indices, values, n_columns))
 
 
 def register_container(kind: type[CSRMatrix], name: str) -> None:
@@ -436,31 +451,32 @@ def register_container(kind: type[CSRMatrix], name: str) -> None:
         return [loaded.indptr, loaded.indices, loaded.values], loaded._csr.n_columns
 
     def with_keys(matrix: CSRMatrix) -> tuple[list, int]:
-        (arrays, width), keys = flatten(matrix), map(attribute_key, Csr._fields)
-        return list(zip(keys, arrays, strict=False)), width
+        arrays, n_columns = flatten(matrix)
+        keys = map(attribute_key, ("indptr", "indices", "values"))
+        return list(zip(keys, arrays, strict=True)), n_columns
 
     pytree.register_pytree_node(
         kind, flatten, _unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
     )
 
 
-torch.serialization.add_safe_globals([_unpickle])
 register_container(CSRMatrix, "jitsparse.CSRMatrix")
 
 
-def as_dense_operand(dense: Any) -> Tensor:
+def as_dense_operand(dense: Array) -> Tensor:
+    """Return the dense side of a product."""
     if isinstance(dense, CSRMatrix):
         raise TypeError(instead_of("A @ B"))
     return as_operand(dense, "dense")
 
 
-def _concatenated(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> CSRMatrix:
+def _concatenated(
+    tensors: Sequence[CSRMatrix], dim: int = 0, *, axis: int | None = None
+) -> CSRMatrix:
+    """Serve `torch.cat`."""
     if not all(isinstance(matrix, CSRMatrix) for matrix in tensors):
         raise TypeError("torch.cat joins a CSRMatrix only to others; convert the rest with as_csr")
     for matrix in tensors:
         matrix._verify()
-    return trusted(
-        concatenate(
-            [m._arrays() for m in tensors], arguments.as_axis(dim if axis is None else axis, 2)
-        )
-    )
+    dim = arguments.as_axis(dim if axis is None else axis, 2)
+    return wrap_trusted(concatenate([matrix._arrays() for matrix in tensors], dim))

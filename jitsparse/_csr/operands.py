@@ -41,7 +41,7 @@ def split(sparse: Any) -> Operand:
     if len(indptr) != n_rows + 1:
         check_ends(indptr, n_rows, len(indices))
     arrays = Csr(indptr, indices, as_values(values, indices), n_columns)
-    return Operand(arrays, by_column, trusted=False)
+    return Operand(arrays, transposed=by_column, trusted=False)
 
 
 def _split_coo(sparse: Tensor, shape: tuple[int, int]) -> Csr:
@@ -51,8 +51,10 @@ def _split_coo(sparse: Tensor, shape: tuple[int, int]) -> Csr:
         sparse = sparse.coalesce()
     rows, columns = coo_indices(sparse).contiguous()
     values = sparse.values() if sparse.is_coalesced() else coo_values(sparse)
-    ends = rows[:: max(len(rows) - 1, 1)]
-    if (rows[1:] < rows[:-1]).any() | ((ends < 0) | (ends >= shape[0])).any():  # one wait on a GPU
+    first_and_last = rows[:: max(len(rows) - 1, 1)]
+    is_unsorted = (rows[1:] < rows[:-1]).any()
+    is_out_of_range = ((first_and_last < 0) | (first_and_last >= shape[0])).any()
+    if is_unsorted | is_out_of_range:  # one wait on a GPU
         check_range(rows, shape[0], "row")
         check_sortable(rows)
         rows, order = rows.sort(stable=True)

@@ -1,23 +1,26 @@
 """`matmul` and `sampled_matmul`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 from torch import Tensor
 
 from jitsparse._csr import building
-from jitsparse._csr.convert import as_csr, is_sparse
+from jitsparse._csr.convert import AnyMatrix, SparseMatrix, as_csr, is_sparse
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, as_dense_operand
 from jitsparse._csr.operands import split
 from jitsparse._ops.matmul import Operand, multiply, multiply_and_reduce, sample_product
 from jitsparse._ops.matmul.row_sparse import sample_rows
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
+from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand
 from jitsparse._runtime.tracing import uncompiled
 
 
-def matmul(sparse: Any, dense: Any, *, reduce: str = "sum") -> Tensor:
+def matmul(
+    sparse: SparseMatrix, dense: Array, *, reduce: Literal["sum", "mean", "amax", "amin"] = "sum"
+) -> Tensor:
     """Multiply a sparse matrix by a dense vector, matrix or batch of matrices.
 
     Gradients flow to `dense` and to the stored values of a `CSRMatrix` or a sparse tensor. The same
@@ -61,7 +64,9 @@ def matmul(sparse: Any, dense: Any, *, reduce: str = "sum") -> Tensor:
     return apply_product(product, sparse, dense)
 
 
-def sampled_matmul(pattern: Any, left: Any, right: Any, *, sparse_grad: bool = False) -> CSRMatrix:
+def sampled_matmul(
+    pattern: AnyMatrix, left: Array, right: Array, *, sparse_grad: bool = False
+) -> CSRMatrix:
     """Compute ``left @ right.T`` only where a sparse matrix has entries.
 
     Gradients flow to `left` and `right`. Types are treated as in `matmul`.
@@ -101,7 +106,8 @@ def canonical_arrays(operand: Operand) -> Csr:
         return arrays
     shape = arrays.shape[::-1] if transposed else arrays.shape
     indptr, indices, values, _ = arrays
-    return building.from_compressed(indptr, indices, values, shape, transposed)[0]
+    matrix, _ = building.from_compressed(indptr, indices, values, shape, by_column=transposed)
+    return matrix
 
 
 #: A function like `multiply`.

@@ -1,7 +1,7 @@
 """Sums and statistics along a dimension."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Reductions(MatrixBase):
+    """The members of `CSRMatrix` that reduce it along a dimension."""
+
     def sum(
         self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None
     ) -> Tensor:
@@ -36,9 +38,13 @@ class Reductions(MatrixBase):
         return self._reduce(statistics.mean, _dimension(dim, axis), keepdim)
 
     def var(
-        self, dim: int | None = None, *, correction: float = 1, keepdim: bool = False,
+        self,
+        dim: int | None = None,
+        *,
+        correction: float = 1,
+        keepdim: bool = False,
         axis: int | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """Return the variance, zeros included. Bools and integers give float64.
 
         Examples
@@ -82,6 +88,7 @@ class Reductions(MatrixBase):
         return matrix.with_values(statistics.softmax(matrix._arrays()))
 
     def _count(self, dim: int | None) -> int:
+        """Return the number of elements that go into each result."""
         return self.shape[0] * self.shape[1] if dim is None else self.shape[dim]
 
     def _extreme(self, kind: str, dim: int | None, keepdim: bool) -> Tensor:
@@ -90,8 +97,9 @@ class Reductions(MatrixBase):
         return self._reduce(statistics.extreme, dim, keepdim, kind)
 
     def _reduce(
-        self, statistic: Callable[..., Tensor], dim: int | None, keepdim: bool, *options: Any
+        self, statistic: Callable[..., Tensor], dim: int | None, keepdim: bool, *options: object
     ) -> Tensor:
+        """Call a function of `statistics`, and give its result torch's shape and type."""
         blocks, count = self._blocks(), self._count(dim)
         if dim == 1:
             parts = [statistic([block], dim, count, *options) for block in blocks]
