@@ -17,7 +17,7 @@ from torch import Tensor
 import jitsparse as js
 from benchmarks import losses, training, workloads
 from benchmarks.harness import OURS, race
-from jitsparse._nn import linear
+from jitsparse._nn.layers import DENSE_UP_TO
 from jitsparse._runtime import backends, cuda, memory
 
 ORIGINALS = {"choose_backend": backends.choose_backend, "backend_of": backends.backend_of}
@@ -48,8 +48,8 @@ def launches_that_do_nothing():
         patches.enter_context(mock.patch.object(memory, "empty_on", zeros_on))
         patches.enter_context(mock.patch.object(Tensor, "is_cpu", False))
         patches.enter_context(mock.patch.object(Tensor, "is_cuda", True))
-        on_gpu = {("cpu", 4): linear.DENSE_UP_TO["cuda", 4]}
-        patches.enter_context(mock.patch.dict(linear.DENSE_UP_TO, on_gpu))
+        on_gpu = {("cpu", 4): DENSE_UP_TO["cuda", 4]}
+        patches.enter_context(mock.patch.dict(DENSE_UP_TO, on_gpu))
         patches.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # some of torch's operations wake all threads for any size
         yield

@@ -5,16 +5,18 @@ sparse tensor or a SciPy matrix of that shape. `reduction` is ``"mean"``, ``"sum
 a sum for each row. Under `torch.autocast` the result is float32, as for torch's losses.
 """
 
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, arrays_of, as_csr, is_sparse
+from jitsparse._csr.convert import SparseMatrix
 from jitsparse._ops.losses import losses_by_row
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
 from jitsparse._runtime.dtypes import SUMMED_IN, check_dtype
+from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand
 from jitsparse._runtime.tracing import guard_or_false
 
@@ -26,8 +28,10 @@ __all__ = [
     "poisson_nll_loss",
 ]
 
+_Reduction = Literal["mean", "sum", "rows"]
 
-def cross_entropy(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+
+def cross_entropy(input: Array, target: SparseMatrix, *, reduction: _Reduction = "mean") -> Tensor:
     """`torch.nn.functional.cross_entropy` with a weight for each class. The mean is over rows.
 
     Examples
@@ -38,7 +42,9 @@ def cross_entropy(input: Any, target: Any, *, reduction: str = "mean") -> Tensor
     return _loss("Categorical", target, reduction, input=input)
 
 
-def binary_cross_entropy_with_logits(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+def binary_cross_entropy_with_logits(
+    input: Array, target: SparseMatrix, *, reduction: _Reduction = "mean"
+) -> Tensor:
     """`torch.nn.functional.binary_cross_entropy_with_logits`.
 
     Examples
@@ -49,7 +55,7 @@ def binary_cross_entropy_with_logits(input: Any, target: Any, *, reduction: str 
     return _loss("Bernoulli", target, reduction, input=input)
 
 
-def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+def mse_loss(input: Array, target: SparseMatrix, *, reduction: _Reduction = "mean") -> Tensor:
     """`torch.nn.functional.mse_loss`.
 
     Examples
@@ -60,7 +66,9 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
     return _loss("SquaredError", target, reduction, input=input)
 
 
-def poisson_nll_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+def poisson_nll_loss(
+    input: Array, target: SparseMatrix, *, reduction: _Reduction = "mean"
+) -> Tensor:
     """`torch.nn.functional.poisson_nll_loss`: `input` is the log of the rate.
 
     Like torch's, it leaves out ``log(target!)``, which has no gradient.
@@ -74,7 +82,12 @@ def poisson_nll_loss(input: Any, target: Any, *, reduction: str = "mean") -> Ten
 
 
 def negative_binomial_nll_loss(
-    log_mean: Any, target: Any, log_theta: Any, *, zero_logits: Any = None, reduction: str = "mean"
+    log_mean: Array,
+    target: SparseMatrix,
+    log_theta: Array,
+    *,
+    zero_logits: Array | None = None,
+    reduction: _Reduction = "mean",
 ) -> Tensor:
     """The full negative log-likelihood of counts with a variance of ``mean + mean**2 / theta``.
 
@@ -101,13 +114,16 @@ def negative_binomial_nll_loss(
     return _loss("ZeroInflated", target, reduction, **operands, zero_logits=zero_logits)
 
 
-def _loss(name: str, target: Any, reduction: str, **named_operands: Any) -> Tensor:
+def _loss(
+    name: str, target: SparseMatrix, reduction: _Reduction, **named_operands: Array
+) -> Tensor:
     if reduction not in ("mean", "sum", "rows"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'rows'; got {reduction!r}")
     arrays = _target_arrays(target)
     operands: list[Tensor] = []
     for operand_name, operand in named_operands.items():
-        operands.append(_checked(operand, operand_name, arrays, may_be_row=bool(operands)))
+        is_first = not operands
+        operands.append(_checked(operand, operand_name, arrays, may_be_row=not is_first))
     dtype = operands[0].dtype
     for operand in operands[1:]:
         dtype = torch.promote_types(dtype, operand.dtype)
@@ -125,7 +141,7 @@ def _loss(name: str, target: Any, reduction: str, **named_operands: Any) -> Tens
     return result.to(dtype)
 
 
-def _target_arrays(target: Any) -> Csr:
+def _target_arrays(target: SparseMatrix) -> Csr:
     if not is_sparse(target):
         raise TypeError(
             f"target must be sparse; got a dense {type(target).__name__}. Use torch's own loss, "
@@ -134,7 +150,7 @@ def _target_arrays(target: Any) -> Csr:
     return arrays_of(target if isinstance(target, CSRMatrix) else as_csr(target))
 
 
-def _checked(operand: Any, name: str, target: Csr, may_be_row: bool) -> Tensor:
+def _checked(operand: Array, name: str, target: Csr, *, may_be_row: bool) -> Tensor:
     """Return an operand as a matrix that has the target's shape, or one row of that."""
     if type(operand) is not Tensor and is_sparse(operand):
         raise TypeError(

@@ -1,8 +1,6 @@
 """Layers that take sparse batches, and their optimizer."""
 
-from jitsparse._nn.adam import SparseAdam
-from jitsparse._nn.clipping import clip_grad_norm_
-from jitsparse._nn.embedding import SparseEmbeddingBag
-from jitsparse._nn.linear import SparseLinear
+from jitsparse._nn.layers import SparseEmbeddingBag, SparseLinear
+from jitsparse._nn.optimizing import SparseAdam, clip_grad_norm_
 
 __all__ = ["SparseAdam", "SparseEmbeddingBag", "SparseLinear", "clip_grad_norm_"]

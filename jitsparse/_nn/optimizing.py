@@ -1,8 +1,8 @@
-"""`SparseAdam`."""
+"""`SparseAdam` and `clip_grad_norm_`, for models some of whose gradients are row-sparse."""
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -65,8 +65,10 @@ class SparseAdam(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters, with any settings of its own."""
-        is_alone = param_group.get("weight_decay") and not self.defaults["weight_decay"]
-        if is_alone and "decoupled_weight_decay" not in param_group:  # as release 0.2 reads it
+        has_only_decay = param_group.get("weight_decay") and not self.defaults["weight_decay"]
+        if (
+            has_only_decay and "decoupled_weight_decay" not in param_group
+        ):  # as release 0.2 reads it
             warnings.warn(
                 "this group's weight_decay is added to dense gradients, as in Adam. Set its "
                 "decoupled_weight_decay to True for AdamW's decay, or to False to keep this",
@@ -81,17 +83,19 @@ class SparseAdam(torch.optim.Optimizer):
         for group in self.param_groups:
             group.update(_INHERITED | group)
             group.setdefault("decoupled_weight_decay", not group["weight_decay"])
-        for parameter, own in self.state.items():
-            for name, value in own.items():
-                own[name] = _count(value) if name == "step" else _zeros(parameter).copy_(value)
+        for parameter, moments in self.state.items():
+            for name, value in moments.items():
+                if name == "step":
+                    moments[name] = _step_count(value)
+                else:
+                    moments[name] = _new_moment(parameter).copy_(value)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state of a `SparseAdam`, or of torch's `Adam`, `AdamW` or `SparseAdam`."""
         super().load_state_dict(state_dict)  # which rounds the moments to their parameter's type
-        keys = (key for group in state_dict["param_groups"] for key in group["params"])
-        for key, parameter in zip(
-            keys, (p for g in self.param_groups for p in g["params"]), strict=False
-        ):
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        for key, parameter in zip(keys, parameters, strict=True):
             for name, value in state_dict["state"].get(key, {}).items():
                 if name != "step" and parameter.dtype is torch.float16:
                     self.state[parameter][name].copy_(value)
@@ -106,7 +110,7 @@ class SparseAdam(torch.optim.Optimizer):
         for group in self.param_groups:  # an error must not leave the model half updated
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    _check(group, parameter)
+                    _check_gradient(group, parameter)
         with torch.no_grad():
             for group in self.param_groups:
                 self._step_group(group)
@@ -128,18 +132,26 @@ class SparseAdam(torch.optim.Optimizer):
 
     def _start_state(self, group: dict[str, Any], parameter: Tensor) -> None:
         state = self.state[parameter]
-        state["step"] = _count(0)
-        state["exp_avg"] = _zeros(parameter)
-        state["exp_avg_sq"] = _zeros(parameter)
+        state["step"] = _step_count(0)
+        state["exp_avg"] = _new_moment(parameter)
+        state["exp_avg_sq"] = _new_moment(parameter)
         if group["amsgrad"]:
-            state["max_exp_avg_sq"] = _zeros(parameter)
+            state["max_exp_avg_sq"] = _new_moment(parameter)
 
-    def _step_rows(self, group: dict[str, Any], parameter: Any) -> None:
-        state, (beta1, beta2) = self.state[parameter], map(float, group["betas"])
+    def _step_rows(self, group: dict[str, Any], parameter: Tensor) -> None:
+        state = self.state[parameter]
         step = state["step"].item() + 1
-        size = float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        sign, decay = -1 if group["maximize"] else 1, float(group["lr"]) * group["weight_decay"]
-        constants = Constants(1 - beta1, 1 - beta2, group["eps"], size, sign, decay)
+        lr = float(group["lr"])
+        beta1, beta2 = map(float, group["betas"])
+        constants = Constants(
+            first_rate=1 - beta1,
+            second_rate=1 - beta2,
+            eps=group["eps"],
+            step_size=lr * math.sqrt(1 - beta2**step) / (1 - beta1**step),
+            sign=-1 if group["maximize"] else 1,
+            decay=lr * group["weight_decay"],
+        )
+        assert parameter.grad is not None
         update_rows(parameter, state["exp_avg"], state["exp_avg_sq"], parameter.grad, constants)
         state["step"].fill_(step)
 
@@ -178,7 +190,7 @@ def _can_be_fused(tensor: Tensor) -> bool:
     return (tensor.is_cpu or tensor.is_cuda) and tensor.is_contiguous()
 
 
-def _check(group: dict[str, Any], parameter: Any) -> None:
+def _check_gradient(group: dict[str, Any], parameter: Any) -> None:
     grad = parameter.grad
     if grad.layout is torch.strided:
         return
@@ -207,16 +219,52 @@ def _in_moment_dtype(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def _count(step: Any) -> Tensor:
+def _step_count(step: float | Tensor) -> Tensor:
     return torch.tensor(float(step), dtype=torch.float32, device="cpu")
 
 
-def _zeros(parameter: Tensor) -> Tensor:
+def _new_moment(parameter: Tensor) -> Tensor:
     """Return a moment. A large one lies in huge pages, where scattered rows are found sooner."""
-    dtype, large = (
-        moment_dtype(parameter.dtype),
-        parameter.is_cpu and parameter.nbytes >= memory.LARGE,
-    )
-    if large and parameter.is_floating_point() and parameter.is_contiguous():
+    dtype = moment_dtype(parameter.dtype)
+    is_large = parameter.is_cpu and parameter.nbytes >= memory.LARGE
+    if is_large and parameter.is_floating_point() and parameter.is_contiguous():
         return memory.as_result(memory.zeros(tuple(parameter.shape), dtype))
     return torch.zeros_like(parameter, dtype=dtype)
+
+
+@uncompiled
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+) -> Tensor:
+    """Scale dense and sparse gradients in place, so that their joint norm is at most `max_norm`.
+
+    It is `torch.nn.utils.clip_grad_norm_`, which takes only dense ones.
+
+    Returns
+    -------
+    Tensor
+        The norm before clipping.
+
+    Examples
+    --------
+    >>> weight = torch.zeros(2, 2, requires_grad=True)
+    >>> weight.grad = torch.tensor([[3.0, 4], [0, 0]]).to_sparse(1)
+    >>> js.clip_grad_norm_(weight, 1), weight.grad.values()
+    (tensor(5.), tensor([[0.6000, 0.8000]]))
+    """
+    if not float(max_norm) >= 0:
+        raise ValueError(f"max_norm must not be negative; got {max_norm}")
+    arrays = []  # the stored elements of each gradient
+    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
+        if parameter.grad is None:
+            continue
+        if parameter.grad.is_sparse:  # repeats must be summed before they are measured
+            parameter.grad = parameter.grad.coalesce()
+        grad = parameter.grad
+        arrays.append(grad if grad.layout is torch.strided else grad.values())
+    norm = torch.nn.utils.get_total_norm([array for array in arrays if array.numel()], norm_type)
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for array in arrays:
+        array.mul_(scale.to(array.device))
+    return norm
