@@ -1,4 +1,4 @@
-"""Facts about columns: arrays by key, each with one element or row for each column."""
+"""What is known of the columns: arrays by key, each with one element or row for each column."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,37 +38,49 @@ def _as_array(values: Any) -> np.ndarray:
 
 
 def take(data: ColumnData | None, sources: np.ndarray) -> ColumnData | None:
-    """Return the facts of the columns `sources`, where -1 is a column that nothing is known of."""
-    return data and {key: _first_known([(own, sources)]) for key, own in data.items()}
+    """Return the data of the columns `sources`, where -1 is a column that nothing is known of."""
+    if not data:
+        return data
+    return {key: _first_known([(array, sources)]) for key, array in data.items()}
 
 
 def merge(members: Sequence[tuple[ColumnData | None, np.ndarray]]) -> ColumnData | None:
-    """Return each column's first value, given each member's facts and its `sources`."""
-    found: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+    """Return the data of a join, in which each column has the first value that a member knows.
+
+    Each member comes with its `sources`: which of its columns each column of the join shows, or -1.
+    """
+    members_by_key: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     for data, sources in members:
-        for key, own in (data or {}).items():
-            found.setdefault(key, []).append((own, sources))
-    for key in [key for key, pairs in found.items() if len({a.shape[1:] for a, _ in pairs}) > 1]:
-        warnings.warn(f"the join drops column_data[{key!r}], whose shapes differ", stacklevel=2)
-        del found[key]
-    return {key: _first_known(pairs) for key, pairs in found.items()} or None
+        for key, array in (data or {}).items():
+            members_by_key.setdefault(key, []).append((array, sources))
+    merged = {}
+    for key, pairs in members_by_key.items():
+        if len({array.shape[1:] for array, _ in pairs}) == 1:
+            merged[key] = _first_known(pairs)
+        else:
+            warnings.warn(f"the join drops column_data[{key!r}], whose shapes differ", stacklevel=2)
+    return merged or None
 
 
 def _first_known(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """A value that no member knows is False, NaN or None."""
-    dtypes, (first, sources) = {own.dtype for own, _ in pairs}, pairs[0]
-    out = np.zeros((len(sources), *first.shape[1:]), np.result_type(*dtypes))
-    unknown = np.ones(len(sources), bool)
-    for own, sources in pairs:
-        if not unknown.any():
-            return out
-        wanted = np.flatnonzero(unknown & (sources >= 0))
-        out[wanted] = values = own[sources[wanted]]
-        unknown[wanted] = is_missing(values)
-    if unknown.any() and out.dtype != bool:
-        out = out.astype(np.float64) if out.dtype.kind in "iu" else out
-        out[unknown] = None if out.dtype == object else np.nan
-    return out
+    """Merge arrays, each given with its `sources`. What none knows is False, NaN or None."""
+    first_array, first_sources = pairs[0]
+    width = len(first_sources)
+    dtype = np.result_type(*{array.dtype for array, _ in pairs})
+    merged = np.zeros((width, *first_array.shape[1:]), dtype)
+    is_unknown = np.ones(width, bool)
+    for array, sources in pairs:
+        if not is_unknown.any():
+            return merged
+        columns = np.flatnonzero(is_unknown & (sources >= 0))
+        values = array[sources[columns]]
+        merged[columns] = values
+        is_unknown[columns] = is_missing(values)
+    if is_unknown.any() and dtype.kind != "b":
+        if dtype.kind in "iu":
+            merged = merged.astype(np.float64)
+        merged[is_unknown] = None if dtype.kind == "O" else np.nan
+    return merged
 
 
 def is_missing(values: np.ndarray) -> np.ndarray | bool:
@@ -88,7 +100,8 @@ def measured_in(
     A category that several members have counts as measured only where it was in all of them.
     """
     numbers = {category: number for number, category in enumerate(categories)}
-    measured, seen = np.zeros((width, len(categories)), bool), set()
+    measured = np.zeros((width, len(categories)), bool)
+    seen = set()
     for masks, sources in members:
         for category, mask in masks.items():
             if category not in numbers:

@@ -1,5 +1,6 @@
 """`CombinationsDataset`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from jitsparse._ops.combinations import items_of, unrank
 from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
 from jitsparse._runtime.cuda import upload
-from jitsparse._runtime.dtypes import as_signed
+from jitsparse._runtime.dtypes import as_signed, view_as
+from jitsparse._runtime.hints import Array, Position, Positions
 from jitsparse._runtime.interop import from_numpy
 from jitsparse._runtime.tracing import uncompiled
 
@@ -33,19 +35,19 @@ class CombinationsDataset(Dataset):
     (3, tensor([20, 30]))
     """
 
-    def __init__(self, input: Any, r: int = 2, with_replacement: bool = False) -> None:
+    def __init__(self, input: Array, r: int = 2, with_replacement: bool = False) -> None:
         self._items, _, self._space = items_of(input, r, with_replacement, 0)
 
     def __len__(self) -> int:
         return self._space.size if self._space.r else 0
 
     @uncompiled
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Position | Positions) -> Tensor:
         if is_scalar(index):
             return self._gather(np.array([as_position(index, len(self))]))[0]
         return self._gather(as_positions(index, len(self)))
 
-    def __getitems__(self, ranks: Any) -> list[Tensor]:
+    def __getitems__(self, ranks: Sequence[int]) -> list[Tensor]:
         if type(self).__getitem__ is not CombinationsDataset.__getitem__:
             return [self[rank] for rank in ranks]
         return list(self[ranks].unbind())
@@ -59,8 +61,4 @@ class CombinationsDataset(Dataset):
     def _gather(self, ranks: np.ndarray) -> Tensor:
         items = self._items
         indices = unrank(upload(from_numpy(ranks), items.device), self._space)
-        return (
-            items[indices]
-            if as_signed(items) is items
-            else as_signed(items)[indices].view(items.dtype)
-        )
+        return view_as(as_signed(items)[indices], items.dtype)

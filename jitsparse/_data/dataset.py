@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import jitsparse._data.pickling  # noqa: F401 (it says how tables pickle)
 from jitsparse._data import column_data, exporting, joining, reindexing
 from jitsparse._data.field import Field, RowNames
+from jitsparse._data.joining import Join
 from jitsparse._data.live import LiveDict, live_attribute
 from jitsparse._data.naming import check_index, checked_names
 from jitsparse._data.sharing import SharedNames
-from jitsparse._data.sources import is_anndata, with_given
+from jitsparse._data.sources import FieldSource, is_anndata, with_sources
 from jitsparse._data.table import Table
 from jitsparse._data.wrappers import TableDataset, table_behind, table_of_samples
 from jitsparse._runtime.arguments import is_scalar
+from jitsparse._runtime.hints import Position, Positions
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -58,13 +59,16 @@ class SparseDataset(TableDataset):
     (torch.Size([2, 3]), tensor([9, 7]), ['c', 'a'])
     """
 
-    def __init__(self, *fields: Any) -> None:
-        is_keyed = len(fields) == 1 and isinstance(fields[0], Mapping)
-        is_keyed = is_keyed and not hasattr(fields[0], "tocsr")
-        given = list(fields[0].items()) if is_keyed else [(None, field) for field in fields]
-        if not given:
+    def __init__(self, *fields: FieldSource | Mapping[Any, FieldSource]) -> None:
+        first = fields[0] if len(fields) == 1 else None
+        sources: list[tuple[Hashable, object]]
+        if isinstance(first, Mapping) and not hasattr(first, "tocsr"):  # SciPy's DOK is a dict
+            sources, is_keyed = list(first.items()), True
+        else:
+            sources, is_keyed = [(None, field) for field in fields], False
+        if not sources:
             raise ValueError("SparseDataset needs at least one field")
-        self._table = with_given(Table({}, is_keyed), given)
+        self._table = with_sources(Table({}, is_keyed), sources)
         if "classes" in vars(self):  # a subclass may name them before it calls `__init__`
             self.classes = vars(self).pop("classes")
 
@@ -73,89 +77,106 @@ class SparseDataset(TableDataset):
         if not self._table.is_keyed:
             return tuple(field.shown() for field in self._table.fields.values())
 
-        def put(key: Hashable, value: Any) -> None:
-            self._table = with_given(self._table, [(key, value)])
+        def get(key: Hashable) -> object:
+            return self._table.fields[key].shown()
+
+        def put(key: Hashable, source: FieldSource) -> None:
+            self._table = with_sources(self._table, [(key, source)])
 
         def drop(key: Hashable) -> None:
-            kept = [own for own in self._table.fields if own != key]
+            kept = [other for other in self._table.fields if other != key]
             self._table = self._table.select_fields(kept)
 
-        return LiveDict(self._table.fields, lambda key: self._table.fields[key].shown(), put, drop)
+        return LiveDict(self._table.fields, get, put, drop)
 
     @property
     def row_names(self) -> Sequence[str] | None:
         field = self._table.row_names
         if field is None:
             return None
-        return RowNames(field) if field.own_data is None else field.own_data
+        return RowNames(field) if field.original is None else field.original
 
     @row_names.setter
     def row_names(self, names: Iterable[str] | None) -> None:
-        if isinstance(names, RowNames) and len(names) == len(self._table):
+        if names is None:
+            field = None
+        elif isinstance(names, RowNames) and len(names) == len(self._table):
             field = names.field
-        elif names is not None:
+        else:
             field = Field.of(checked_names(names, len(self._table), "row"))
-        self._table = replace(self._table, row_names=None if names is None else field)
+        self._table = replace(self._table, row_names=field)
 
     @property
     def column_names(self) -> list[str] | None:
-        return None if self._table.main_key is ... else self._table.main.names.columns
+        return self._table.main.names.columns if self._table.has_matrix else None
 
     @column_names.setter
     def column_names(self, names: Iterable[str] | None) -> None:
         table = self._table
-        if names is not None or table.main_key is not ...:
-            columns = None if names is None else checked_names(names, table.main.width, "column")
-            renamed = {key: field.named(columns=columns) for key, field in table.like_main.items()}
-            self._table = table.updated(renamed)
+        if names is not None:
+            columns = checked_names(names, table.main.width, "column")
+            self._table = table.with_layers_named(columns=columns)
+        elif table.has_matrix:
+            self._table = table.with_layers_named(columns=None)
 
     @property
     def column_data(self) -> dict[str, np.ndarray]:
-        data = None if self._table.main_key is ... else self._table.main.names.column_data
+        data = self._table.main.names.column_data if self._table.has_matrix else None
         return live_attribute(self, "column_data", dict(data or {}))
 
     @column_data.setter
     def column_data(self, data: Mapping[str, Any] | None) -> None:
-        table = self._table
-        arrays = None if data is None else column_data.checked(data, table.main.width)
-        for key, values in () if data is None else data.items():
-            check_index(values, table.main.names.columns, f"column_data[{key!r}]", "column")
-        changed = {key: field.named(column_data=arrays) for key, field in table.like_main.items()}
-        self._table = table.updated(changed)
+        main = self._table.main
+        arrays = None
+        if data is not None:
+            arrays = column_data.checked(data, main.width)
+            for key, values in data.items():
+                check_index(values, main.names.columns, f"column_data[{key!r}]", "column")
+        self._table = self._table.with_layers_named(column_data=arrays)
 
     @property
     def categories(self) -> dict[Hashable, list]:
-        table = self._table
-        named = {table.label(key): field.names.categories for key, field in table.fields.items()}
-        return live_attribute(self, "categories", {k: v for k, v in named.items() if v is not None})
+        categories = {
+            self._table.label(key): field.names.categories
+            for key, field in self._table.fields.items()
+            if field.names.categories is not None
+        }
+        return live_attribute(self, "categories", categories)
 
     @categories.setter
-    def categories(self, categories: Mapping[Hashable, Iterable]) -> None:
+    def categories(self, categories: Mapping[Any, Iterable]) -> None:
         table = self._table
         keys = {table.label(key): key for key, field in table.fields.items() if field.holds_codes}
         if unknown := [label for label in categories if label not in keys]:
             raise ValueError(f"{unknown[0]!r} is not among the fields of integer codes, {[*keys]}")
-        lists = {keys[label]: list(names) for label, names in categories.items()}
+        by_key = {keys[label]: list(names) for label, names in categories.items()}
         fields = {
-            key: field.named(categories=lists.get(key)) for key, field in table.fields.items()
+            key: field.named(categories=by_key.get(key)) for key, field in table.fields.items()
         }
         self._table = replace(table, fields=fields, classes=None)
 
     @property
     def classes(self) -> list | None:
-        table, keys = self._table, self._table.class_keys
-        return table.fields[keys[0]].names.categories if len(keys) == 1 else table.classes
+        keys = self._table.class_keys
+        if len(keys) == 1:
+            return self._table.fields[keys[0]].names.categories
+        return self._table.classes
 
     @classes.setter
     def classes(self, classes: Iterable | None) -> None:
-        classes = classes if classes is None or isinstance(classes, list) else list(classes)
-        if "_table" not in vars(self):
-            vars(self)["classes"] = classes
-        else:
+        if classes is not None and not isinstance(classes, list):
+            classes = list(classes)
+        if "_table" in vars(self):
             self._table = self._table.with_classes(classes)
+        else:
+            vars(self)["classes"] = classes
 
     def select(
-        self, rows: Any = None, columns: Any = None, *, fields: Any = None
+        self,
+        rows: Position | Positions | None = None,
+        columns: Position | Positions | Sequence[str] | None = None,
+        *,
+        fields: Hashable | Iterable[Hashable] | None = None,
     ) -> "SparseDataset":
         """Return a view of some rows, columns and fields, with their names. No entry is copied.
 
@@ -175,13 +196,16 @@ class SparseDataset(TableDataset):
         tensor([4, 3])
         """
         table = table_of_samples(self)
-        table = table if fields is None else table.select_fields(fields)
+        if fields is not None:
+            table = table.select_fields(fields)
         if rows is not None:
-            rows = table.row_positions([rows] if is_scalar(rows) else rows)
-            table = table.select_rows(rows.copy())
-        return dataset_of((table if columns is None else table.select_columns(columns)).as_view())
+            numbers = table.row_positions([rows] if is_scalar(rows) else rows)
+            table = table.select_rows(numbers.copy())  # the user may change their own array
+        if columns is not None:
+            table = table.select_columns(columns)
+        return dataset_of(table.as_view())
 
-    def with_fields(self, /, *fields: Any, **named: Any) -> "SparseDataset":
+    def with_fields(self, /, *fields: FieldSource, **named: FieldSource) -> "SparseDataset":
         """Return a view with more fields. All names stay.
 
         Parameters
@@ -203,14 +227,14 @@ class SparseDataset(TableDataset):
                 f"this dataset gives tuples, so pass {next(iter(named))!r} by position. To get "
                 "dicts, load with fields=, or make the dataset of a dict"
             )
-        given = [*((None, field) for field in fields), *named.items()]
-        return dataset_of(with_given(table, given).as_view())
+        by_position = [(None, field) for field in fields]
+        return dataset_of(with_sources(table, [*by_position, *named.items()]).as_view())
 
     def reindex(
         self,
         columns: Iterable[str] | None = None,
         *,
-        categories: Mapping[Hashable, Iterable] | None = None,
+        categories: Mapping[Any, Iterable] | None = None,
     ) -> "SparseDataset":
         """Return a view that has another dataset's columns and codes, as a trained model needs.
 
@@ -253,16 +277,11 @@ class SparseDataset(TableDataset):
         """
         return exporting.to_anndata(table_of_samples(self))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        from jitsparse import _legacy
-
-        vars(self).update(state if "_table" in state else _legacy.dataset_state(state))
-
 
 def concat(
-    datasets: Iterable[SparseDataset] | Mapping[Hashable, SparseDataset],
+    datasets: Iterable[SparseDataset] | Mapping[Any, SparseDataset],
     *,
-    join: str = "exact",
+    join: Join = "exact",
     source: str | None = None,
 ) -> SparseDataset:
     """Return a view of the rows of several datasets, with columns and categories matched by name.
@@ -291,13 +310,16 @@ def concat(
     if isinstance(datasets, SparseDataset):
         raise ValueError("concat takes a list of datasets, not a single one")
     members = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
-    shared_names, tables = SharedNames(), {}
+    shared_names = SharedNames()
+    tables = {}
     for key, dataset in members:
         tables[key] = shared_names.adopt(table_of_samples(_checked(dataset)))
     if not tables:
         raise ValueError("concat takes a list of at least one dataset")
     titles = [f"dataset {key!r}" for key in tables]
-    joined = joining.join(list(tables.values()), join, titles, source, list(tables))
+    joined = joining.join(
+        list(tables.values()), join, titles=titles, source=source, members=list(tables)
+    )
     return dataset_of(joined.as_view())
 
 
@@ -308,7 +330,7 @@ def table_of(dataset: object) -> Table:
 
 def _checked(dataset: object) -> SparseDataset:
     if not isinstance(dataset, SparseDataset):
-        advice = "; convert it with from_anndata" * is_anndata(dataset)
+        advice = "; convert it with from_anndata" if is_anndata(dataset) else ""
         raise TypeError(f"dataset must be a SparseDataset; got {type(dataset).__name__}{advice}")
     return dataset
 

@@ -4,14 +4,15 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from jitsparse._csr import LazyMatrix
 from jitsparse._data import column_data
-from jitsparse._data.naming import Names
+from jitsparse._data.naming import NO_NAMES, Names
 from jitsparse._data.parts import (
     DenseParts,
     EncodedStrings,
@@ -20,13 +21,16 @@ from jitsparse._data.parts import (
     SparseParts,
     parts_of,
 )
-from jitsparse._data.parts.base import Promotion
+from jitsparse._data.parts.base import Batch, PartData, Promotion
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
+from jitsparse._runtime.hints import Position, Positions
 
-BLOCK_BYTES, BLOCK_ROWS = 16 << 20, 1 << 18  # the most that is streamed at a time
+# The most that is streamed at a time.
+BLOCK_BYTES = 16 << 20
+BLOCK_ROWS = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,22 +41,20 @@ class Field:
     once.
     """
 
-    parts: Any  # `Parts`, of one kind
-    names: Names = Names()  # noqa: RUF009 (a tuple)
+    parts: Parts
+    names: Names = NO_NAMES
     rows: np.ndarray | None = None  # None means all
     is_view: bool = False  # its parts are another dataset's, so the user must not write to them
     #: For a field of plain integers, the rows that an outer join filled with -1, as a mask.
     missing: np.ndarray | None = None
 
     @classmethod
-    def of(cls, data: Any, names: Names = Names()) -> "Field":  # noqa: B008
+    def of(cls, data: PartData, names: Names = NO_NAMES) -> "Field":
         """Return the field that shows one matrix, array or list."""
-        if isinstance(data, LazyMatrix) and isinstance(data.source, Field):
-            return replace(data.source, names=names)
         return cls(parts_of(data), names)
 
     @classmethod
-    def constant(cls, row: Any, length: int, device: torch.device) -> "Field":
+    def constant(cls, row: Tensor | int, length: int, device: torch.device) -> "Field":
         """Return the dense field that repeats one row, and stores no more than that."""
         row = torch.as_tensor(row, device=device)
         return cls(parts_of(row.expand(length, *row.shape)), is_view=True)
@@ -60,12 +62,41 @@ class Field:
     def __len__(self) -> int:
         return len(self.parts if self.rows is None else self.rows)
 
-    is_sparse = property(lambda self: isinstance(self.parts, SparseParts))
-    is_dense = property(lambda self: isinstance(self.parts, DenseParts))
-    is_list = property(lambda self: isinstance(self.parts, ListParts))
-    width = property(lambda self: self.parts.row_shape[0])
-    dtype = property(lambda self: self.parts.dtypes[0])
-    device = property(lambda self: self.parts.device)
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.parts, SparseParts)
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.parts, DenseParts)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.parts, ListParts)
+
+    @property
+    def sparse_parts(self) -> SparseParts:
+        """The parts of a field that is known to be sparse."""
+        assert isinstance(self.parts, SparseParts)
+        return self.parts
+
+    @property
+    def width(self) -> int:
+        """The number of columns, in a field that has any."""
+        assert self.parts.row_shape
+        return self.parts.row_shape[0]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts.dtypes[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.parts.device
 
     @functools.cached_property
     def is_mapped(self) -> bool:
@@ -74,98 +105,109 @@ class Field:
     @property
     def holds_codes(self) -> bool:
         """Whether it holds one integer a row."""
-        if self.parts.row_shape != ():
+        if self.parts.row_shape != () or self.dtype is torch.bool:
             return False
-        return not (
-            self.dtype.is_floating_point or self.dtype.is_complex or self.dtype is torch.bool
-        )
+        return not (self.dtype.is_floating_point or self.dtype.is_complex)
 
     def named(self, **changes: Any) -> "Field":
+        """Return the field with some of its `Names` changed."""
         return replace(self, names=self.names._replace(**changes))
 
     def with_columns(self, sources: np.ndarray, columns: list[str] | None) -> "Field":
         """Return the view whose `columns` show `sources` of a sparse field, or nothing for -1."""
         data = column_data.take(self.names.column_data, sources)
         names = self.names._replace(columns=columns, column_data=data, open_ended=False)
-        return replace(self, parts=self.parts.with_columns(sources), names=names)
+        return replace(self, parts=self.sparse_parts.with_columns(sources), names=names)
 
     def recoded(self, codes: np.ndarray, categories: list) -> "Field":
         """Return the view in which the code `i` reads as `codes[i]`, one of `categories`."""
+        assert isinstance(self.parts, DenseParts)
         return replace(self.named(categories=categories), parts=self.parts.recoded(codes))
 
     def as_coded(self) -> "Field":
-        """Return codes of -1 for a field of NaN alone, as pandas stores strings that all lack."""
-        numeric = self.names.categories is None and self.parts.row_shape == ()
-        if numeric and self.dtype.is_floating_point and all(b.isnan().all() for b in self.blocks()):
-            return Field.constant(-1, len(self), self.device).named(
-                label=self.names.label, categories=[]
-            )
-        return self
+        """Turn a field of NaN alone into codes of -1. pandas stores absent strings as such."""
+        is_numeric = self.names.categories is None and self.parts.row_shape == ()
+        if not (is_numeric and self.dtype.is_floating_point):
+            return self
+        if not all(block.isnan().all() for block in self.blocks()):
+            return self
+        codes = Field.constant(-1, len(self), self.device)
+        return codes.named(label=self.names.label, categories=[])
 
-    def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
+    def batches(
+        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool = False
+    ) -> Iterator[Batch]:
         """Return checked `rows` in batches of `size`. No rows make one empty batch."""
-        return self.parts.batches(self._among_parts(rows), size, request, pinned)
+        return self.parts.batches(self._stored_rows(rows), size, request, pinned=pinned)
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         """Return the address ranges in mapped files that hold checked `rows`."""
-        return self.parts.extents(self._among_parts(rows))
+        return self.parts.extents(self._stored_rows(rows))
 
     def verify(self, n_rows: int) -> None:
         """Raise if `n_rows` rows are much of a mapped file, and that fails its checksums."""
         if self.is_mapped:
             self.parts.verify(n_rows)
 
-    def _among_parts(self, rows: np.ndarray) -> np.ndarray:
+    def _stored_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Return the numbers that some of the field's rows have among those of its parts."""
         return rows if self.rows is None else self.rows[rows]
 
-    def read(self, rows: np.ndarray | None = None) -> Any:
+    def read(self, rows: np.ndarray | None = None) -> Batch:
         """Return a copy of checked rows, by default all."""
         rows = np.arange(len(self)) if rows is None else rows
         self.verify(len(rows))
-        return next(self.batches(rows, len(rows), Request("matrix"), False))
+        return next(self.batches(rows, len(rows), Request("matrix")))
 
-    def blocks(self, rows: np.ndarray | None = None) -> Iterator[Any]:
+    def blocks(self, rows: np.ndarray | None = None) -> Iterator[Batch]:
         """Yield checked rows, by default all, in bounded blocks. No rows make one empty block."""
         self.verify(len(self if rows is None else rows))
         for run in self._runs(rows):
-            ends = self.parts.row_bytes(self._among_parts(run)).cumsum()
-            cuts = np.flatnonzero(np.diff((ends - 1) // BLOCK_BYTES)) + 1
+            byte_ends = self.parts.row_bytes(self._stored_rows(run)).cumsum()
+            block_numbers = (byte_ends - 1) // BLOCK_BYTES
+            cuts = np.flatnonzero(np.diff(block_numbers)) + 1
             yield from map(self.read, np.split(run, cuts))
 
     def _runs(self, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        for first in range(0, max(count := len(self if rows is None else rows), 1), BLOCK_ROWS):
+        """Yield rows, by default all, at most `BLOCK_ROWS` at a time and at least once."""
+        count = len(self if rows is None else rows)
+        for first in range(0, max(count, 1), BLOCK_ROWS):
             last = min(first + BLOCK_ROWS, count)
             yield np.arange(first, last) if rows is None else rows[first:last]
 
     @property
     def nbytes(self) -> int:
         """About how many bytes all rows take when they are read."""
-        return sum(int(self.parts.row_bytes(self._among_parts(run)).sum()) for run in self._runs())
+        runs = map(self._stored_rows, self._runs())
+        return sum(int(self.parts.row_bytes(run).sum()) for run in runs)
 
     def row_lengths(self) -> Iterator[np.ndarray]:
         """Yield the number of entries in each row of a sparse field, some rows at a time."""
-        if self.parts.shows_all_entries:
-            return (self.parts.stored_lengths(self._among_parts(run)) for run in self._runs())
+        parts = self.sparse_parts
+        if parts.shows_all_entries:
+            return (parts.stored_lengths(self._stored_rows(run)) for run in self._runs())
         return (block.indptr.diff().cpu().numpy() for block in self.blocks())
 
     @property
-    def own_data(self) -> Any:
-        """The matrix, array or list that the field was made of, or None if it shows another."""
+    def original(self) -> PartData | None:
+        """The matrix, array or list that the field was made of, if the user may have that."""
+        if self.is_view or self.rows is not None or not self.parts.is_plain:
+            return None
         data = self.parts.parts[0].data
-        is_own = not self.is_view and self.rows is None and self.parts.is_plain
-        return data if is_own and not isinstance(data, EncodedStrings | Packed) else None
+        return None if isinstance(data, EncodedStrings | Packed) else data
 
     def shown(self) -> Any:
-        """Return the field as the user sees it: its own data, a lazy matrix, or else a copy."""
-        if (data := self.own_data) is not None:
-            return mapping.expose(data)
+        """Return the field as the user sees it: its original, a lazy matrix, or else a copy."""
+        original = self.original
+        if original is not None:
+            return mapping.expose(original)
         return LazyMatrix(self) if self.is_sparse else self.read()
 
 
 def select_rows(fields: Sequence[Field], rows: np.ndarray) -> list[Field]:
     """Return checked `rows` of each field. Fields that shared their row numbers go on doing so."""
     distinct = {id(field.rows): field.rows for field in fields}
-    composed = {key: rows if own is None else own[rows] for key, own in distinct.items()}
+    composed = {key: rows if shown is None else shown[rows] for key, shown in distinct.items()}
     selected = []
     for field in fields:
         missing = None if field.missing is None else field.missing[rows]
@@ -173,22 +215,38 @@ def select_rows(fields: Sequence[Field], rows: np.ndarray) -> list[Field]:
     return selected
 
 
-def stack(fields: Sequence[Field], promote: Promotion, known: dict[tuple, np.ndarray]) -> Field:
-    """Return the rows of like fields as one. `known` shares row numbers among a table's fields."""
-    members: list[Parts] = [field.parts for field in fields]
+def stack(
+    fields: Sequence[Field], promote: Promotion, shared_rows: dict[tuple, np.ndarray]
+) -> Field:
+    """Return the rows of like fields as one.
+
+    `shared_rows` remembers the row numbers of earlier stacks, so that a table holds them once.
+    """
+    members = [field.parts for field in fields]
     stacked = Field(members[0].stack(members, promote), fields[0].names)
     if any(field.missing is not None for field in fields):
-        masks = [np.zeros(len(f), bool) if f.missing is None else f.missing for f in fields]
+        masks = [
+            np.zeros(len(field), bool) if field.missing is None else field.missing
+            for field in fields
+        ]
         stacked = replace(stacked, missing=np.concatenate(masks))
     if all(field.rows is None for field in fields):
         return stacked
-    if (key := (*(id(field.rows) for field in fields), *map(len, members))) not in known:
-        starts = itertools.accumulate(map(len, members), initial=0)
-        known[key] = np.concatenate([
-            start + (np.arange(len(field)) if field.rows is None else field.rows)
-            for field, start in zip(fields, starts, strict=False)
-        ])  # fmt: skip
-    return replace(stacked, rows=known[key])
+    key = tuple((id(field.rows), len(field.parts)) for field in fields)
+    if key not in shared_rows:
+        shared_rows[key] = _stacked_rows(fields)
+    return replace(stacked, rows=shared_rows[key])
+
+
+def _stacked_rows(fields: Sequence[Field]) -> np.ndarray:
+    """Return the numbers that the rows of several fields have once all their parts are stacked."""
+    runs = []
+    start = 0
+    for field in fields:
+        rows = np.arange(len(field)) if field.rows is None else field.rows
+        runs.append(start + rows)
+        start += len(field.parts)
+    return np.concatenate(runs)
 
 
 class RowNames(Sequence[str]):
@@ -200,7 +258,11 @@ class RowNames(Sequence[str]):
     def __len__(self) -> int:
         return len(self.field)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: Position) -> str: ...
+    @overload
+    def __getitem__(self, index: Positions) -> list[str]: ...
+    def __getitem__(self, index: Position | Positions) -> str | list[str]:
         if is_scalar(index):
             return self.field.read(np.array([as_position(index, len(self))]))[0]
         return self.field.read(as_positions(index, len(self)))
@@ -211,8 +273,11 @@ class RowNames(Sequence[str]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | RowNames) and list(self) == list(other)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(list(self), dtype or object)
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} names: {', '.join(map(repr, self[:3]))}{', ...' * (len(self) > 3)}>"
+        first_names = [repr(name) for name in self[:3]]
+        if len(self) > len(first_names):
+            first_names.append("...")
+        return f"<{len(self):,} names: {', '.join(first_names)}>"

@@ -1,10 +1,11 @@
 """Joining tables: lining columns up by name, and merging categories by name."""
 
 import collections
+import itertools
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from jitsparse._data.naming import numbers_of
 from jitsparse._data.table import Table
 from jitsparse._runtime.dtypes import common_dtype, lossless_dtype
 
-JOINS = ("exact", "inner", "outer")
+Join = Literal["exact", "inner", "outer"]
+JOINS = get_args(Join)
 
 
 def check_options(how: object, source: object) -> None:
@@ -27,7 +29,8 @@ def check_options(how: object, source: object) -> None:
 
 def join(
     tables: Sequence[Table],
-    how: str | None,
+    how: Join | None,
+    *,
     titles: Sequence[str] | None = None,
     source: str | None = None,
     members: Sequence[Hashable] = (),
@@ -39,68 +42,79 @@ def join(
     """
     titles = titles or [f"dataset {i}" for i in range(len(tables))]
     alike = matching.with_same_fields(list(map(provenance.without_masks, tables)), how, titles)
-    joined = _Join(alike, how, titles).table()
+    joined = _Joiner(alike, how, titles).table()
     return provenance.recorded(joined, tables, source, members)
 
 
 @dataclass
-class _Join:
-    """Its methods take a group: one field of each member."""
+class _Joiner:
+    """Joins tables that have the same keys. A *group* is the field of one key from each table."""
 
     tables: Sequence[Table]
-    how: str | None
+    how: Join | None
     titles: Sequence[str]
 
     def table(self) -> Table:
-        tables, shared_rows = self.tables, dict[tuple, np.ndarray]()
-        promote, fields = lossless_dtype if self.how else common_dtype, {}
-        for key in tables[0].fields:
-            group = _widened([table.fields[key] for table in tables])
-            if all(field.is_sparse for field in group):
-                group = self.lined_up(key, group)
-            elif len({tuple(f.names.columns) for f in group if f.names.columns}) > 1:
-                self.object(f"the dense field {key!r} has other column names in each dataset")
-            for field, title in zip(group, self.titles, strict=True):
-                if field.parts.schema != group[0].parts.schema:
-                    raise ValueError(
-                        f"cannot join {title}: concatenated datasets need the same fields, but "
-                        f"field {key!r} is {field.parts.schema}, where it is "
-                        f"{group[0].parts.schema} in {self.titles[0]}"
-                    )
+        promote = common_dtype if self.how is None else lossless_dtype
+        shared_rows: dict[tuple, np.ndarray] = {}
+        fields = {}
+        for key in self.tables[0].fields:
+            group = self.fitted(key, [table.fields[key] for table in self.tables])
+            names = [field.names for field in group]
             fields[key] = stack(self.recoded(key, group), promote, shared_rows).named(
-                label=next((field.names.label for field in group if field.names.label), None),
-                is_source=any(field.names.is_source for field in group),
-                open_ended=all(field.names.open_ended for field in group),
+                label=next((each.label for each in names if each.label), None),
+                is_source=any(each.is_source for each in names),
+                open_ended=all(each.open_ended for each in names),
                 is_ordered=_share_an_order(group),
             )
-        named = [table.row_names for table in tables if table.row_names is not None]
-        row_names = stack(named, promote, shared_rows) if len(named) == len(tables) else None
-        return Table(fields, tables[0].is_keyed, row_names, self.classes())
+        row_names = None
+        name_fields = [table.row_names for table in self.tables if table.row_names is not None]
+        if len(name_fields) == len(self.tables):
+            row_names = stack(name_fields, promote, shared_rows)
+        return Table(fields, self.tables[0].is_keyed, row_names, self.classes())
 
-    def object(self, problem: str) -> None:
+    def refuse_or_warn(self, problem: str) -> None:
         """Raise, or for a `ConcatDataset` warn that it goes on as torch would."""
         if self.how is not None:
             raise ValueError(problem)
         warnings.warn(f"ConcatDataset joins by position, though {problem}", stacklevel=2)
 
+    def fitted(self, key: Hashable, group: list[Field]) -> list[Field]:
+        """Return fields whose rows are all of one shape, or raise."""
+        group = _widened(group)
+        if all(field.is_sparse for field in group):
+            group = self.lined_up(key, group)
+        elif len({tuple(field.names.columns) for field in group if field.names.columns}) > 1:
+            self.refuse_or_warn(f"the dense field {key!r} has other column names in each dataset")
+        for field, title in zip(group, self.titles, strict=True):
+            if field.parts.schema != group[0].parts.schema:
+                raise ValueError(
+                    f"cannot join {title}: concatenated datasets need the same fields, but field "
+                    f"{key!r} is {field.parts.schema}, where it is {group[0].parts.schema} in "
+                    f"{self.titles[0]}"
+                )
+        return group
+
     def lined_up(self, key: Hashable, group: list[Field]) -> list[Field]:
         """Return sparse fields with their columns in one order."""
-        names: list[Any] = [field.names.columns for field in group]
-        known = [own for own in names if own is not None]
+        all_lists = [field.names.columns for field in group]
+        name_lists = [names for names in all_lists if names is not None]
         is_main = key == self.tables[0].main_key
-        if len(known) < len(names) and self.how in ("inner", "outer") and (known or is_main):
+        needs_names = self.how in ("inner", "outer") and (is_main or bool(name_lists))
+        if needs_names and None in all_lists:
             raise ValueError(
-                f"cannot join {self.titles[names.index(None)]}: join={self.how!r} needs the names "
-                "of columns; set column_names, or use join='exact'"
+                f"cannot join {self.titles[all_lists.index(None)]}: join={self.how!r} needs the "
+                "names of columns; set column_names, or use join='exact'"
             )
-        if all(own == known[0] for own in known):
-            return self.by_position(key, group, known[0] if known else None)
+        if all(names == name_lists[0] for names in name_lists):
+            return self.by_position(key, group, name_lists[0] if name_lists else None)
         try:
-            columns = self.columns(names)
+            self.check_names(all_lists)
+            columns = self.joined_columns(name_lists)
         except ValueError as error:
             if len({field.width for field in group}) > 1:
                 raise
-            self.object(str(error))
+            self.refuse_or_warn(str(error))
             return [field.named(columns=None, column_data=None) for field in group]
         if self.how is None and is_main:
             warnings.warn(
@@ -108,20 +122,26 @@ class _Join:
                 "line them up by name, but indexing it does not; use jitsparse.concat",
                 stacklevel=2,
             )
-        maps: dict[tuple, np.ndarray] = {}  # members that are named alike share one
-        for own, table in zip(map(tuple, names), self.tables, strict=True):
-            if own not in maps:
-                maps[own] = numbers_of(columns, own)
+        renumberings: dict[tuple, np.ndarray] = {}  # members that are named alike share one
+        sources = []
+        for member_names, table in zip(map(tuple, name_lists), self.tables, strict=True):
+            if member_names not in renumberings:
+                renumberings[member_names] = numbers_of(columns, member_names)
                 if is_main:
-                    table.warn_of_unnamed_twins()
-        return _with_columns(group, [maps[tuple(own)] for own in names], columns)
+                    table.warn_of_unnamed_layers()
+            sources.append(renumberings[member_names])
+        return _with_columns(group, sources, columns)
 
-    def by_position(self, key: Hashable, group: list[Field], columns: Any) -> list[Field]:
+    def by_position(
+        self, key: Hashable, group: list[Field], columns: list[str] | None
+    ) -> list[Field]:
+        """Return sparse fields as they are, which have the names `columns` or else none."""
+        first, *others = group
         for field, title in zip(group, self.titles, strict=True):
-            if field.width != group[0].width:
+            if field.width != first.width:
                 raise ValueError(
                     f"cannot join {title}: it has {field.width} columns, but an earlier file has "
-                    f"{group[0].width}. Without names to line them up, all need the same fields"
+                    f"{first.width}. Without names to line them up, all need the same fields"
                 )
             if columns is not None and field.names.columns is None:
                 warnings.warn(
@@ -129,45 +149,53 @@ class _Join:
                     "to the others, which have; set its column_names",
                     stacklevel=2,
                 )
-        is_named = any(field.names.column_data for field in group)  # unnamed ones can be very wide
-        sources = [np.arange(group[0].width if is_named else 0)] * len(group)
-        return [group[0].named(columns=columns, column_data=_merged(group, sources)), *group[1:]]
+        data = None
+        if any(field.names.column_data for field in group):  # without it, they can be very wide
+            data = _merged_column_data(group, [np.arange(first.width)] * len(group))
+        return [first.named(columns=columns, column_data=data), *others]
 
-    def columns(self, names: list[Any]) -> list[str]:
-        """Return the columns of a join of lists that differ, in the order of `anndata.concat`."""
-        for own, title in zip(names, self.titles, strict=True):
-            problem = None
-            if own is None:
+    def check_names(self, name_lists: list[list[str] | None]) -> None:
+        """Raise unless the members' lists of columns, which differ, can be lined up."""
+        first = set(name_lists[0] or ())
+        for names, title in zip(name_lists, self.titles, strict=True):
+            if names is None:
                 problem = "the others' columns differ, so it needs column_names too"
-            elif len(set(own)) < len(own):
+            elif len(set(names)) < len(names):
+                ((repeated, _),) = collections.Counter(names).most_common(1)
                 problem = (
-                    f"the column name {collections.Counter(own).most_common(1)[0][0]!r} repeats, "
-                    "so they cannot be lined up. Make them unique, as var_names_make_unique does"
+                    f"the column name {repeated!r} repeats, so they cannot be lined up. Make them "
+                    "unique, as var_names_make_unique does"
                 )
-            elif self.how in ("exact", None) and (odd := set(own) ^ set(names[0])):
+            elif self.how in ("exact", None) and set(names) != first:
+                unshared = min(first.symmetric_difference(names))
                 problem = (
-                    f"only one of it and {self.titles[0]} has the column {min(odd)!r}. Use "
+                    f"only one of it and {self.titles[0]} has the column {unshared!r}. Use "
                     "join='inner' to keep the columns that all have, or join='outer' for every one"
                 )
-            if problem:
-                raise ValueError(f"cannot join {title}: {problem}")
+            else:
+                continue
+            raise ValueError(f"cannot join {title}: {problem}")
+
+    def joined_columns(self, name_lists: list[list[str]]) -> list[str]:
+        """Return the columns of a join of lists that differ, in the order of `anndata.concat`."""
         if self.how == "outer":
-            self.warn_of_strangers(names)
-            return sorted(set().union(*names))
-        if not (shared := set(names[0]).intersection(*names)):
+            self.warn_if_disjoint(name_lists)
+            return sorted(set().union(*name_lists))
+        shared = set(name_lists[0]).intersection(*name_lists)
+        if not shared:
             raise ValueError(
                 f"no column is in all of {', '.join(self.titles)}; are they named alike?"
             )
-        return [name for name in names[0] if name in shared]
+        return [name for name in name_lists[0] if name in shared]
 
-    def warn_of_strangers(self, names: list[list[str]]) -> None:
+    def warn_if_disjoint(self, name_lists: list[list[str]]) -> None:
         """Warn if a member of an outer join shares no column with the first."""
-        first = set(names[0])
-        for columns, title in zip(names, self.titles, strict=True):
-            if first and columns and first.isdisjoint(columns):
+        first = set(name_lists[0])
+        for names, title in zip(name_lists, self.titles, strict=True):
+            if first and names and first.isdisjoint(names):
                 warnings.warn(
                     f"{title} shares no column with {self.titles[0]}: they have names like "
-                    f"{columns[0]!r} and {names[0][0]!r}. Are they named alike?",
+                    f"{names[0]!r} and {name_lists[0][0]!r}. Are they named alike?",
                     stacklevel=2,
                 )
                 return
@@ -177,26 +205,29 @@ class _Join:
         if all(field.names.categories == group[0].names.categories for field in group):
             return group
         group = [field.as_coded() for field in group]
-        known: list[Any] = [field.names.categories for field in group]
-        if any(names is None for names in known):
-            named = next(
-                t for t, names in zip(self.titles, known, strict=True) if names is not None
-            )
-            self.object(
-                f"{self.titles[known.index(None)]} has numeric labels in field {key!r}, where "
-                f"{named} has named classes; set its classes, or load the same labels from both"
+        is_named = [field.names.categories is not None for field in group]
+        if not all(is_named):
+            self.refuse_or_warn(
+                f"{self.titles[is_named.index(False)]} has numeric labels in field {key!r}, where "
+                f"{self.titles[is_named.index(True)]} has named classes; set its classes, or load "
+                "the same labels from both"
             )
             return [field.named(categories=None) for field in group]
-        codes: dict[Any, int] = {}
-        maps = [np.array([codes.setdefault(n, len(codes)) for n in own], np.int64) for own in known]
-        categories = list(codes)
-        return [field.recoded(own, categories) for field, own in zip(group, maps, strict=True)]
+
+        category_lists = [field.names.categories or [] for field in group]
+        categories = list(dict.fromkeys(itertools.chain.from_iterable(category_lists)))
+        codes = {category: code for code, category in enumerate(categories)}
+        recoded = []
+        for field, old_categories in zip(group, category_lists, strict=True):
+            new_codes = np.array([codes[category] for category in old_categories], np.int64)
+            recoded.append(field.recoded(new_codes, categories))
+        return recoded
 
     def classes(self) -> list | None:
         for table, title in zip(self.tables, self.titles, strict=True):
             if table.classes != self.tables[0].classes:
                 problem = f"the classes of {title} differ from those of {self.titles[0]}"
-                self.object(f"{problem}; say which field they name, by setting categories")
+                self.refuse_or_warn(f"{problem}; say which field they name, by setting categories")
                 return None
         return self.tables[0].classes
 
@@ -210,27 +241,37 @@ def _share_an_order(group: list[Field]) -> bool:
 
 
 def _with_columns(group: list[Field], sources: list[np.ndarray], columns: list[str]) -> list[Field]:
+    """Give each field the `columns`. The first gets their data too, as a stack takes its names."""
     first, *others = (
-        field.named(column_data=None).with_columns(own, columns)
-        for field, own in zip(group, sources, strict=True)
+        field.named(column_data=None).with_columns(field_sources, columns)
+        for field, field_sources in zip(group, sources, strict=True)
     )
-    return [first.named(column_data=_merged(group, sources)), *others]
+    return [first.named(column_data=_merged_column_data(group, sources)), *others]
 
 
-def _merged(group: list[Field], sources: list[np.ndarray]) -> column_data.ColumnData | None:
-    return column_data.merge(
-        [(f.names.column_data, s) for f, s in zip(group, sources, strict=True)]
-    )
+def _merged_column_data(
+    group: list[Field], sources: list[np.ndarray]
+) -> column_data.ColumnData | None:
+    data = [field.names.column_data for field in group]
+    return column_data.merge(list(zip(data, sources, strict=True)))
 
 
 def _widened(group: list[Field]) -> list[Field]:
     """Give fields whose files did not state their width the largest, as matrices if any is one."""
-    if not (any(f.names.open_ended for f in group) and any(f.is_sparse for f in group)):
+    is_open_ended = any(field.names.open_ended for field in group)
+    if not (is_open_ended and any(field.is_sparse for field in group)):
         return group
-    group = [_as_indicator(f) if f.names.open_ended and f.is_dense else f for f in group]
+    group = [
+        _as_indicator(field) if field.names.open_ended and field.is_dense else field
+        for field in group
+    ]
     width = max(field.width for field in group if field.is_sparse)
-    return [replace(f, parts=f.parts.widened(width)) if f.names.open_ended else f for f in group]
+    return [
+        replace(field, parts=field.sparse_parts.widened(width)) if field.names.open_ended else field
+        for field in group
+    ]
 
 
 def _as_indicator(field: Field) -> Field:
+    """Turn one label a row into a matrix with a 1 in that column."""
     return Field.of(indicator(np.arange(len(field) + 1), field.read().numpy()), field.names)

@@ -17,13 +17,18 @@ class LiveDict(MutableMapping, _Dict):
         drop: Callable[[Any], None],
     ) -> None:
         _Dict.__init__(self, dict.fromkeys(keys))
-        self._get, self._put, self._drop = get, put, drop
+        self._get = get
+        self._put = put
+        self._drop = drop
 
-    __iter__, __reversed__ = _Dict.__iter__, _Dict.__reversed__
-    __len__, __contains__ = _Dict.__len__, _Dict.__contains__
+    __iter__ = _Dict.__iter__
+    __reversed__ = _Dict.__reversed__
+    __len__ = _Dict.__len__
+    __contains__ = _Dict.__contains__
 
     def __getitem__(self, key: Hashable) -> Any:
-        _Dict.__getitem__(self, key)
+        if key not in self:
+            raise KeyError(key)
         return self._get(key)
 
     def __setitem__(self, key: Hashable, value: Any) -> None:
@@ -31,7 +36,8 @@ class LiveDict(MutableMapping, _Dict):
         _Dict.__setitem__(self, key, None)
 
     def __delitem__(self, key: Hashable) -> None:
-        _Dict.__getitem__(self, key)
+        if key not in self:
+            raise KeyError(key)
         self._drop(key)
         _Dict.__delitem__(self, key)
 
@@ -66,6 +72,8 @@ def live_attribute(owner: object, name: str, values: dict) -> LiveDict:
         values[key] = getattr(owner, name)[key]
 
     def drop(key: Hashable) -> None:
-        setattr(owner, name, {k: v for k, v in getattr(owner, name).items() if k != key})
+        kept = getattr(owner, name).copy()
+        kept.pop(key, None)
+        setattr(owner, name, kept)
 
     return LiveDict(values, values.__getitem__, put, drop)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from jitsparse._csr import trusted
+from jitsparse._csr import wrap_trusted
 from jitsparse._data.field import Field
 from jitsparse._data.table import Table
 from jitsparse._ops.structure import Csr
@@ -17,28 +17,40 @@ def with_same_fields(
     tables: Sequence[Table], how: str | None, titles: Sequence[str]
 ) -> list[Table]:
     """Drop or fill in the fields of dict datasets, as `how` says, or raise if they differ."""
-    if how in ("inner", "outer") and all(table.is_keyed for table in tables):
-        owners = {key: table for table in reversed(tables) for key in table.fields}
-        keys = list(dict.fromkeys(key for table in tables for key in table.fields))
-        if how == "inner":
-            keys = _shared(keys, tables)
-        return [
-            replace(table, fields={key: _field(table, key, owners[key]) for key in keys})
-            for table in tables
-        ]
+    if how not in ("inner", "outer") or not all(table.is_keyed for table in tables):
+        _check_same_fields(tables, titles)
+        return list(tables)
+    first_owners: dict[Hashable, Table] = {}
+    for table in tables:
+        for key in table.fields:
+            first_owners.setdefault(key, table)
+    keys = list(first_owners) if how == "outer" else _shared(list(first_owners), tables)
+
+    matched = []
+    for table in tables:
+        fields = {}
+        for key in keys:
+            has_field = key in table.fields
+            fields[key] = table.fields[key] if has_field else _filler(table, key, first_owners[key])
+        matched.append(replace(table, fields=fields))
+    return matched
+
+
+def _check_same_fields(tables: Sequence[Table], titles: Sequence[str]) -> None:
     first = tables[0]
-    places = {field.names.label: key for key, field in first.fields.items()}
+    keys_by_label = {field.names.label: key for key, field in first.fields.items()}
     for table, title in zip(tables, titles, strict=True):
-        labels = ((key, field.names.label) for key, field in table.fields.items())
-        moved = any(label and places.get(label, key) != key for key, label in labels)
-        if moved or first.fields.keys() != table.fields.keys():
+        has_moved_label = any(
+            field.names.label and keys_by_label.get(field.names.label, key) != key
+            for key, field in table.fields.items()
+        )
+        if has_moved_label or first.fields.keys() != table.fields.keys():
             advice = ", or use join='inner' or 'outer'" if first.is_keyed and table.is_keyed else ""
             raise ValueError(
                 f"cannot join {title}: it has {_described(table)}, but the first has "
                 f"{_described(first)}. All need the same fields, so load the same labels from "
                 f"each, in the same order{advice}"
             )
-    return list(tables)
 
 
 def _described(table: Table) -> str:
@@ -57,27 +69,32 @@ def _shared(keys: list[Hashable], tables: Sequence[Table]) -> list[Hashable]:
     return shared
 
 
-def _field(table: Table, key: Hashable, owner: Table) -> Field:
-    """Return a table's field, or else one like the `owner`'s in which every row is missing."""
-    if key in table.fields:
-        return table.fields[key]
-    like, length = owner.fields[key], len(table)
-    if like.is_list:
-        return Field.of([None] * length)
-    if like.is_sparse:
-        is_layer = key in owner.like_main and owner.main_key in table.fields
-        shape = table.fields[owner.main_key] if is_layer else like  # layers stay lined up with X
-        indptr = torch.zeros(length + 1, dtype=torch.int32, device=like.device)
-        empty = Csr(indptr, indptr[:0], indptr.new_empty(0, dtype=like.dtype), shape.width)
-        return Field.of(trusted(empty)).named(columns=shape.names.columns)
-    dtype, missing = like.dtype, torch.nan
+def _filler(table: Table, key: Hashable, owner: Table) -> Field:
+    """Return a field like one of the `owner`'s, in which each of a table's rows is missing."""
+    model = owner.fields[key]
+    if model.is_list:
+        return Field.of([None] * len(table))
+    if model.is_dense:
+        return _dense_filler(model, len(table))
+    is_layer = key in owner.layers and owner.main_key in table.fields
+    columns_from = table.fields[owner.main_key] if is_layer else model  # layers line up with X
+    indptr = torch.zeros(len(table) + 1, dtype=torch.int32, device=model.device)
+    empty = Csr(indptr, indptr[:0], indptr.new_empty(0, dtype=model.dtype), columns_from.width)
+    return Field.of(wrap_trusted(empty)).named(columns=columns_from.names.columns)
+
+
+def _dense_filler(model: Field, length: int) -> Field:
+    """Return rows of -1 for a field of integers, and of NaN for any other."""
+    dtype, value = model.dtype, torch.nan
     if dtype is torch.bool:
         dtype = torch.float32
     elif not (dtype.is_floating_point or dtype.is_complex):
-        dtype, missing = dtype if dtype.is_signed else torch.int8, -1
-    row = torch.full(like.parts.row_shape, missing, dtype=dtype)
-    categories: list | None = None if like.names.categories is None else []
-    filler = Field.constant(row, length, like.device)
-    if missing == -1 and categories is None:  # the other members may hold -1 too
-        filler = replace(filler, missing=np.ones(length, bool))
-    return filler.named(categories=categories, columns=like.names.columns)
+        dtype = dtype if dtype.is_signed else torch.int8
+        value = -1
+    row = torch.full(model.parts.row_shape or (), value, dtype=dtype)
+    filler = Field.constant(row, length, model.device).named(columns=model.names.columns)
+    if model.names.categories is not None:
+        return filler.named(categories=[])
+    if value == -1:  # the other members may hold a true -1
+        return replace(filler, missing=np.ones(length, bool))
+    return filler

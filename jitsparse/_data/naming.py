@@ -2,7 +2,7 @@
 
 import collections
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -19,11 +19,17 @@ class Names(NamedTuple):
 
     def copy(self) -> "Names":
         """Return names whose lists and arrays can be changed without changing these."""
+        column_data = self.column_data
+        if column_data is not None:
+            column_data = {key: array.copy() for key, array in column_data.items()}
         return self._replace(
             categories=copy.copy(self.categories),
             columns=copy.copy(self.columns),
-            column_data=self.column_data and {k: v.copy() for k, v in self.column_data.items()},
+            column_data=column_data,
         )
+
+
+NO_NAMES = Names()
 
 
 def checked_names(names: Any, count: int | None, axis: str) -> list[str]:
@@ -37,6 +43,11 @@ def checked_names(names: Any, count: int | None, axis: str) -> list[str]:
     if count not in (None, len(names)):
         raise ValueError(f"got {len(names)} names for {count} {axis}s; give one for each")
     return names
+
+
+def are_names(index: Any) -> bool:
+    """Tell whether rows or columns are chosen by their names, and not by numbers or a mask."""
+    return isinstance(index, Collection) and isinstance(next(iter(index), None), str)
 
 
 def numbers_of(wanted: list[str], names: Sequence[str] | None) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,10 @@ from jitsparse._data.naming import checked_names, numbers_of
 from jitsparse._data.table import Table
 
 
-def with_columns(table: Table, columns: Any) -> Table:
+def with_columns(table: Table, columns: Iterable[str]) -> Table:
     """Return the table with exactly these column names."""
-    wanted, known = checked_names(columns, None, "column"), table.main.names.columns
+    wanted = checked_names(columns, None, "column")
+    known = table.main.names.columns
     if wanted == known:
         return table
     sources = numbers_of(wanted, known)
@@ -35,10 +35,13 @@ def with_categories(table: Table, categories: Mapping[Hashable, Iterable]) -> Ta
         )
     keys = {table.label(key): key for key in table.fields}
     absent = [label for label in categories if label not in keys]
-    left = [table.label(key) for key in table.class_keys if table.label(key) not in categories]
-    if absent and left:
+    unmentioned = [
+        table.label(key) for key in table.class_keys if table.label(key) not in categories
+    ]
+    if absent and unmentioned:
         warnings.warn(
-            f"the dataset has no field {absent[0]!r}, and the codes of {left} stay as they are",
+            f"the dataset has no field {absent[0]!r}, and the codes of {unmentioned} stay as "
+            "they are",
             stacklevel=3,
         )
     for label in categories:
@@ -48,22 +51,24 @@ def with_categories(table: Table, categories: Mapping[Hashable, Iterable]) -> Ta
 
 
 def _recoded(table: Table, key: Hashable, wanted: list) -> Table:
-    field, label = table.fields[key].as_coded(), table.label(key)
-    numbers, own = {name: i for i, name in enumerate(wanted)}, field.names.categories
-    if own is None:
+    field = table.fields[key].as_coded()
+    label = table.label(key)
+    categories = field.names.categories
+    new_codes = {category: code for code, category in enumerate(wanted)}
+    if categories is None:
         raise ValueError(f"field {label!r} has no categories to go by; set dataset.categories")
-    if len(numbers) < len(wanted):
+    if len(new_codes) < len(wanted):
         raise ValueError(f"the categories for {label!r} must be distinct")
-    if unknown := [name for name in own if name not in numbers]:
+    if unknown := [category for category in categories if category not in new_codes]:
         warnings.warn(
-            f"{len(unknown)} of the {len(own)} categories of {label!r} are unknown, such as "
+            f"{len(unknown)} of the {len(categories)} categories of {label!r} are unknown, such as "
             f"{unknown[0]!r}; their rows get the code -1",
             stacklevel=4,
         )
-    codes = np.array([numbers.get(name, -1) for name in own], np.int64)
-    changed = {key: field.recoded(codes, wanted)}
     if masks := table.measured_by(key):
-        data, none = table.main.names.column_data or {}, np.zeros(table.main.width, bool)
-        data = data | {MEASURED: np.stack([masks.get(name, none) for name in wanted], 1)}
-        changed |= {k: twin.named(column_data=data) for k, twin in table.like_main.items()}
-    return table.updated(changed)
+        no_columns = np.zeros(table.main.width, bool)
+        measured = np.stack([masks.get(category, no_columns) for category in wanted], 1)
+        data = (table.main.names.column_data or {}) | {MEASURED: measured}
+        table = table.with_layers_named(column_data=data)
+    codes = np.array([new_codes.get(category, -1) for category in categories], np.int64)
+    return table.updated({key: field.recoded(codes, wanted)})

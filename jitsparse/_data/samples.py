@@ -48,7 +48,8 @@ class Selection(list):
     """
 
     def __init__(self, table: "Table", rows: np.ndarray) -> None:
-        self.table, self._first = table, list[Sample]()
+        self.table = table
+        self._first: list[Sample] = []
         self.rows: np.ndarray | None = rows
 
     def __len__(self) -> int:
@@ -74,8 +75,10 @@ class Selection(list):
 
 
 def _filling(method: Callable) -> Callable:
+    """Wrap a method of `list`, so that it fills each `Selection` that it is given."""
+
     def call(*arguments: Any, **options: Any) -> Any:
-        filled = (a._filled() if isinstance(a, Selection) else a for a in arguments)
+        filled = [item._filled() if isinstance(item, Selection) else item for item in arguments]
         return method(*filled, **options)
 
     return call

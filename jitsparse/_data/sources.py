@@ -4,19 +4,23 @@ import sys
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, LazyMatrix, as_csr, is_sparse, unread_arrays_of
+from jitsparse._csr.convert import AnyMatrix
 from jitsparse._data.field import Field, RowNames
-from jitsparse._data.naming import check_index
+from jitsparse._data.naming import NO_NAMES, check_index
 from jitsparse._data.table import Table
 from jitsparse._data.wrappers import TableDataset, table_of_samples
+from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.interop import as_tensor
 
+#: What a user may give for a field.
+FieldSource: TypeAlias = AnyMatrix | Sequence[object] | TableDataset
 #: A dense field stays a NumPy array where a tensor could not share its memory safely.
 Stored = CSRMatrix | Tensor | np.ndarray | list
 
@@ -24,9 +28,12 @@ _INTEGERS = (int, np.integer, np.bool_)
 _NUMBERS = (*_INTEGERS, float, np.number)
 
 
-def as_field(source: Any, key: Hashable, old: Field | None = None) -> Field:
+def as_field(source: object, key: Hashable, old: Field | None = None) -> Field:
     """Return the field for what the user gives. It takes the names of an `old` one that fit it."""
-    field = Field.of(as_stored(source, f"field {key!r}"))
+    if isinstance(source, LazyMatrix) and isinstance(source.source, Field):  # another dataset's
+        field = replace(source.source, names=NO_NAMES)
+    else:
+        field = Field.of(as_stored(source, f"field {key!r}"))
     if old is None:
         return field
     if field.is_sparse and old.is_sparse and field.width == old.width:
@@ -46,14 +53,14 @@ def _codes_fit(field: Field, categories: list | None) -> bool:
     return bool(((codes >= -1) & (codes < len(categories))).all())
 
 
-def with_given(table: Table, given: Iterable[tuple[Hashable, Any]]) -> Table:
+def with_sources(table: Table, sources: Iterable[tuple[Hashable, object]]) -> Table:
     """Add what the user gives by key, which is None for a position. A dataset brings its names."""
-    for key, source in given:
+    for key, source in sources:
         if isinstance(source, TableDataset):
             other = table_of_samples(source).as_view()
             table = replace(table, row_names=_shared_row_names(table, other))
             table = replace(table, classes=table.classes or other.classes)
-            table = table.extended(_brought(other, key, table.is_keyed))
+            table = table.extended(_fields_from(other, key, table.is_keyed))
         elif table.is_keyed and key is None:
             raise TypeError("the fields of a dict dataset need keys: with_fields(name=values)")
         else:
@@ -64,9 +71,9 @@ def with_given(table: Table, given: Iterable[tuple[Hashable, Any]]) -> Table:
     return on_one_device(table)
 
 
-def _brought(other: Table, key: Hashable, is_keyed: bool) -> list[tuple[Hashable, Field]]:
+def _fields_from(other: Table, key: Hashable, is_keyed: bool) -> list[tuple[Hashable, Field]]:
     """Return the fields of a dataset that is given as a field, each with its new key or label."""
-    fields = [(other.label(own), field) for own, field in other.fields.items()]
+    fields = [(other.label(old_key), field) for old_key, field in other.fields.items()]
     if not is_keyed or (key is None and other.is_keyed):
         return fields
     if key is None or len(fields) > 1:
@@ -97,16 +104,15 @@ def on_one_device(table: Table) -> Table:
     devices = {field.device for field in table.fields.values() if field.is_sparse}
     if len(devices) > 1:
         raise ValueError(f"the sparse fields must share a device; got {sorted(map(str, devices))}")
-    if not devices or (device := devices.pop()).type == "cpu":
+    device = devices.pop() if devices else CPU
+    if device.type == "cpu":
         return table
-    return table.updated({
-        key: replace(
-            Field.of(as_tensor(field.shown(), "a field").to(device), field.names),
-            missing=field.missing,
-        )
-        for key, field in table.fields.items()
-        if field.is_dense and field.device != device
-    })  # fmt: skip
+    moved = {}
+    for key, field in table.fields.items():
+        if field.is_dense and field.device != device:
+            tensor = as_tensor(field.shown(), "a field").to(device)
+            moved[key] = replace(Field.of(tensor, field.names), missing=field.missing)
+    return table.updated(moved)
 
 
 def as_stored(source: Any, name: str) -> Stored:
@@ -119,14 +125,13 @@ def as_stored(source: Any, name: str) -> Stored:
         source = _from_pandas(source)
     if is_sparse(source):
         matrix = as_csr(source)
-        if (
-            as_tensor(unread_arrays_of(matrix).values, name).requires_grad
-            and torch.is_grad_enabled()
-        ):
+        values = as_tensor(unread_arrays_of(matrix).values, name)  # which refuses a wrapper
+        if values.requires_grad and torch.is_grad_enabled():
             warnings.warn(f"gradients do not flow back from batches to {name}", stacklevel=2)
         return matrix
     if isinstance(source, Sequence) and not isinstance(source, str | bytes):
-        if not (len(source) and all(isinstance(item, _NUMBERS) for item in source)):
+        are_numbers = len(source) > 0 and all(isinstance(item, _NUMBERS) for item in source)
+        if not are_numbers:
             return list(source)
         source = _from_numbers(source)
     if isinstance(source, str | bytes | Mapping) or not hasattr(source, "shape"):
@@ -142,8 +147,8 @@ def as_stored(source: Any, name: str) -> Stored:
         if source.dtype.kind not in "biufc":  # `tolist` would turn some dates into integers
             return list(source) if source.dtype.kind in "mM" else source.tolist()
         tensor = as_tensor(source, name)
-        shared = tensor.data_ptr() == source.ctypes.data
-        return np.asarray(source) if shared and not source.flags.writeable else tensor
+        is_shared = tensor.data_ptr() == source.ctypes.data
+        return np.asarray(source) if is_shared and not source.flags.writeable else tensor
     return as_tensor(source, name)
 
 
@@ -156,10 +161,10 @@ def _from_numbers(numbers: Sequence) -> np.ndarray:
     array = np.asarray(numbers)
     if array.dtype.kind != "f" or not all(isinstance(item, _INTEGERS) for item in numbers):
         return array
-    whole = list(map(int, numbers))
-    if max(whole) < 2**63:
-        return np.array(whole, np.int64)
-    return np.array(whole, np.uint64 if min(whole) >= 0 else object)
+    integers = list(map(int, numbers))
+    if max(integers) < 2**63:
+        return np.array(integers, np.int64)
+    return np.array(integers, np.uint64 if min(integers) >= 0 else object)
 
 
 def _from_pandas(column: Any) -> Any:

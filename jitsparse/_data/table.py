@@ -1,5 +1,6 @@
 """`Table`: what every dataset, subset and concatenation comes down to."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -11,11 +12,14 @@ import torch
 
 from jitsparse._data.column_data import MEASURED
 from jitsparse._data.field import Field, RowNames, select_rows
-from jitsparse._data.naming import check_order, numbers_of
+from jitsparse._data.naming import are_names, check_order, numbers_of
 from jitsparse._data.samples import DictSample, Sample, TupleSample
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import readahead
 from jitsparse._runtime.arguments import as_positions, is_scalar
+
+#: Stands for a key that no field has. None cannot, since a dict dataset may use it.
+NO_KEY: Hashable = ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +33,10 @@ class Table:
 
     def __post_init__(self) -> None:
         if len(set(map(len, self.fields.values()))) > 1:
-            found = ", ".join(f"field {key!r} has {len(f)}" for key, f in self.fields.items())
-            raise ValueError(f"all fields must have the same length (number of rows), but {found}")
+            lengths = [f"field {key!r} has {len(field)}" for key, field in self.fields.items()]
+            raise ValueError(
+                f"all fields must have the same length (number of rows), but {', '.join(lengths)}"
+            )
 
     def __len__(self) -> int:
         return self._length
@@ -46,28 +52,37 @@ class Table:
     @functools.cached_property
     def accelerator(self) -> torch.device | None:
         """The GPU on which some field lies, if any does."""
-        return next((f.device for f in self.fields.values() if f.device.type != "cpu"), None)
+        devices = (field.device for field in self.fields.values())
+        return next((device for device in devices if device.type != "cpu"), None)
+
+    @property
+    def has_matrix(self) -> bool:
+        """Whether some field is sparse. The first that is, the *main* one, defines the columns."""
+        return self.main_key is not NO_KEY
 
     @property
     def main_key(self) -> Hashable:
-        """The key of the first sparse field, or `...`."""
-        return next((key for key, field in self.fields.items() if field.is_sparse), ...)
+        return next((key for key, field in self.fields.items() if field.is_sparse), NO_KEY)
 
     @property
     def main(self) -> Field:
-        if self.main_key is ...:
+        if not self.has_matrix:
             raise ValueError("only a dataset with a sparse field has columns")
         return self.fields[self.main_key]
 
     @property
-    def like_main(self) -> dict[Hashable, Field]:
-        """The first sparse field, and the others that have its column names."""
+    def layers(self) -> dict[Hashable, Field]:
+        """The main field, and the other sparse ones that have its column names."""
         columns = self.main.names.columns
-        return {self.main_key: self.main} | {
-            key: field
-            for key, field in self.fields.items()
-            if field.is_sparse and columns is not None and field.names.columns == columns
-        }
+        layers = {self.main_key: self.main}
+        for key, field in self.fields.items():
+            if field.is_sparse and columns is not None and field.names.columns == columns:
+                layers[key] = field
+        return layers
+
+    def with_layers_named(self, **changes: Any) -> "Table":
+        """Change some of the `Names` of all `layers`."""
+        return self.updated({key: field.named(**changes) for key, field in self.layers.items()})
 
     @property
     def class_keys(self) -> list[Hashable]:
@@ -78,7 +93,7 @@ class Table:
     def measured_by(self, key: Hashable) -> dict[Any, np.ndarray]:
         """Return the columns that each category had, if this field is the source of a join."""
         names = self.fields[key].names
-        if not names.is_source or self.main_key is ...:
+        if not names.is_source or not self.has_matrix:
             return {}
         masks = (self.main.names.column_data or {}).get(MEASURED, np.empty(0))
         categories = names.categories or []
@@ -99,27 +114,34 @@ class Table:
         table = self
         for label, field in fields:
             is_free = isinstance(label, str) and label not in map(table.label, table.fields)
-            table = table.updated(
-                {len(table.fields): field.named(label=label if is_free else None)}
-            )
+            labelled = field.named(label=label if is_free else None)
+            table = table.updated({len(table.fields): labelled})
         return table
 
     def with_classes(self, classes: list | None) -> "Table":
         """Name the codes of the one field that `classes` can mean, or else of none."""
-        fields = self.fields.items()
-        keys = [key for key, field in fields if field.holds_codes and not field.names.is_source]
-        if len(keys := [key for key in self.class_keys if key in keys] or keys) != 1:
+        integer_keys = [
+            key
+            for key, field in self.fields.items()
+            if field.holds_codes and not field.names.is_source
+        ]
+        candidates = [key for key in self.class_keys if key in integer_keys] or integer_keys
+        if len(candidates) != 1:
             return replace(self, classes=classes)
-        named = self.fields[keys[0]].named(categories=classes)
-        return replace(self.updated({keys[0]: named}), classes=None)
+        (key,) = candidates
+        named = self.fields[key].named(categories=classes)
+        return replace(self.updated({key: named}), classes=None)
 
     def as_view(self) -> "Table":
         """Return the table through which nothing of this one can be changed."""
-        fields = {k: replace(f, names=f.names.copy(), is_view=True) for k, f in self.fields.items()}
+        fields = {
+            key: replace(field, names=field.names.copy(), is_view=True)
+            for key, field in self.fields.items()
+        }
         row_names = None if self.row_names is None else replace(self.row_names, is_view=True)
-        return Table(fields, self.is_keyed, row_names, self.classes and self.classes.copy())
+        return Table(fields, self.is_keyed, row_names, copy.copy(self.classes))
 
-    def check_row_order(self, values: Any, what: str) -> None:
+    def check_row_order(self, values: object, what: str) -> None:
         """Raise if a pandas object has the names of the rows, but in another order."""
         if self.row_names is not None and hasattr(values, "iloc"):
             check_order(values, RowNames(self.row_names), what, "row")
@@ -131,52 +153,56 @@ class Table:
 
     def select_rows(self, rows: np.ndarray) -> "Table":
         """Return the table that shows checked `rows` of this one."""
-        named = [] if self.row_names is None else [self.row_names]
-        chosen = select_rows([*self.fields.values(), *named], rows)
-        fields = dict(zip(self.fields, chosen, strict=False))
-        return replace(self, fields=fields, row_names=chosen[-1] if named else None)
+        fields = list(self.fields.values())
+        if self.row_names is None:
+            selected, row_names = select_rows(fields, rows), None
+        else:
+            *selected, row_names = select_rows([*fields, self.row_names], rows)
+        by_key = dict(zip(self.fields, selected, strict=True))
+        return replace(self, fields=by_key, row_names=row_names)
 
     def select_fields(self, wanted: Any) -> "Table":
         """Return the table of some fields, each given by its key, its label or its position."""
-        known: dict[Any, Hashable] = dict(enumerate(self.fields, -len(self.fields)))
-        known |= dict(enumerate(self.fields)) | {self.label(key): key for key in self.fields}
+        keys_by_name: dict[Hashable, Hashable] = {}
+        for position, key in enumerate(self.fields):
+            keys_by_name[position] = keys_by_name[position - len(self.fields)] = key
+        keys_by_name |= {self.label(key): key for key in self.fields}
         wanted = [wanted] if isinstance(wanted, str) or is_scalar(wanted) else list(wanted)
-        if unknown := [name for name in wanted if name not in known]:
+        if unknown := [name for name in wanted if name not in keys_by_name]:
             choices = list(map(self.label, self.fields))
             raise ValueError(f"there is no field {unknown[0]!r}; choose fields from {choices}")
-        keys = [known[name] for name in wanted]
+        keys = [keys_by_name[name] for name in wanted]
         if not keys or len(set(keys)) < len(keys):
             raise ValueError(f"fields must name at least one field, and none twice; got {wanted}")
-        fields = {key if self.is_keyed else i: self.fields[key] for i, key in enumerate(keys)}
+        new_keys = keys if self.is_keyed else range(len(keys))
+        fields = {new: self.fields[old] for new, old in zip(new_keys, keys, strict=True)}
         # Classes that fit no one field may have been meant for any of those that go.
         drops_codes = any(self.fields[key].holds_codes for key in self.fields if key not in keys)
         return replace(self, fields=fields, classes=None if drops_codes else self.classes)
 
     def select_columns(self, columns: Any) -> "Table":
-        """Return the table that shows some columns of the fields that are named like the first."""
-        known = self.main.names.columns
-        columns = [columns] if isinstance(columns, str) or is_scalar(columns) else columns
-        if not isinstance(columns, slice) and len(columns) and isinstance(next(iter(columns)), str):
-            wanted, columns = list(columns), numbers_of(list(columns), known)
-            if unknown := [wanted[i] for i in np.flatnonzero(columns < 0)]:
-                raise ValueError(
-                    f"{len(unknown)} of the columns are unknown, such as {unknown[0]!r}; choose "
-                    f"from column_names, which begins {known and known[:3]}, or use reindex"
-                )
-        check_order(columns, known, "columns", "column")  # names have become plain numbers
+        """Return the table whose layers show some columns, by name or as `as_positions` takes."""
+        names = self.main.names.columns
+        if isinstance(columns, str) or is_scalar(columns):
+            columns = [columns]
+        if are_names(columns):
+            columns = _numbers_of_columns(list(columns), names)
+        check_order(columns, names, "columns", "column")
         sources = as_positions(columns, self.main.width, "column").copy()
-        return self.with_columns(sources, known and [known[i] for i in sources.tolist()])
+        chosen_names = None if names is None else [names[i] for i in sources.tolist()]
+        return self.with_columns(sources, chosen_names)
 
     def with_columns(self, sources: np.ndarray, names: list[str] | None) -> "Table":
-        """Do `Field.with_columns` on the fields that are named like the first."""
-        self.warn_of_unnamed_twins()
-        return self.updated({k: f.with_columns(sources, names) for k, f in self.like_main.items()})
+        """Do `Field.with_columns` on all `layers`."""
+        self.warn_of_unnamed_layers()
+        layers = self.layers.items()
+        return self.updated({key: field.with_columns(sources, names) for key, field in layers})
 
-    def warn_of_unnamed_twins(self) -> None:
-        """Warn of matrices that may well have the first one's columns, but do not say so."""
+    def warn_of_unnamed_layers(self) -> None:
+        """Warn of matrices that may well have the main one's columns, but do not say so."""
         for key, field in self.fields.items():
-            unnamed = field.is_sparse and field.names.columns is None and key != self.main_key
-            if unnamed and field.width == self.main.width:
+            is_unnamed = field.is_sparse and field.names.columns is None and key != self.main_key
+            if is_unnamed and field.width == self.main.width:
                 warnings.warn(
                     f"field {key!r} is as wide as field {self.main_key!r} but has no column names, "
                     "so its columns stay as they are. To name them, give it as a dataset that has "
@@ -185,14 +211,16 @@ class Table:
                 )
 
     def batches(
-        self, rows: np.ndarray, size: int, request: Request, pinned: bool = False
-    ) -> Iterator[Any]:
+        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool = False
+    ) -> Iterator[tuple | dict]:
         """Return checked `rows` in batches of `size`. No rows make one empty batch."""
-        each = [field.batches(rows, size, request, pinned) for field in self.fields.values()]
-        columns = zip(*each, strict=True)
-        return map(self.record, columns) if self.is_keyed else columns
+        streams = [
+            field.batches(rows, size, request, pinned=pinned) for field in self.fields.values()
+        ]
+        tuples = zip(*streams, strict=True)
+        return map(self.record, tuples) if self.is_keyed else tuples
 
-    def read(self, rows: np.ndarray, request: Request) -> Any:
+    def read(self, rows: np.ndarray, request: Request) -> tuple | dict:
         """Return checked `rows` as one batch, for a caller that did not know them ahead."""
         self._prepare(rows)
         return next(self.batches(rows, len(rows), request))
@@ -200,7 +228,7 @@ class Table:
     def samples(self, rows: np.ndarray) -> list[Sample]:
         """Return each of checked `rows` as a sample, in which a sparse row is a COO vector."""
         self._prepare(rows)
-        listed = frozenset(key for key, f in self.fields.items() if f.is_list)
+        listed = frozenset(key for key, field in self.fields.items() if field.is_list)
         samples = list[Sample]()
         for values in zip(*[_elements(field, rows) for field in self.fields.values()], strict=True):
             sample = DictSample(self.record(values)) if self.is_keyed else TupleSample(values)
@@ -210,7 +238,8 @@ class Table:
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         """Return the address ranges in mapped files that hold checked `rows`."""
-        return np.concatenate([f.extents(rows) for f in self.fields.values() if f.is_mapped])
+        mapped = [field for field in self.fields.values() if field.is_mapped]
+        return np.concatenate([field.extents(rows) for field in mapped])
 
     def _prepare(self, rows: np.ndarray) -> None:
         """Verify and prefetch what mapped files hold of rows that are about to be read."""
@@ -219,14 +248,24 @@ class Table:
                 field.verify(len(rows))
             readahead.prefetch_if_needed(self.extents, rows)
 
-    def record(self, values: Iterable[Any]) -> Any:
+    def record(self, values: Iterable[Any]) -> tuple | dict:
         """Return one value for each field, as a tuple or a dict."""
         return dict(zip(self.fields, values, strict=True)) if self.is_keyed else tuple(values)
+
+
+def _numbers_of_columns(wanted: list[str], names: list[str] | None) -> np.ndarray:
+    numbers = numbers_of(wanted, names)
+    if unknown := [wanted[i] for i in np.flatnonzero(numbers < 0)]:
+        raise ValueError(
+            f"{len(unknown)} of the columns are unknown, such as {unknown[0]!r}; choose from "
+            f"column_names, which begins {(names or [])[:3]}, or use reindex"
+        )
+    return numbers
 
 
 def _elements(field: Field, rows: np.ndarray) -> Iterable[Any]:
     """Return each row of a field without the axis of a batch."""
     if not len(rows):
         return ()
-    batches = field.batches(rows, 1, Request("vectors"), False)
+    batches = field.batches(rows, 1, Request("vectors"))
     return batches if field.is_sparse else (batch[0] for batch in batches)

@@ -4,7 +4,6 @@ import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -17,6 +16,7 @@ from jitsparse._data.samples import Row, Selection, collates_rows
 from jitsparse._data.table import Table
 from jitsparse._ops.rows import Request
 from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
+from jitsparse._runtime.hints import Position, Positions
 from jitsparse._runtime.tracing import uncompiled
 
 
@@ -31,15 +31,15 @@ class TableDataset(Dataset):
     def __len__(self) -> int:
         return len(self._table)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Position | Positions) -> Any:
         return _item(self, index, inspect.currentframe().f_back)  # type: ignore[union-attr]
 
-    def __getitems__(self, rows: Any) -> list:
+    def __getitems__(self, rows: Positions) -> list:
         """Return the samples of a batch, which the collate function then gathers in one go."""
-        rows = as_positions(rows, len(self._table))
+        numbers = as_positions(rows, len(self._table))
         if type(self).__getitem__ is not TableDataset.__getitem__:
-            return [self[row] for row in rows.tolist()]
-        return Selection(self._table, rows)
+            return [self[row] for row in numbers.tolist()]
+        return Selection(self._table, numbers)
 
 
 def table_behind(dataset: TableDataset) -> Table:
@@ -81,16 +81,23 @@ def reads_like(dataset: object, base: type) -> bool:
 
 @uncompiled
 def _item(dataset: TableDataset, index: Any, caller: FrameType | None) -> Any:
+    """Serve `dataset[index]`.
+
+    A `ConcatDataset` asks its members for one row at a time. If it does so for a `DataLoader`, the
+    row comes from the join of all members, and may be left for the collate function to read.
+    """
     table = dataset._table
     if not is_scalar(index):
         return table.read(table.row_positions(index), Request())
-    row, (concatenation, fetcher) = as_position(index, len(table)), callers_of(caller)
+    row = as_position(index, len(table))
+    concatenation, fetcher = callers_of(caller)
     if concatenation is not None:
         members = vars(concatenation).get("_jitsparse") or _Members(concatenation)
         if fetcher is None or not members.line_up(concatenation, fetcher):
             members.warn_if_unlike()
         elif members.joined is not None:
-            table, row = members.joined, members.firsts[id(dataset)] + row
+            table = members.joined
+            row += members.first_rows[id(dataset)]
             if members.are_gathered:
                 return Row(table, row)
     return table.samples(np.array([row]))[0]
@@ -101,30 +108,36 @@ class _Members:
 
     def __init__(self, concatenation: ConcatDataset) -> None:
         vars(concatenation)["_jitsparse"] = self
-        self.tables = {
-            id(m): m._table for m in _leaves(concatenation) if isinstance(m, TableDataset)
-        }
+        self.tables = _tables_within(concatenation)
         self.joined: Table | None = None
-        self.firsts: dict[int, int] = {}  # by a member's id, its first row in `joined`
-        self.are_plain = self.are_gathered = self.are_compared = False
-        self.fetcher: weakref.ref | None = None
+        self.first_rows: dict[int, int] = {}  # by a member's id, its first row in `joined`
+        self.are_plain = False  # none of the user's code makes their samples
+        self.are_gathered = False  # the collate function reads a batch of their rows in one go
+        self.are_compared = False  # `warn_if_unlike` has run
+        self.fetcher: weakref.ref | None = None  # that of the latest pass
 
     def __reduce__(self) -> tuple:
         return type(None), ()
 
     def line_up(self, concatenation: ConcatDataset, fetcher: Fetcher) -> bool:
         """Join the members as they stand when a pass begins. Tell whether that can be tried."""
-        if self.fetcher != fetcher.identity:
-            self.are_plain = _is_plain(concatenation)
-            tables = {id(m): m._table for m in _leaves(concatenation) if self.are_plain}
-            if self.are_plain and not (self.firsts and tables == self.tables):
-                self.joined, self.tables = _join_if_alike(list(tables.values())), tables
-                starts = itertools.accumulate(map(len, tables.values()), initial=0)
-                self.firsts = dict(zip(tables, starts, strict=False))
-            in_batches = fetcher.collate is not None and collates_rows(fetcher.collate)
-            self.are_gathered = in_batches and _is_plain(fetcher.dataset, concatenation)
-            self.fetcher = fetcher.identity
+        if self.fetcher == fetcher.identity:
+            return self.are_plain
+        self.are_plain = _is_plain(concatenation)
+        if self.are_plain:
+            self._join(_tables_within(concatenation))
+        is_batched = fetcher.collate is not None and collates_rows(fetcher.collate)
+        self.are_gathered = is_batched and _only_selects_from(fetcher.dataset, concatenation)
+        self.fetcher = fetcher.identity
         return self.are_plain
+
+    def _join(self, tables: dict[int, Table]) -> None:
+        if self.first_rows and tables == self.tables:
+            return
+        self.joined = _join_if_alike(list(tables.values()))
+        self.tables = tables
+        starts = itertools.accumulate(map(len, tables.values()), initial=0)
+        self.first_rows = dict(zip(tables, starts, strict=False))
 
     def warn_if_unlike(self) -> None:
         if not self.are_compared:
@@ -152,20 +165,30 @@ def _join_if_alike(tables: list[Table]) -> Table | None:
         return None
 
 
-def _leaves(dataset: Any) -> Iterator[Any]:
-    if isinstance(dataset, Subset | ConcatDataset):
-        for member in dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset]:
-            yield from _leaves(member)
-    else:
-        yield dataset
+def _tables_within(dataset: object) -> dict[int, Table]:
+    """Return the table of each of our datasets within torch's wrappers, by the dataset's id."""
+    if isinstance(dataset, TableDataset):
+        return {id(dataset): dataset._table}
+    if isinstance(dataset, Subset):
+        return _tables_within(dataset.dataset)
+    tables: dict[int, Table] = {}
+    if isinstance(dataset, ConcatDataset):
+        for member in dataset.datasets:
+            tables |= _tables_within(member)
+    return tables
 
 
-def _is_plain(dataset: Any, known: Any = None) -> bool:
-    """Tell whether all samples come from tables through torch's wrappers, or all from `known`."""
+def _is_plain(dataset: Any) -> bool:
+    """Tell whether all samples come from tables, through nothing but torch's own wrappers."""
     if reads_like(dataset, Subset):
-        return _is_plain(dataset.dataset, known)
-    if known is not None:
-        return dataset is known
+        return _is_plain(dataset.dataset)
     if reads_like(dataset, ConcatDataset):
         return all(map(_is_plain, dataset.datasets))
     return reads_like(dataset, TableDataset)
+
+
+def _only_selects_from(dataset: Any, source: ConcatDataset) -> bool:
+    """Tell whether a dataset is `source`, within any number of plain `Subset`s."""
+    while reads_like(dataset, Subset):
+        dataset = dataset.dataset
+    return dataset is source

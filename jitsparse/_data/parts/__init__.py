@@ -1,7 +1,7 @@
 """The kinds of field. Each reads rows from one or more parts that stand one above another."""
 
 from jitsparse._csr import CSRMatrix
-from jitsparse._data.parts.base import Part, Parts
+from jitsparse._data.parts.base import Part, PartData, Parts
 from jitsparse._data.parts.dense import DenseParts
 from jitsparse._data.parts.lists import EncodedStrings, ListParts
 from jitsparse._data.parts.sparse import SparseParts
@@ -9,8 +9,10 @@ from jitsparse._data.parts.sparse import SparseParts
 __all__ = ["DenseParts", "EncodedStrings", "ListParts", "Part", "Parts", "SparseParts", "parts_of"]
 
 
-def parts_of(data: object) -> Parts:
+def parts_of(data: PartData) -> Parts:
     """Return what reads one matrix, array or list."""
     if isinstance(data, CSRMatrix):
         return SparseParts([Part(data)])
-    return (ListParts if isinstance(data, list | EncodedStrings) else DenseParts)([Part(data)])
+    if isinstance(data, list | EncodedStrings):
+        return ListParts([Part(data)])
+    return DenseParts([Part(data)])

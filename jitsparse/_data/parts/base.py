@@ -20,15 +20,26 @@ VERIFIED_SHARE = 0.1
 Promotion = Callable[[Sequence[torch.dtype]], torch.dtype]
 
 
+#: A `CSRMatrix` or a `Packed` one, a tensor or an array, a list or `EncodedStrings`. Each subclass
+#: of `Parts` holds only its own two kinds.
+PartData = Any
+#: The rows of one field that are read together: a tensor, a `CSRMatrix` or a list.
+Batch = Any
+
+
 class Part(NamedTuple):
     """A matrix, array or list, and how its columns or codes are renumbered as it is read."""
 
-    data: Any
+    data: PartData
     renumbering: np.ndarray | None = None
+
+    @property
+    def length(self) -> int:
+        return self.data.shape[0] if hasattr(self.data, "shape") else len(self.data)
 
 
 class Parts(ABC):
-    """Parts of one kind. Whatever takes a look at each of them waits until it is needed."""
+    """Parts of one kind. A join may have thousands, so what visits all is computed on first use."""
 
     #: What must be equal in fields that are stacked, in words.
     schema: str
@@ -39,11 +50,12 @@ class Parts(ABC):
 
     def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
         """`dtypes` are those of a batch: of its values, and if it is sparse, of its indices."""
-        self.parts, self.dtypes = parts, dtypes
+        self.parts = parts
+        self.dtypes = dtypes
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        return np.array([getattr(d, "shape", None) or [len(d)] for d, _ in self.parts])[:, 0]
+        return np.array([part.length for part in self.parts])
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -65,7 +77,7 @@ class Parts(ABC):
         """For each part, whether it lies in a mapped file."""
         return np.array([self._is_mapped(part.data) for part in self.parts])
 
-    def _is_mapped(self, data: Any) -> bool:
+    def _is_mapped(self, data: PartData) -> bool:
         return any(mapping.file_of(tensor) is not None for tensor in self._tensors_of(data))
 
     def verify(self, n_rows: int) -> None:
@@ -83,35 +95,41 @@ class Parts(ABC):
         """About how many bytes a row takes in a batch."""
 
     def row_bytes(self, rows: np.ndarray) -> np.ndarray:
-        """Return the same for each of checked `rows`."""
+        """Return about how many bytes each of checked `rows` takes in a batch."""
         return np.full(len(rows), self.mean_bytes)
 
     @property
     def is_plain(self) -> bool:
         """Whether there is one part, which is read as it is."""
-        (data, renumbering), *others = self.parts[:2]
-        unchanged = not others and renumbering is None
-        return unchanged and type(self)([Part(data)]).dtypes == self.dtypes
+        if len(self.parts) > 1 or self.parts[0].renumbering is not None:
+            return False
+        stored_dtypes = type(self)(self.parts).dtypes
+        return stored_dtypes == self.dtypes
 
     @classmethod
     def stack(cls, members: Sequence[Self], promote: Promotion) -> Self:
         """Return the parts of all `members`, copying no rows."""
-        dtypes = map(promote, zip(*(member.dtypes for member in members), strict=True))
-        stacked = cls([part for member in members for part in member.parts], *dtypes)
+        parts = [part for member in members for part in member.parts]
+        dtypes_by_role = zip(*(member.dtypes for member in members), strict=True)
+        stacked = cls(parts, *map(promote, dtypes_by_role))
         stacked.lengths = np.concatenate([member.lengths for member in members])
         return stacked
 
-    def renumbered(self, compose: Callable[[Any], np.ndarray], *dtypes: torch.dtype) -> Self:
+    def renumbered(
+        self, compose: Callable[[np.ndarray | None], np.ndarray], *dtypes: torch.dtype
+    ) -> Self:
         """Replace each part's renumbering by a function of it. Those that were shared stay so."""
-        distinct = {id(own): own for _, own in self.parts}
-        composed = {key: compose(own) for key, own in distinct.items()}
-        parts = [Part(data, composed[id(own)]) for data, own in self.parts]
+        distinct = {id(part.renumbering): part.renumbering for part in self.parts}
+        composed = {key: compose(renumbering) for key, renumbering in distinct.items()}
+        parts = [Part(part.data, composed[id(part.renumbering)]) for part in self.parts]
         result = type(self)(parts, *(dtypes or self.dtypes))
         result.lengths = self.lengths
         return result
 
     @abstractmethod
-    def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
+    def batches(
+        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool
+    ) -> Iterator[Batch]:
         """Return checked `rows` in batches of `size`. No rows make one empty batch."""
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
@@ -120,11 +138,11 @@ class Parts(ABC):
 
     @staticmethod
     @abstractmethod
-    def _tensors_of(data: Any) -> Sequence[Tensor]:
+    def _tensors_of(data: PartData) -> Sequence[Tensor]:
         """Return the tensors in which a part's data lies."""
 
     @staticmethod
-    def _checks_itself(data: Any) -> bool:
+    def _checks_itself(data: PartData) -> bool:
         """Tell whether each row of a part's data is checked for damage as it is read."""
         return False
 

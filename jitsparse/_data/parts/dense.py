@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._data.parts.base import Part, Parts, split
+from jitsparse._data.parts.base import Batch, Part, PartData, Parts, split
 from jitsparse._ops.rows import Request, dense
 from jitsparse._ops.rows.dense import DenseStack
 from jitsparse._runtime import cuda
@@ -25,7 +25,8 @@ class DenseParts(Parts):
     def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
         first = as_tensor(parts[0].data, "a field")
         super().__init__(parts, *(dtypes or (first.dtype,)))
-        self.device, self.row_shape = first.device, tuple(first.shape[1:])
+        self.device = first.device
+        self.row_shape = tuple(first.shape[1:])
         self.schema = f"dense {list(self.row_shape)} on {self.device}"
         self._trained: list[bool] = []
         self._readers: list[DenseStack | _TorchReader] = []
@@ -38,81 +39,106 @@ class DenseParts(Parts):
     def _tensors(self) -> list[Tensor]:
         return [as_tensor(data, "a field") for data, _ in self.parts]
 
-    def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
-        self._refresh(rows)
-        whole = len(self._readers) == 1 and self._tensors[0].dtype is self.dtypes[0]
-        if whole and isinstance(reader := self._readers[0], _TorchReader):
+    def batches(
+        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool
+    ) -> Iterator[Batch]:
+        self._refresh_readers(rows)
+        reader = self._readers[0]
+        if len(self._readers) > 1 or self._tensors[0].dtype is not self.dtypes[0]:
+            batches = map(self._gather, split(rows, size))
+        elif isinstance(reader, _TorchReader):  # one upload serves all batches
             batches = map(reader.select, reader.upload(rows).split(max(size, 1)))
         else:
-            batches = map(self._readers[0].take if whole else self._gather, split(rows, size))
-        return batches if self._recoding is None else map(self._recode, batches, split(rows, size))
+            batches = map(reader.take, split(rows, size))
+        if self._recoding is None:
+            return batches
+        return map(self._recode, batches, split(rows, size))
 
     def recoded(self, codes: np.ndarray) -> "DenseParts":
         """Return the view in which the code `i` reads as `codes[i]`. Negative ones stay."""
 
-        def compose(own: np.ndarray | None) -> np.ndarray:
-            if own is not None and own.max(initial=-1) >= len(codes):
-                raise _nameless(own.max())
-            return codes if own is None else np.append(codes, -1)[own]
+        def compose(earlier: np.ndarray | None) -> np.ndarray:
+            if earlier is None:
+                return codes
+            if earlier.max(initial=-1) >= len(codes):
+                raise _nameless_code_error(int(earlier.max()))
+            return np.append(codes, -1)[earlier]
 
         return self.renumbered(compose, torch.int64)
 
     @functools.cached_property
-    def _recoding(self) -> tuple[Tensor, np.ndarray, np.ndarray] | None:
-        """All parts' codes, each run after a -1, with where each run begins and its length."""
-        codes = [own for _, own in self.parts]
-        if all(own is None for own in codes):
+    def _recoding(self) -> "_Recoding | None":
+        renumberings = [part.renumbering for part in self.parts]
+        if all(codes is None for codes in renumberings):
             return None
-        runs = [np.append(-1, () if own is None else own).astype(np.int64) for own in codes]
-        lengths = np.array([-1 if own is None else len(own) for own in codes])
-        begins = np.cumsum([1, *map(len, runs[:-1])])
-        return to_torch(np.concatenate(runs)), begins, lengths
+        runs = [np.append(-1, () if codes is None else codes) for codes in renumberings]
+        return _Recoding(
+            table=to_torch(np.concatenate([run.astype(np.int64) for run in runs])),
+            starts=np.cumsum([1, *map(len, runs[:-1])]),
+            lengths=np.array([-1 if codes is None else len(codes) for codes in renumberings]),
+        )
 
     def _recode(self, batch: Tensor, rows: np.ndarray) -> Tensor:
-        assert self._recoding is not None
-        (table, *facts), parts = self._recoding, self.locate(rows)
-        begins, lengths = (cuda.upload(to_torch(fact[parts]), self.device) for fact in facts)
-        coded = (lengths >= 0) & (batch >= 0)
-        if batch.is_cpu and (bad := batch[coded & (batch >= lengths)]).numel():
-            raise _nameless(bad[0])
-        codes = batch.long().minimum(lengths - 1).clamp(min=-1)  # a GPU is spared the check above
-        return cuda.upload(table, self.device)[begins + codes].where(coded, batch)
+        """Look each code of a batch up in the renumbering of the part that its row came from."""
+        recoding = self._recoding
+        assert recoding is not None
+        parts = self.locate(rows)
+        starts = cuda.upload(to_torch(recoding.starts[parts]), self.device)
+        lengths = cuda.upload(to_torch(recoding.lengths[parts]), self.device)
+        is_recoded = (lengths >= 0) & (batch >= 0)
+        if batch.is_cpu:  # a GPU is spared the wait, and relies on the clamping below
+            nameless = batch[is_recoded & (batch >= lengths)]
+            if nameless.numel():
+                raise _nameless_code_error(int(nameless[0]))
+        codes = batch.long().minimum(lengths - 1).clamp(min=-1)
+        table = cuda.upload(recoding.table, self.device)
+        return table[starts + codes].where(is_recoded, batch)
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
-        self._refresh(rows)
+        self._refresh_readers(rows)
         rows = rows[self.mapped[self.locate(rows)]]
-        found = [
-            r.extents(rows[at]) for r, at in self._by_reader(rows) if isinstance(r, DenseStack)
-        ]
-        return np.concatenate([super().extents(rows), *found])
+        extents = [super().extents(rows)]
+        for reader, positions in self._by_reader(rows):
+            if isinstance(reader, DenseStack):
+                extents.append(reader.extents(rows[positions]))
+        return np.concatenate(extents)
 
     @staticmethod
-    def _tensors_of(data: Any) -> Sequence[Tensor]:
+    def _tensors_of(data: PartData) -> Sequence[Tensor]:
         return [as_tensor(data, "a field")]
 
-    def _refresh(self, rows: np.ndarray) -> None:
-        """Give the parts of each type one reader, and one each to those that need torch."""
-        tensors, known = self._tensors, self._trained
-        among = dense.few_members(self.starts, rows) or range(len(tensors))
-        if known and all(tensors[i].requires_grad is known[i] for i in among):
+    def _refresh_readers(self, rows: np.ndarray) -> None:
+        """Make new readers if a part that holds some of `rows` began or ceased to be trained."""
+        tensors = self._tensors
+        visited = dense.few_members(self.starts, rows) or range(len(tensors))
+        if self._readers and all(tensors[i].requires_grad is self._trained[i] for i in visited):
             for reader in self._readers:
                 reader.refresh(rows)
-            return
-        trained = [tensor.requires_grad for tensor in tensors]
-        groups: dict[Any, list[int]] = {}
-        for i, tensor in enumerate(tensors):
-            plain = not trained[i] and dense.is_addressable(tensor)
-            groups.setdefault(tensor.dtype if plain else i, []).append(i)
-        readers, numbers = list[DenseStack | _TorchReader](), np.empty(len(trained), np.int64)
-        for key, group in groups.items():
-            numbers[group] = len(readers)
-            if isinstance(key, int):
-                readers.append(_TorchReader(tensors[key], self.starts[key]))
-            else:
-                readers.append(DenseStack([tensors[i] for i in group], self.starts[group]))
-        self._readers, self._reader_numbers, self._trained = readers, numbers, trained
+        else:
+            self._make_readers()
 
-    def _by_reader(self, rows: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    def _make_readers(self) -> None:
+        """Give the parts of each type one reader, and one each to those that need torch."""
+        tensors = self._tensors
+        readers: list[DenseStack | _TorchReader] = []
+        reader_numbers = np.empty(len(tensors), np.int64)
+        parts_by_dtype: dict[torch.dtype, list[int]] = {}
+        for number, tensor in enumerate(tensors):
+            if not tensor.requires_grad and dense.is_addressable(tensor):
+                parts_by_dtype.setdefault(tensor.dtype, []).append(number)
+            else:
+                reader_numbers[number] = len(readers)
+                readers.append(_TorchReader(tensor, self.starts[number]))
+        for numbers in parts_by_dtype.values():
+            reader_numbers[numbers] = len(readers)
+            readers.append(DenseStack([tensors[i] for i in numbers], self.starts[numbers]))
+        self._reader_numbers = reader_numbers
+        self._trained = [tensor.requires_grad for tensor in tensors]
+        self._readers = readers
+
+    def _by_reader(
+        self, rows: np.ndarray
+    ) -> Iterator[tuple["DenseStack | _TorchReader", np.ndarray]]:
         """Yield each reader that holds some of `rows`, with their positions."""
         numbers = self._reader_numbers[self.locate(rows)]
         for number in np.unique(numbers).tolist():
@@ -120,14 +146,22 @@ class DenseParts(Parts):
 
     def _gather(self, rows: np.ndarray) -> Tensor:
         out = torch.empty((len(rows), *self.row_shape), dtype=self.dtypes[0], device=self.device)
-        for reader, at in self._by_reader(rows):
-            piece = reader.take(rows[at]).to(out.dtype)
-            as_signed(out)[cuda.upload(to_torch(at), self.device)] = as_signed(piece)
+        for reader, positions in self._by_reader(rows):
+            piece = reader.take(rows[positions]).to(out.dtype)
+            as_signed(out)[cuda.upload(to_torch(positions), self.device)] = as_signed(piece)
         return out
 
 
-def _nameless(code: Any) -> ValueError:
-    return ValueError(f"the label code {int(code)} has no name among its dataset's classes")
+def _nameless_code_error(code: int) -> ValueError:
+    return ValueError(f"the label code {code} has no name among its dataset's classes")
+
+
+class _Recoding(NamedTuple):
+    """The renumberings of all parts, in one table."""
+
+    table: Tensor  # each part's new codes, after a -1
+    starts: np.ndarray  # where each part's codes begin in `table`
+    lengths: np.ndarray  # how many each part has, or -1 if it is not renumbered
 
 
 class _TorchReader(NamedTuple):

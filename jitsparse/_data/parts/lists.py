@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from jitsparse._data.parts.base import Parts, split
+from jitsparse._data.parts.base import Batch, PartData, Parts, split
 from jitsparse._ops.rows import Request
 from jitsparse._runtime.interop import to_numpy
 
@@ -38,20 +37,25 @@ class ListParts(Parts):
     schema = "list"
     mean_bytes = 64
 
-    def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
+    def batches(
+        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool
+    ) -> Iterator[Batch]:
         return map(self._gather, split(rows, size))
 
     def _gather(self, rows: np.ndarray) -> list:
         if len(self.parts) == 1:
             return _take(self.parts[0].data, rows)
-        numbers, items = self.locate(rows), np.empty(len(rows), object)
-        for number in np.unique(numbers).tolist():
-            own = rows[here := numbers == number] - self.starts[number]
-            items[here] = np.fromiter(_take(self.parts[number].data, own), object, len(own))
+        part_numbers = self.locate(rows)
+        items = np.empty(len(rows), object)
+        for number in np.unique(part_numbers).tolist():
+            is_in_part = part_numbers == number
+            part_rows = rows[is_in_part] - self.starts[number]
+            part_items = _take(self.parts[number].data, part_rows)
+            items[is_in_part] = np.fromiter(part_items, object, len(part_rows))
         return items.tolist()
 
     @staticmethod
-    def _tensors_of(data: Any) -> Sequence[Tensor]:
+    def _tensors_of(data: PartData) -> Sequence[Tensor]:
         return [data.offsets, data.text] if isinstance(data, EncodedStrings) else []
 
 

@@ -2,40 +2,45 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import trusted, unread_arrays_of
-from jitsparse._data.parts.base import Part, Parts
+from jitsparse._csr import unread_arrays_of, wrap_trusted
+from jitsparse._data.parts.base import Batch, Part, PartData, Parts
 from jitsparse._ops.columns.batches import ColumnMap, gather_remapped
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.rows import Request, gather_rows
 from jitsparse._ops.rows.stack import OFFSET, Kind, Stack
 from jitsparse._ops.structure import Csr
 
+INDPTR_BYTES = 4
+
 
 class SparseParts(Parts):
     row_shape: tuple[int]
 
     def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
-        first, sources = _arrays(parts[0].data), parts[0].renumbering
-        super().__init__(parts, *(dtypes or (Kind.of(first).values, Kind.of(first).indices)))
+        first = _arrays(parts[0].data)
+        sources = parts[0].renumbering
+        stored = Kind.of(first)
+        super().__init__(parts, *(dtypes or (stored.values, stored.indices)))
         self.device = first.indptr.device
         self.row_shape = (first.n_columns if sources is None else len(sources),)
         self.schema = f"sparse with {self.row_shape[0]} columns on {self.device}"
 
     @property
     def mean_bytes(self) -> int:
-        return self._bytes_of(self._stack.nnz // max(len(self), 1))
+        mean_length = self._stack.nnz // max(len(self), 1)
+        return INDPTR_BYTES + mean_length * self._entry_bytes
 
     def row_bytes(self, rows: np.ndarray) -> np.ndarray:
-        return self._bytes_of(self.stored_lengths(rows))
+        return INDPTR_BYTES + self.stored_lengths(rows) * self._entry_bytes
 
-    def _bytes_of(self, entries: Any) -> Any:
-        return 4 + entries * sum(dtype.itemsize for dtype in self.dtypes)
+    @property
+    def _entry_bytes(self) -> int:
+        return sum(dtype.itemsize for dtype in self.dtypes)
 
     def stored_lengths(self, rows: np.ndarray) -> np.ndarray:
         """Return the number of entries in each of checked `rows`, before columns are chosen."""
@@ -49,15 +54,21 @@ class SparseParts(Parts):
         """Return the view whose columns show these of ours, or nothing for -1."""
         if len(sources) == self.row_shape[0] and (sources == np.arange(len(sources))).all():
             return self
-        return self.renumbered(lambda own: sources if own is None else np.append(own, -1)[sources])
+
+        def compose(earlier: np.ndarray | None) -> np.ndarray:
+            return sources if earlier is None else np.append(earlier, -1)[sources]
+
+        return self.renumbered(compose)
 
     def widened(self, width: int) -> "SparseParts":
         """Return the view with empty columns added."""
-        (own,) = self.row_shape
-        if own == width or self._columns is not None:
-            return self.with_columns(np.r_[:own, np.full(width - own, -1)])
-        wide = (_arrays(data)._replace(n_columns=width) for data, _ in self.parts)
-        parts = [Part(own if isinstance(own, Packed) else trusted(own)) for own in wide]
+        (old_width,) = self.row_shape
+        if old_width == width or self._columns is not None:
+            return self.with_columns(padded_range(old_width, width))
+        parts = []
+        for part in self.parts:  # a renumbering would take memory for each column
+            wide = _arrays(part.data)._replace(n_columns=width)
+            parts.append(Part(wide if isinstance(wide, Packed) else wrap_trusted(wide)))
         return SparseParts(parts, *self.dtypes)
 
     @functools.cached_property
@@ -66,30 +77,38 @@ class SparseParts(Parts):
 
     @functools.cached_property
     def _columns(self) -> ColumnMap | None:
-        if all(own is None for _, own in self.parts):
+        renumberings = [part.renumbering for part in self.parts]
+        if all(renumbering is None for renumbering in renumberings):
             return None
-        same = np.arange(self.row_shape[0])
-        sources = [same if own is None else own for _, own in self.parts]
+        identity = np.arange(self.row_shape[0])
+        sources = [identity if renumbering is None else renumbering for renumbering in renumberings]
         return ColumnMap(sources, [data.shape[1] for data, _ in self.parts])
 
-    def batches(self, rows: np.ndarray, size: int, request: Request, pinned: bool) -> Iterator[Any]:
+    def batches(
+        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool
+    ) -> Iterator[Batch]:
         if self._columns is None:
-            batches: Iterator[Any] = gather_rows(self._stack, rows, size, request, pinned=pinned)
+            batches: Iterator[Batch] = gather_rows(self._stack, rows, size, request, pinned=pinned)
         else:
             batches = gather_remapped(self._stack, self._columns, rows, size, request)
-        return map(trusted, batches) if request.layout == "matrix" else batches
+        return map(wrap_trusted, batches) if request.layout == "matrix" else batches
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         return self._stack.extents(rows)
 
     @staticmethod
-    def _tensors_of(data: Any) -> Sequence[Tensor]:
+    def _tensors_of(data: PartData) -> Sequence[Tensor]:
         return _arrays(data)[:3]
 
     @staticmethod
-    def _checks_itself(data: Any) -> bool:
+    def _checks_itself(data: PartData) -> bool:
         return isinstance(data, Packed) and data.has_checks
 
 
-def _arrays(data: Any) -> Csr | Packed:
+def padded_range(length: int, width: int) -> np.ndarray:
+    """Return the renumbering that keeps `length` columns, and adds empty ones up to `width`."""
+    return np.concatenate([np.arange(length), np.full(width - length, -1)])
+
+
+def _arrays(data: PartData) -> Csr | Packed:
     return data if isinstance(data, Packed) else unread_arrays_of(data)
