@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.utils.data import default_convert
 
 from jitsparse._compat.torch_private import COLLATE_RULES, collate_with
 from jitsparse._csr import is_sparse, select_rows
-from jitsparse._csr.convert import from_rows
+from jitsparse._csr.convert import AnyMatrix, from_rows
 from jitsparse._data.samples import (
     ROW_COLLATORS,
     DictSample,
@@ -24,6 +24,7 @@ from jitsparse._data.samples import (
 )
 from jitsparse._loader.transfer import map_leaves, move
 from jitsparse._ops.rows import Request
+from jitsparse._runtime.hints import Device, Layout
 from jitsparse._runtime.tracing import uncompiled
 
 
@@ -55,15 +56,16 @@ class SparseCollate:
 
     def __init__(
         self,
-        layout: str | torch.layout = "coo",
+        layout: Layout = "coo",
         *,
         dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
+        device: Device | None = None,
         transform: Callable[[Any], Any] | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable; got {type(transform).__name__}")
-        self._request, self._transform = Request.of(layout, dtype), transform
+        self._request = Request.of(layout, dtype)
+        self._transform = transform
         self._device = None if device is None else torch.device(device)
 
     @uncompiled
@@ -72,11 +74,6 @@ class SparseCollate:
         if self._transform is not None:
             batch = self._transform(batch)
         return batch if self._device is None else move(batch, self._device)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        from jitsparse import _legacy
-
-        vars(self).update(_legacy.collate_state(state))
 
     def _stack(self, samples: Sequence) -> Any:
         if isinstance(samples, Selection) and samples.rows is not None:
@@ -101,19 +98,20 @@ class SparseCollate:
         first = samples[0]
         if any(len(sample) != len(first) for sample in samples):
             raise ValueError("the samples of a batch must have the same number of fields")
-        columns = {key: [sample[key] for sample in samples] for key in keys_of(first)}
-        return shaped_like(
-            first, [c if key in first.listed else self._stack(c) for key, c in columns.items()]
-        )
+        fields = []
+        for key in keys_of(first):
+            values = [sample[key] for sample in samples]
+            fields.append(values if key in first.listed else self._stack(values))
+        return shaped_like(first, fields)
 
     def _stack_rows(self, rows: Sequence, **options: Any) -> Any:
         if not is_sparse(rows[0]):
             return COLLATE_RULES[Tensor](rows, **options)
         return self._convert(from_rows(rows))
 
-    def _convert(self, matrix: Any) -> Any:
-        layout, dtype = self._request
-        return select_rows(matrix, slice(None), layout=layout, dtype=dtype)
+    def _convert(self, matrix: AnyMatrix) -> Any:
+        layout = cast(Layout, self._request.layout)
+        return select_rows(matrix, slice(None), layout=layout, dtype=self._request.dtype)
 
 
 class Unbatched(SparseCollate):
@@ -129,15 +127,24 @@ class Unbatched(SparseCollate):
         if len(part.shape) != 1:
             return self._convert(part)
         row = self._convert(from_rows([part]))
-        layout = self._request.layout
-        return row[0].coalesce() if layout == "coo" else row[0] if layout == "dense" else row
+        if self._request.layout == "coo":
+            return row[0].coalesce()
+        return row[0] if self._request.layout == "dense" else row
 
 
-def settings_of(collate: object) -> tuple[Request, Callable | None, torch.device | None]:
-    """Return the request, transform and device of a collate function. Others' are the defaults."""
+class Settings(NamedTuple):
+    """The options of a `SparseCollate`."""
+
+    request: Request
+    transform: Callable | None = None
+    device: torch.device | None = None
+
+
+def settings_of(collate: object) -> Settings:
+    """Return the settings of a collate function. Any other than ours has the defaults."""
     if not isinstance(collate, SparseCollate):
-        return Request(), None, None
-    return collate._request, collate._transform, collate._device
+        return Settings(Request())
+    return Settings(collate._request, collate._transform, collate._device)
 
 
 def without_device(collate: SparseCollate) -> SparseCollate:

@@ -13,13 +13,14 @@ class Failure:
         error = self._errors.pop()
         if not isinstance(error, StopIteration):
             return error
-        loud = RuntimeError("StopIteration was raised while a batch was being made")
-        loud.__cause__ = error
-        return loud
+        # Raised as it is, this would end the caller's loop without a word.
+        wrapped = RuntimeError("StopIteration was raised while a batch was being made")
+        wrapped.__cause__ = error
+        return wrapped
 
 
 def attempt(function: Callable[[Any], Any], item: Any) -> Any:
-    """Return what a function makes of an item, or the `Failure` that either of them is."""
+    """Return `function(item)`, or a `Failure` if that raises or if `item` is one already."""
     try:
         return item if isinstance(item, Failure) else function(item)
     except Exception as error:

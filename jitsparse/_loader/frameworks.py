@@ -37,36 +37,41 @@ def unwrapped(sampler: Any, inner: RowSampler) -> RowSampler:
 # Accelerate builds a plain DataLoader around a loader's `batch_sampler`, and shards its batches.
 
 
-def offer_whole_job(loader: DataLoader, sampler: RowSampler) -> None:
+def expose_unsharded_sampler(loader: DataLoader, sampler: RowSampler) -> None:
     """Make `batch_sampler` give the batches of all ranks, so that they are not sharded twice."""
     if loader.batch_size is not None:
-        whole = UnshardedSampler(sampler.dataset, sampler.order, sampler.progress, sampler.groups)
-        kind = BatchSampler if sampler.groups is None else GroupedBatches
-        vars(loader)["batch_sampler"] = kind(whole, loader.batch_size, loader.drop_last)
+        unsharded = UnshardedSampler(
+            sampler.dataset, sampler.order, sampler.progress, sampler.groups
+        )
+        batch_sampler = BatchSampler if sampler.groups is None else GroupedBatches
+        vars(loader)["batch_sampler"] = batch_sampler(
+            unsharded, loader.batch_size, loader.drop_last
+        )
 
 
 class GroupedBatches(BatchSampler):
     """The batches of a sampler with groups, which may end early anywhere in an epoch."""
 
-    def _own(self) -> tuple[RowSampler, Groups]:
+    def _sampler_and_groups(self) -> tuple[RowSampler, Groups]:
         inner = sampler_behind(self.sampler)
         if inner is None or inner.groups is None:
             raise ValueError("a loader with groups cannot be given another sampler")
         return unwrapped(self.sampler, inner), inner.groups
 
     def __len__(self) -> int:
-        sampler, groups = self._own()
-        return groups.count(sampler.place[1])
+        sampler, groups = self._sampler_and_groups()
+        return groups.count(sampler.place.world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
-        sampler, state = self._own()[0], _accelerate_state()
-        is_dealt = isinstance(sampler, UnshardedSampler) and state is not None
-        if is_dealt and state.PartialState().num_processes > 1 and not self.drop_last:
+        sampler, _ = self._sampler_and_groups()
+        state = _accelerate_state()
+        is_accelerated = isinstance(sampler, UnshardedSampler) and state is not None
+        if is_accelerated and state.PartialState().num_processes > 1 and not self.drop_last:
             raise ValueError(
                 "Accelerate fills short batches from other groups; pass drop_last=True"
             )
         rows, bounds = sampler.batches(sampler.preview())
-        return (rows(*ends).tolist() for ends in itertools.pairwise(bounds.tolist()))
+        return (rows(start, stop).tolist() for start, stop in itertools.pairwise(bounds.tolist()))
 
 
 def _accelerate_state() -> Any:
@@ -86,7 +91,8 @@ class UnshardedSampler(RowSampler):
 
     @generator.setter
     def generator(self, generator: torch.Generator | None) -> None:
-        self.progress.generator, self._is_settled = generator, False
+        self.progress.generator = generator
+        self._is_settled = False
 
     def set_epoch(self, epoch: int) -> None:
         self._settle_seed()  # all ranks get here, even if only one of them then reads

@@ -1,8 +1,7 @@
 """`SparseLoader`."""
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,13 @@ from jitsparse._data.wrappers import resolve
 from jitsparse._loader import frameworks, plan
 from jitsparse._loader.collate import SparseCollate, Unbatched, settings_of
 from jitsparse._loader.groups import Groups
-from jitsparse._loader.iterator import LoaderIterator, Pass
+from jitsparse._loader.iterator import LiveIterators, LoaderIterator, Pass
 from jitsparse._loader.order import Order
 from jitsparse._loader.progress import Position, Progress
 from jitsparse._loader.sampler import RowSampler, Shard
 from jitsparse._loader.workers import Workers, options_of
 from jitsparse._runtime.arguments import as_integer
+from jitsparse._runtime.hints import Device, Layout, Numbers
 
 
 class SparseLoader(DataLoader):
@@ -72,37 +72,30 @@ class SparseLoader(DataLoader):
         batch_size: int | None = 1,
         shuffle: bool = False,
         *,
-        layout: str | torch.layout = "coo",
+        layout: Layout = "coo",
         dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
+        device: Device | None = None,
         transform: Callable[[Any], Any] | None = None,
         seed: int | None = None,
-        weights: Any = None,
+        weights: Numbers | None = None,
         block_size: int = 1,
         buffer_size: int | None = None,
         distributed: bool = False,
-        groups: Any = None,
+        groups: Numbers | Sequence[str] | None = None,
         num_samples: int | None = None,
         **dataloader_options: Any,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-            raise TypeError(
-                f"dataset must be map-style; got {type(dataset).__name__}. For an IterableDataset, "
-                "use DataLoader(dataset, collate_fn=SparseCollate())"
-            )
-        if is_anndata(dataset):
-            raise TypeError("dataset is an AnnData; use from_anndata(adata, labels=...) instead")
-        if is_sparse(dataset):
-            raise TypeError("dataset is a bare matrix; wrap it in SparseDataset(...)")
+        _check_dataset(dataset)
         table = resolve(dataset)  # a Subset or ConcatDataset that cannot work fails here
         if table is not None:
             table.check_row_order(weights, "weights")
             table.check_row_order(groups, "groups")
+
         options = dataloader_options
-        if type(batches := options.get("batch_sampler")) is frameworks.GroupedBatches:  # rebuilt
-            del options["batch_sampler"]
-            batch_size, options["drop_last"] = batches.batch_size, batches.drop_last
-            options["sampler"] = batches.sampler
+        if type(options.get("batch_sampler")) is frameworks.GroupedBatches:  # it is being rebuilt
+            grouped = options.pop("batch_sampler")
+            batch_size = grouped.batch_size
+            options |= {"drop_last": grouped.drop_last, "sampler": grouped.sampler}
         if batch_size is not None:
             batch_size = as_integer(batch_size, "batch_size", 1)
         if options.get("collate_fn") is None:
@@ -111,50 +104,57 @@ class SparseLoader(DataLoader):
         elif layout != "coo" or dtype is not None or transform is not None:
             raise ValueError("collate_fn replaces layout, dtype and transform; pass them to it")
         if device is None:
-            *_, device = settings_of(options["collate_fn"])
+            device = settings_of(options["collate_fn"]).device
 
-        sampler, batches = options.get("sampler"), options.get("batch_sampler")
-        rows = frameworks.sampler_behind(getattr(batches, "sampler", sampler))
-        own: RowSampler | None = None  # stays None if the user chooses the rows
-        if rows is not None:  # Lightning is rebuilding a loader, and `rows` holds its options
-            own = frameworks.unwrapped(sampler, rows) if batches is None else None
-        elif batches is None and sampler is None:
+        # `all_rows` orders the rows of the whole job, and `own_sampler` those of this process. Both
+        # stay None if the user's sampler chooses the rows.
+        sampler, batch_sampler = options.get("sampler"), options.get("batch_sampler")
+        all_rows = frameworks.sampler_behind(getattr(batch_sampler, "sampler", sampler))
+        own_sampler: RowSampler | None = None
+        if all_rows is not None:  # Lightning is rebuilding a loader, whose options that holds
+            if batch_sampler is None:
+                own_sampler = frameworks.unwrapped(sampler, all_rows)
+        elif sampler is None and batch_sampler is None:
             order = Order(len(dataset), shuffle, weights, block_size, buffer_size, num_samples)
+            all_rows = RowSampler(dataset, order, Progress(seed, options.get("generator")))
             if groups is not None:
                 drop_last = options.get("drop_last", False)
-                groups = Groups(groups, len(dataset), order, batch_size, drop_last)
-            rows = RowSampler(dataset, order, Progress(seed, options.get("generator")), groups)
-            own = Shard(rows) if distributed else rows
-        elif (
-            shuffle
-            or distributed
-            or block_size != 1
-            or not (weights is buffer_size is groups is num_samples is None)
-        ):
-            raise ValueError(
-                "sampler and batch_sampler choose the rows themselves, so they are mutually "
-                "exclusive with shuffle, weights, block_size, buffer_size, distributed, groups "
-                "and num_samples"
-            )
-        if own is not None:
-            options["sampler"] = own
+                all_rows.groups = Groups(
+                    groups, len(dataset), order, batch_size=batch_size, drop_last=drop_last
+                )
+            own_sampler = Shard(all_rows) if distributed else all_rows
+        else:
+            optional = weights, buffer_size, groups, num_samples
+            has_optional = any(option is not None for option in optional)
+            if shuffle or distributed or block_size != 1 or has_optional:
+                raise ValueError(
+                    "sampler and batch_sampler choose the rows themselves, so they are mutually "
+                    "exclusive with shuffle, weights, block_size, buffer_size, distributed, groups "
+                    "and num_samples"
+                )
+
+        if own_sampler is not None:
+            options["sampler"] = own_sampler
         super().__init__(dataset, batch_size, **options)
-        if own is not None:
-            frameworks.offer_whole_job(self, own)
+        if own_sampler is not None:
+            frameworks.expose_unsharded_sampler(self, own_sampler)
         if type(self).__init__ is SparseLoader.__init__:
             frameworks.allow_rebuilding(self)
 
         self.device = None if device is None else torch.device(device)
-        self._rows, self._own_sampler = rows, own
-        self._progress = Progress(seed) if rows is None else rows.progress
-        self._workers, self._iterators = Workers(), _Iterators()
+        self._rows = all_rows
+        self._own_sampler = own_sampler
+        self._progress = Progress(seed) if all_rows is None else all_rows.progress
+        self._workers = Workers()
+        self._iterators = LiveIterators()
 
     def __len__(self) -> int:
-        if self._own_sampler is None:
+        sampler = self._own_sampler
+        if sampler is None:
             return super().__len__()
-        if self._own_sampler.groups is not None:
-            return self._own_sampler.groups.count(self._own_sampler.place[1])
-        return len(BatchSampler(self._own_sampler, self.batch_size or 1, self.drop_last))
+        if sampler.groups is not None:
+            return sampler.groups.count(sampler.place.world_size)
+        return len(BatchSampler(sampler, self.batch_size or 1, self.drop_last))
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         iterator = LoaderIterator(self._begin_pass, self.__len__)
@@ -193,7 +193,8 @@ class SparseLoader(DataLoader):
         if self._rows is not None and self._rows.order.is_random:
             self._progress.draw_seed()
         state = self._progress.save(self._settings())
-        if self._progress.latest is None and not state["done"]:  # it counts if it is set for that
+        if self._progress.latest is None and not state["done"]:
+            # Between passes, the epoch of the user's sampler counts only if it is the coming one.
             is_set = self._users_epoch() == state["epoch"]
             state["sampler_epoch"] = state["epoch"] if is_set else None
         return state
@@ -227,18 +228,22 @@ class SparseLoader(DataLoader):
 
     def _begin_pass(self) -> Pass:
         table = resolve(self.dataset)  # a Subset's indices may change between epochs
-        position, sampler, size = self._take_position(), self._own_sampler, self.batch_size or 1
+        position = self._take_position()
+        sampler = self._own_sampler
+        size = self.batch_size or 1
         if sampler is None:
             indices = self.sampler if self.batch_sampler is None else self.batch_sampler
             remaining = plan.sampled(indices, self.sampler, position)
         elif sampler.groups is None:
-            breaks = [position.done * size, min(len(self) * size, len(sampler))]
+            start = position.done * size
+            stop = min(len(self) * size, len(sampler))
             rows = sampler.rows(position.epoch)
-            remaining = plan.stretches(rows, breaks, size, table, sampler.order)
+            remaining = plan.stretches(rows, [start, stop], size, table, sampler.order)
         else:
             rows, bounds = sampler.batches(position.epoch)
             bounds = bounds[min(position.done, len(bounds) - 1) :]
-            breaks = np.r_[bounds[0], bounds[1:][np.diff(bounds) < size], bounds[-1]].tolist()
+            short_batch_ends = bounds[1:][np.diff(bounds) < size].tolist()
+            breaks = [int(bounds[0]), *short_batch_ends, int(bounds[-1])]
             remaining = plan.stretches(rows, breaks, size, table, sampler.order)
         return Pass(
             dataset=self.dataset,
@@ -265,19 +270,23 @@ class SparseLoader(DataLoader):
 
     def _take_position(self) -> Position:
         """Return where a new pass starts, with the user's sampler at the epoch of that place."""
-        upcoming, current = self._progress.upcoming, self._users_epoch()
+        upcoming = self._progress.upcoming
+        current = self._users_epoch()
         saved = upcoming.sampler_epoch if upcoming.done else None
         if saved is not None and current is not None and current > saved:  # it has moved on since
             self._progress.begin()
         elif saved is not None and current != saved:  # Fabric counts from 0 in each process
-            self._tell_sampler(current := saved)
+            self._tell_sampler(saved)
+            current = saved
         self._progress.upcoming.sampler_epoch = current
         return self._progress.begin()
 
     def _users_samplers(self) -> list[Any]:
         """Return the user's samplers that count epochs."""
+        if self._rows is not None:
+            return []
         samplers = self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)
-        return [s for s in samplers if self._rows is None and hasattr(s, "set_epoch")]
+        return [sampler for sampler in samplers if hasattr(sampler, "set_epoch")]
 
     def _users_epoch(self) -> int | None:
         """Return the epoch that the user's sampler is at, if that can be told."""
@@ -292,8 +301,13 @@ class SparseLoader(DataLoader):
                 self._progress.upcoming.sampler_epoch = epoch
 
 
-class _Iterators(weakref.WeakKeyDictionary):
-    """A loader's live iterators, oldest first. A copy of the loader has none."""
-
-    def __reduce__(self) -> tuple:
-        return _Iterators, ()
+def _check_dataset(dataset: object) -> None:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        raise TypeError(
+            f"dataset must be map-style; got {type(dataset).__name__}. For an IterableDataset, "
+            "use DataLoader(dataset, collate_fn=SparseCollate())"
+        )
+    if is_anndata(dataset):
+        raise TypeError("dataset is an AnnData; use from_anndata(adata, labels=...) instead")
+    if is_sparse(dataset):
+        raise TypeError("dataset is a bare matrix; wrap it in SparseDataset(...)")

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitsparse._runtime.arguments import MOST_ROWS, as_integer
+from jitsparse._runtime.arguments import MOST_ROWS, as_integer, ceil_div
 from jitsparse._runtime.dtypes import numpy_index_dtype
+from jitsparse._runtime.hints import Numbers
 from jitsparse._runtime.random import permutation
 
 #: Returns the rows from one position of an order up to another, as int64.
@@ -34,7 +35,7 @@ class Order:
         self,
         size: int = 0,
         shuffle: bool = False,
-        weights: Any = None,
+        weights: Numbers | None = None,
         block_size: int = 1,
         buffer_size: int | None = None,
         num_samples: int | None = None,
@@ -42,9 +43,9 @@ class Order:
         self.is_random = bool(shuffle) or weights is not None
         self.cumulative = None if weights is None else _accumulate(weights, size)
         self.block_size = as_integer(block_size, "block_size", 1)
-        self.buffer_size = (
-            None if buffer_size is None else as_integer(buffer_size, "buffer_size", 1)
-        )
+        self.buffer_size = None
+        if buffer_size is not None:
+            self.buffer_size = as_integer(buffer_size, "buffer_size", 1)
         self._checksum = None if self.cumulative is None else zlib.crc32(self.cumulative.data)
         if num_samples is not None:
             self.num_samples = as_integer(num_samples, "num_samples", 1)
@@ -68,13 +69,18 @@ class Order:
         """How many rows are shuffled among themselves: `buffer_size`, in whole blocks."""
         if self.buffer_size is None or self.block_size == 1 or not self.is_random:
             return None
-        return -(-self.buffer_size // self.block_size) * self.block_size
+        return ceil_div(self.buffer_size, self.block_size) * self.block_size
 
     def describe(self, size: int) -> dict[str, Any]:
         """Return the settings, besides the seed, the epoch and the ranks, that fix the order."""
-        settings = {"rows": size, "shuffle": self.is_random, "weights": self._checksum}
-        settings |= {"block_size": self.block_size, "buffer_size": self.buffer_size}
-        return settings | {"num_samples": self.num_samples}
+        return {
+            "rows": size,
+            "shuffle": self.is_random,
+            "weights": self._checksum,
+            "block_size": self.block_size,
+            "buffer_size": self.buffer_size,
+            "num_samples": self.num_samples,
+        }
 
     def length(self, size: int) -> int:
         """Return the rows in an epoch of all ranks."""
@@ -88,9 +94,11 @@ class Order:
         rows = self.chosen(size, self.cumulative, length, seed, (epoch,))
         if ranks > 1:
             rows = share(rows, length, rank, ranks, in_turn=self.block_size == 1)
-        return self.mixed(rows, -(-length // ranks), seed, (epoch, rank))
+        return self.mixed(rows, ceil_div(length, ranks), seed, (epoch, rank))
 
-    def chosen(self, size: int, cumulative: Any, length: int, seed: int | None, key: Key) -> Rows:
+    def chosen(
+        self, size: int, cumulative: np.ndarray | None, length: int, seed: int | None, key: Key
+    ) -> Rows:
         """Return `length` rows out of `size`, drawn by their `cumulative` weights or shuffled."""
         if not (self.is_random and size):
             return np.arange
@@ -101,7 +109,8 @@ class Order:
             return _shuffled(size, block_size, seeds_of(seed, key))
 
         def lap(number: int) -> Rows:  # every row is visited before any is visited again
-            return _shuffled(size, block_size, seeds_of(seed, key + (0, 0, number) * (number > 0)))
+            lap_key = key if number == 0 else (*key, 0, 0, number)
+            return _shuffled(size, block_size, seeds_of(seed, lap_key))
 
         return _in_pieces(lap, size)
 
@@ -122,7 +131,7 @@ def seeds_of(seed: int | None, key: Key) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=key)
 
 
-def _accumulate(weights: Any, size: int) -> np.ndarray:
+def _accumulate(weights: Numbers, size: int) -> np.ndarray:
     if isinstance(weights, torch.Tensor):
         weights = weights.detach().cpu().double().numpy()
     array = np.array(weights, np.float64)
@@ -141,7 +150,7 @@ def shuffle(size: int, seeds: np.random.SeedSequence) -> np.ndarray:
 
 def _shuffled(size: int, block_size: int, seeds: np.random.SeedSequence) -> Rows:
     """Visit all blocks in a random order."""
-    blocks = shuffle(-(-size // block_size), seeds)
+    blocks = shuffle(ceil_div(size, block_size), seeds)
     if block_size == 1:
         return lambda start, stop: blocks[start:stop].astype(np.int64)
     # The last block may be short. Positions after it skip the rows that it lacks.
@@ -161,8 +170,9 @@ def _drawn(
     cumulative: np.ndarray, length: int, block_size: int, seeds: np.random.SeedSequence
 ) -> Rows:
     """Draw blocks by their weights, then as many rows as a block holds within each, by theirs."""
-    size, stream = len(cumulative), seeds.spawn(1)[0]
-    count = -(-length // block_size)
+    size = len(cumulative)
+    (stream,) = seeds.spawn(1)
+    count = ceil_div(length, block_size)
     points = np.random.Generator(np.random.PCG64(stream)).random(count)
     points.sort()  # searching in order stays in the cache
     points *= np.nextafter(cumulative[-1], 0)
@@ -188,9 +198,9 @@ def _drawn(
     return rows
 
 
-def share(whole: Rows, size: int, rank: int, ranks: int, in_turn: bool) -> Rows:
+def share(whole: Rows, size: int, rank: int, ranks: int, *, in_turn: bool) -> Rows:
     """Deal rows out in turn, or in one run for each rank, so that no two read the same blocks."""
-    first, step = (rank, ranks) if in_turn else (rank * -(-size // ranks), 1)
+    first, step = (rank, ranks) if in_turn else (rank * ceil_div(size, ranks), 1)
 
     def rows(start: int, stop: int) -> np.ndarray:
         low, high = first + start * step, first + stop * step
@@ -206,8 +216,10 @@ def _in_pieces(make: Callable[[int], Rows], size: int) -> Rows:
     piece = functools.lru_cache(maxsize=4)(make)  # the one being read, and those prefetched
 
     def rows(start: int, stop: int) -> np.ndarray:
-        firsts = range(start - start % size, stop, size)
-        found = [piece(n // size)(max(start - n, 0), min(stop - n, size)) for n in firsts]
-        return np.concatenate([np.empty(0, np.int64), *found])
+        runs = [np.empty(0, np.int64)]
+        for first in range(start - start % size, stop, size):
+            piece_rows = piece(first // size)
+            runs.append(piece_rows(max(start - first, 0), min(stop - first, size)))
+        return np.concatenate(runs)
 
     return rows

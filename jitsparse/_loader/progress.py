@@ -39,7 +39,8 @@ class Progress:
 
     def __init__(self, seed: int | None = None, generator: torch.Generator | None = None) -> None:
         self.seed = None if seed is None else as_integer(seed, "seed") % 2**64
-        self.seed_is_fixed, self.generator = seed is not None, generator
+        self.seed_is_fixed = seed is not None
+        self.generator = generator
         self.upcoming = Position(0)
         self.latest: Position | None = None  # of the unfinished pass that delivered last
         #: The epochs that a restarted framework has not counted. None just after loading.
@@ -57,9 +58,8 @@ class Progress:
         if dist.is_available() and dist.is_initialized():
             seed = [self.draw_seed()]
             # NCCL would use the current GPU, which is the same on all ranks until the user sets it.
-            on_host = (
-                None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
-            )
+            has_gloo = "gloo" in dist.get_backend_config()
+            on_host = None if has_gloo else dist.new_group(backend="gloo")
             dist.broadcast_object_list(seed, group=on_host)
             if on_host is not None:
                 dist.destroy_process_group(on_host)
@@ -67,7 +67,8 @@ class Progress:
 
     def begin(self) -> Position:
         """Hand the upcoming position to a pass, and count on."""
-        self.latest, self._head_start = self.upcoming, self._head_start or 0
+        self.latest = self.upcoming
+        self._head_start = self._head_start or 0
         self.upcoming = Position(self.latest.epoch + 1, sampler_epoch=self.latest.sampler_epoch)
         return self.latest
 
@@ -99,7 +100,8 @@ class Progress:
     def _go_to(self, epoch: int) -> None:
         if epoch != self.upcoming.epoch:
             self.upcoming = Position(epoch, sampler_epoch=self.upcoming.sampler_epoch)
-        self.upcoming.previews, self.latest = 0, None
+        self.upcoming.previews = 0
+        self.latest = None
 
     def save(self, settings: dict[str, Any]) -> dict[str, Any]:
         position = asdict(self.latest or self.upcoming)
@@ -124,7 +126,11 @@ class Progress:
                     )
         elif done:  # the epoch is over, however many batches it would have now
             done = settings["batches"] or done
-        position = Position(state["epoch"], done, state["first_batch"], state.get("sampler_epoch"))
-        self.upcoming, self.latest, self._head_start = position, None, None
+        self.upcoming = Position(
+            state["epoch"], done, state["first_batch"], state.get("sampler_epoch")
+        )
+        self.latest = None
+        self._head_start = None
         if state["seed"] is not None:
-            self.seed, self.seed_is_fixed = state["seed"], True
+            self.seed = state["seed"]
+            self.seed_is_fixed = True

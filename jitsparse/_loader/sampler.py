@@ -1,7 +1,7 @@
 """The loader's order as torch samplers, through which users and frameworks see and steer it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, Sampler
@@ -9,6 +9,14 @@ from torch.utils.data import DistributedSampler, Sampler
 from jitsparse._loader.groups import Batches, Groups
 from jitsparse._loader.order import CHUNK, Order, Rows
 from jitsparse._loader.progress import Progress
+from jitsparse._runtime.arguments import ceil_div
+
+
+class Place(NamedTuple):
+    """Which share of a job a process has."""
+
+    rank: int
+    world_size: int
 
 
 class RowSampler(Sampler[int]):
@@ -23,20 +31,23 @@ class RowSampler(Sampler[int]):
     def __init__(
         self, dataset: Any, order: Order, progress: Progress, groups: Groups | None = None
     ) -> None:
-        self.dataset, self.order, self.progress, self.groups = dataset, order, progress, groups
+        self.dataset = dataset
+        self.order = order
+        self.progress = progress
+        self.groups = groups
 
     @property
-    def place(self) -> tuple[int, int]:
-        """The rank and the number of ranks."""
-        return 0, 1
+    def place(self) -> Place:
+        return Place(rank=0, world_size=1)
 
     def __len__(self) -> int:
         if self.groups is not None:
             return int(self.batches(self._next_epoch()).bounds[-1])
-        return -(-self.order.length(len(self.dataset)) // self.place[1])
+        return ceil_div(self.order.length(len(self.dataset)), self.place.world_size)
 
     def __iter__(self) -> Iterator[int]:
-        count, rows = len(self), self.rows(self.preview())
+        count = len(self)
+        rows = self.rows(self.preview())
         chunks = (rows(first, min(first + CHUNK, count)) for first in range(0, count, CHUNK))
         return (row for chunk in chunks for row in chunk.tolist())
 
@@ -74,10 +85,11 @@ class Shard(RowSampler, DistributedSampler):
 
     def __init__(self, whole: RowSampler, place: tuple[int, int] | None = None) -> None:
         super().__init__(whole.dataset, whole.order, whole.progress, whole.groups)
-        self._place, self._agreed = place, False
+        self._place = place
+        self._agreed = False  # whether all ranks have taken one seed
 
     @property
-    def place(self) -> tuple[int, int]:
+    def place(self) -> Place:
         """Read late, since Lightning forms the process group after set-up."""
         if self._place is None:
             if not (dist.is_available() and dist.is_initialized()):
@@ -86,10 +98,10 @@ class Shard(RowSampler, DistributedSampler):
                     "torch.distributed.init_process_group before using the loader"
                 )
             self._place = dist.get_rank(), dist.get_world_size()
-        return self._place
+        return Place(*self._place)
 
-    rank = property(lambda self: self.place[0])
-    num_replicas = property(lambda self: self.place[1])
+    rank = property(lambda self: self.place.rank)
+    num_replicas = property(lambda self: self.place.world_size)
 
     def order_seed(self) -> int:
         if not self._agreed:

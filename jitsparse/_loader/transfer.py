@@ -98,8 +98,9 @@ def expand(batch: tuple | list | dict, request: Request) -> tuple | dict:
     """Give the matrices of a batch the layout that was requested, on their device."""
 
     def convert(field: Any) -> Any:
-        stays = not isinstance(field, CSRMatrix) or request.layout == "matrix"
-        return field if stays else in_layout(arrays_of(field), request.layout)
+        if isinstance(field, CSRMatrix) and request.layout != "matrix":
+            return in_layout(arrays_of(field), request.layout)
+        return field
 
     return shaped_like(batch, map(convert, values_of(batch)))
 

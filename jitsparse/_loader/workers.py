@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from jitsparse._loader.failures import attempt
 
+_END = object()  # follows the last batch
 _OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -32,9 +33,6 @@ class Workers:
     def __init__(self) -> None:
         self._idle: list[tuple[DataLoader, _Plan]] = []
 
-    def __reduce__(self) -> tuple:
-        return Workers, ()
-
     def fetch(
         self, options: dict[str, Any], seed: int, dataset: Any, indices: Iterator, collate: Callable
     ) -> Iterator[Any]:
@@ -42,18 +40,24 @@ class Workers:
         if self._idle:
             inner, plan = self._idle.pop()
         else:
-            plan, generator = _Plan(), torch.Generator().manual_seed(seed)
-            options = options | {"sampler" if "batch_size" in options else "batch_sampler": plan}
+            plan = _Plan()
+            generator = torch.Generator().manual_seed(seed)
+            is_unbatched = "batch_size" in options
+            options = options | {"sampler" if is_unbatched else "batch_sampler": plan}
             inner = DataLoader(dataset, collate_fn=collate, generator=generator, **options)
         plan.indices = indices
         try:
             batches = iter(inner)
-            while (batch := attempt(lambda it: next(it, plan), batches)) is not plan:
+            while (batch := attempt(_next_or_end, batches)) is not _END:
                 yield batch
         finally:
             if inner.persistent_workers:
                 plan.indices = iter(())
                 self._idle.append((inner, plan))
+
+
+def _next_or_end(batches: Iterator) -> object:
+    return next(batches, _END)
 
 
 class _Plan:

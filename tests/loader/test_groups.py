@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import jitsparse as js
-from jitsparse._loader.sampler import Shard
+from jitsparse._loader.sampler import Place, Shard
 
 N = 203
 CODES = np.random.default_rng(0).choice([-1, 0, 3, 4, 9], N, p=[0.01, 0.5, 0.3, 0.15, 0.04])
@@ -70,7 +70,7 @@ def test_resuming_workers_and_the_batch_sampler_give_the_same_batches(options, g
 def test_ranks_get_equal_shares(options, groups, monkeypatch):
     whole, shares = np.concatenate(epoch(loader(groups=groups, **options))), []
     for rank in range(3):
-        monkeypatch.setattr(Shard, "place", (rank, 3))
+        monkeypatch.setattr(Shard, "place", Place(rank, world_size=3))
         shares.append(epoch(own := loader(groups=groups, distributed=True, **options)))
         assert len(shares[-1]) == len(own) == len(shares[0])
         assert groups is None or all(len(set(CODES[rows])) == 1 for rows in shares[-1])
