@@ -8,7 +8,6 @@ import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +15,11 @@ from torch import Tensor
 
 import jitsparse as js
 from jitsparse._runtime.backends import widest_float
+from jitsparse._runtime.hints import Device, Layout
 
 SIZE = 1024  # rows and columns, which is enough work for two threads and for every kernel
 WITHOUT_CSR = ("mps",)
-Results = Iterator[Any]
+Results = Iterator[object]
 
 CALLS: dict[str, Callable[[torch.device, int], Results]] = {}
 
@@ -29,12 +29,14 @@ def _call(function: Callable[[torch.device, int], Results]) -> Callable:
     return function
 
 
-def _numbers(device: Any, *shape: int) -> Tensor:
+def _numbers(device: Device, *shape: int) -> Tensor:
     drawn = np.random.default_rng(shape).integers(0, 10, shape)
     return torch.from_numpy(drawn).float().to(device)
 
 
-def _matrix(device: Any, n: int, width: int = 0, dtype: torch.dtype | None = None) -> js.CSRMatrix:
+def _matrix(
+    device: Device, n: int, width: int = 0, dtype: torch.dtype | None = None
+) -> js.CSRMatrix:
     """Return a matrix of `n` rows whose first `n` columns are nearly full."""
     import scipy.sparse
 
@@ -43,22 +45,31 @@ def _matrix(device: Any, n: int, width: int = 0, dtype: torch.dtype | None = Non
     return js.as_csr(source, dtype=dtype, device=device)
 
 
-def _learned(device: Any, n: int, width: int = 0) -> js.CSRMatrix:
+def _learned(device: Device, n: int, width: int = 0) -> js.CSRMatrix:
     matrix = _matrix(device, n, width)
     return matrix.with_values(matrix.values.requires_grad_())
 
 
-def _both_ways(result: Any, *inputs: Tensor) -> Results:
+def _with_gradients(result: js.CSRMatrix | Tensor, *inputs: Tensor) -> Results:
     """Yield a result, and its gradients."""
     out = result.values if isinstance(result, js.CSRMatrix) else result
     yield result
     yield from torch.autograd.grad(out, inputs, _numbers(out.device, *out.shape))
 
 
-def _epochs(dataset: js.SparseDataset, device: torch.device, *layouts: str) -> Results:
-    for layout, rows in itertools.product(layouts, (len(dataset) // 2, len(dataset))):
-        options: Any = {"layout": layout, "dtype": torch.float32, "device": device, "seed": 0}
-        yield from itertools.chain(*js.SparseLoader(dataset, rows, True, **options))
+def _epochs(dataset: js.SparseDataset, device: torch.device, *layouts: Layout) -> Results:
+    """Yield the fields of each batch, for an epoch of two batches and one of a single batch."""
+    for layout, batch_size in itertools.product(layouts, (len(dataset) // 2, len(dataset))):
+        loader = js.SparseLoader(
+            dataset,
+            batch_size,
+            shuffle=True,
+            layout=layout,
+            dtype=torch.float32,
+            device=device,
+            seed=0,
+        )
+        yield from itertools.chain.from_iterable(loader)
 
 
 @_call
@@ -95,7 +106,8 @@ def files(device: torch.device, n: int) -> Results:
         for number, options in enumerate([{}, {"compact": True}, {"packed": True}]):
             stored = Path(folder, f"{number}.npz")
             js.save(js.SparseDataset(_matrix("cpu", n)), stored, **options)
-            yield from _epochs(dataset := js.load(stored), device, "coo", "matrix", "dense")
+            dataset = js.load(stored)
+            yield from _epochs(dataset, device, "coo", "matrix", "dense")
         yield from _epochs(dataset.select(columns=np.arange(0, n, 2)), device, "matrix")
 
 
@@ -103,9 +115,9 @@ def files(device: torch.device, n: int) -> Results:
 def indexing(device: torch.device, n: int) -> Results:
     x = _learned(device, n)
     for result in x[::-2], x[:, ::2], x[:, ::-1], x.T, x.to_dense():
-        yield from _both_ways(result, x.values)
+        yield from _with_gradients(result, x.values)
     for order in "column", "value":
-        yield from _both_ways(x.to_padded(n, order=order)[1], x.values)
+        yield from _with_gradients(x.to_padded(n, order=order)[1], x.values)
     yield x.row_indices()
 
 
@@ -113,9 +125,9 @@ def indexing(device: torch.device, n: int) -> Results:
 def reductions(device: torch.device, n: int) -> Results:
     x = _learned(device, n)
     for result in x.sum(0), x.sum(), x / x.sum(1, keepdim=True), x.softmax(1):
-        yield from _both_ways(result, x.values)
+        yield from _with_gradients(result, x.values)
     for dim in 0, 1:
-        yield from (*_both_ways(x.var(dim), x.values), *_both_ways(x.amax(dim), x.values))
+        yield from (*_with_gradients(x.var(dim), x.values), *_with_gradients(x.amax(dim), x.values))
         yield x.count_nonzero(dim)
 
 
@@ -124,9 +136,9 @@ def entries(device: torch.device, n: int) -> Results:
     x = _learned(device, n)
     rows, columns = x.indices.long() // 2, x.row_indices()
     for result in js.CSRMatrix.from_coo(rows, columns, x.values), x[rows, columns]:
-        yield from _both_ways(result, x.values)
+        yield from _with_gradients(result, x.values)
     for result in x + x[::-1], x.filter(x.values > 4), torch.cat([x, x], 1):  # type: ignore
-        yield from _both_ways(result, x.values)
+        yield from _with_gradients(result, x.values)
     plain = x.detach()
     yield js.CSRMatrix.from_coo(plain.row_indices().int(), plain.indices, plain.values)  # sorted
     yield from (x > 4, x.sample(5).indptr)  # back ends draw different entries
@@ -136,54 +148,59 @@ def entries(device: torch.device, n: int) -> Results:
 def products(device: torch.device, n: int) -> Results:
     x, narrow = _learned(device, n), _numbers(device, n, 16).requires_grad_()
     for reduce in "sum", "amax":
-        yield from _both_ways(js.matmul(x, narrow, reduce=reduce), x.values, narrow)
-    yield from _both_ways(js.matmul(js.select_rows(_matrix(device, n), range(n)), narrow), narrow)
-    yield from _both_ways(js.sampled_matmul(x, narrow, narrow), narrow)
+        yield from _with_gradients(js.matmul(x, narrow, reduce=reduce), x.values, narrow)
+    yield from _with_gradients(
+        js.matmul(js.select_rows(_matrix(device, n), range(n)), narrow), narrow
+    )
+    yield from _with_gradients(js.sampled_matmul(x, narrow, narrow), narrow)
 
 
 @_call
 def losses(device: torch.device, n: int) -> Results:
     target = _matrix(device, n // 4, n)
-    x, theta = ((_numbers(device, *shape) / 9).requires_grad_() for shape in (target.shape, [n]))
+    x = (_numbers(device, *target.shape) / 9).requires_grad_()
+    theta = (_numbers(device, n) / 9).requires_grad_()
     for name in js.losses.__all__:
         operands = (x, theta) if name.startswith("negative") else (x,)
-        yield from _both_ways(
+        yield from _with_gradients(
             getattr(js.losses, name)(x, target, *operands[1:], reduction="rows"), *operands
         )
     inflated = js.losses.negative_binomial_nll_loss(
         x, target, theta, zero_logits=x, reduction="rows"
     )
-    yield from (*_both_ways(inflated, x, theta), *js.topk(x, 9, exclude=target))
+    yield from (*_with_gradients(inflated, x, theta), *js.topk(x, 9, exclude=target))
 
 
 @_call
 def layers(device: torch.device, n: int) -> Results:
     matrix = _matrix(device, n, 8 * n)  # a weight this large is multiplied in blocks
-    for rows, layout, kind in itertools.product(
-        (n, 2), ("matrix", "coo"), (js.SparseLinear, js.SparseEmbeddingBag)
-    ):
-        layer = kind(8 * n, 128, device="meta")
-        start = {name: _numbers(device, *p.shape) for name, p in layer.named_parameters()}
-        layer.load_state_dict(start, assign=True)
-        (out := layer(js.select_rows(matrix, range(rows), layout=layout))).sum().backward()
-        js.SparseAdam(layer.parameters(), lr=1).step()
-        yield from (out, layer.weight.grad, layer.weight)
+    for n_rows, layer_class in itertools.product((n, 2), (js.SparseLinear, js.SparseEmbeddingBag)):
+        for batch in matrix[:n_rows], js.select_rows(matrix, range(n_rows)):
+            layer = layer_class(8 * n, 128, device="meta")
+            start = {name: _numbers(device, *p.shape) for name, p in layer.named_parameters()}
+            layer.load_state_dict(start, assign=True)
+            out = layer(batch)
+            out.sum().backward()
+            js.SparseAdam(layer.parameters(), lr=1).step()
+            yield from (out, layer.weight.grad, layer.weight)
 
 
 @_call
 def unique(device: torch.device, n: int) -> Results:
-    rng, n = np.random.default_rng(0), n * n
+    rng = np.random.default_rng(0)
+    n = n * n
     for keys in rng.integers(0, 2**62, n), rng.standard_normal(n, np.float32):
         for x in keys[:9], keys, np.sort(keys), rng.choice(keys[:99], n), np.full_like(keys, 1):
             yield from js.unique(torch.from_numpy(x).to(device), return_index=True)
     ids = torch.from_numpy(np.append(rng.integers(0, n // 4, n), n)).to(device)  # one outlier
-    for own in ids, ids[: n // 32]:
-        yield from (*js.unique(own, return_index=True), *js.unique(own, return_counts=True))
+    for dense_ids in ids, ids[: n // 32]:
+        yield from js.unique(dense_ids, return_index=True)
+        yield from js.unique(dense_ids, return_counts=True)
 
 
 @_call
 def combinations(device: torch.device, n: int) -> Results:
     items = _numbers(device, n).requires_grad_()
-    yield from _both_ways(js.combinations(items), items)
+    yield from _with_gradients(js.combinations(items), items)
     indices = js.unrank_combinations(torch.arange(n * n // 10, device=device), n, 2)
     yield from (indices, js.rank_combinations(indices, n))

@@ -7,7 +7,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,17 +56,21 @@ def check(
     `groups` names some of `CALLS`. By default all run.
     """
     with forcing_portable(False):
-        pairs = [(d, own) for d in devices for own in dict.fromkeys([backend_of(d), PORTABLE])]
+        pairs = [
+            (device, backend)
+            for device in devices
+            for backend in dict.fromkeys([backend_of(device), PORTABLE])
+        ]
     failed = set[tuple[torch.device, str]]()
     for name in groups or CALLS:
         call = CALLS[name]
         with _threads(1), forcing_portable(False):
-            expected = [own for result in call(CPU, size) for own in _on_host(result)]
+            expected = list(_host_arrays(call(CPU, size)))
         for device, backend in pairs:
             try:
                 with forcing_portable(backend == PORTABLE):
-                    found = (own for result in call(device, size) for own in _on_host(result))
-                    for pair in zip(found, expected, strict=True):
+                    actual = _host_arrays(call(device, size))
+                    for pair in zip(actual, expected, strict=True):
                         _compare(*pair)
                 verdict = "ok"
             except Exception as error:  # a driver can raise anything, and the other lines matter
@@ -84,7 +87,13 @@ def check(
     return not failed
 
 
-def _on_host(result: Any) -> list[Tensor]:
+def _host_arrays(results: Iterator[object]) -> Iterator[Tensor]:
+    for result in results:
+        for array in _arrays_of(result):
+            yield array.detach().cpu()
+
+
+def _arrays_of(result: object) -> list[Tensor]:
     """Return the dense arrays of which a result consists."""
     if isinstance(result, CSRMatrix):
         arrays = [result.indptr, result.indices, result.values]
@@ -96,14 +105,14 @@ def _on_host(result: Any) -> list[Tensor]:
         arrays = [result.crow_indices(), result.col_indices(), result.values()]
     else:
         arrays = [result]
-    return [array.detach().cpu() for array in arrays]
+    return arrays
 
 
-def _compare(found: Tensor, expected: Tensor) -> None:
-    if found.dtype != expected.dtype or not torch.equal(found, expected):
+def _compare(actual: Tensor, expected: Tensor) -> None:
+    if actual.dtype != expected.dtype or not torch.equal(actual, expected):
         inexact = expected.is_floating_point() and expected.numel()
         largest = float(expected.nan_to_num(0, 0, 0).abs().max()) if inexact else 0
-        torch.testing.assert_close(found, expected, rtol=0, atol=TOLERANCE * largest)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE * largest)
 
 
 @contextlib.contextmanager

@@ -85,6 +85,9 @@ def _parser() -> argparse.ArgumentParser:
 def _convert(options: argparse.Namespace) -> None:
     if options.output.suffix.lower() != ".npz":  # a forgotten OUTPUT must not cost an input
         raise ValueError(f"the last argument is the output, and must end in .npz: {options.output}")
+    places = None
+    if options.fields:
+        places = [place.strip() for place in ",".join(options.fields).split(",")]
     convert(
         options.inputs,
         options.output,
@@ -93,7 +96,7 @@ def _convert(options: argparse.Namespace) -> None:
         packed=options.packed,
         force=options.force,
         source=options.source,
-        fields=options.fields and [p.strip() for own in options.fields for p in own.split(",")],
+        fields=places,
         labels=options.labels,
         layer=options.layer,
         n_features=options.n_features,

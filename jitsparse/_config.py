@@ -35,7 +35,10 @@ def describe() -> dict[str, str]:
     """Return what `show_config` prints."""
     features = llvmlite.binding.get_host_cpu_features()
     model = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.processor() or "unknown"
-    settings = [f"{k}={v}" for k, v in sorted(os.environ.items()) if _THREAD_VARIABLES.fullmatch(k)]
+    variables = sorted(filter(_THREAD_VARIABLES.fullmatch, os.environ))
+    settings = [f"{name}={os.environ[name]}" for name in variables]
+    huge_pages = _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]")
+    gpus = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
     return {
         "jitsparse": _version("jitsparse"),
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
@@ -47,11 +50,9 @@ def describe() -> dict[str, str]:
         "threading layer": cpu.threading_layer(),
         "environment": " ".join(settings) or "no thread or Numba settings",
         "compile cache": _caches(),
-        "huge pages": _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]")
-        or "unknown",
+        "huge pages": huge_pages or "unknown",
         "CuPy": _version(*importlib.metadata.packages_distributions().get("cupy", ())),
-        "GPU": ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
-        or "none",
+        "GPU": ", ".join(gpus) or "none",
         "back ends": ", ".join(f"{backends.backend_of(d)} on {d}" for d in backends.devices()),
     }
 
@@ -76,6 +77,6 @@ def _version(*distributions: str) -> str:
 
 def _find(path: str, pattern: str) -> str | None:
     with contextlib.suppress(OSError):
-        if found := re.search(pattern, Path(path).read_text()):
-            return found[1]
+        if match := re.search(pattern, Path(path).read_text()):
+            return match[1]
     return None

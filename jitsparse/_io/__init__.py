@@ -1,17 +1,21 @@
 """`load`, `from_anndata`, `save` and `convert`. Each format has a module of its own."""
 
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jitsparse._data.dataset import SparseDataset, dataset_of, table_of
+from jitsparse._data.joining import Join
 from jitsparse._data.sources import is_anndata
-from jitsparse._io import annotated, conversion, npz
+from jitsparse._io import annotated, conversion, npz_writing
 from jitsparse._io.contents import Contents
 from jitsparse._io.formats import check_output, opened
 from jitsparse._io.npz_writing import Storage
 from jitsparse._io.options import Options
+
+if TYPE_CHECKING:
+    from anndata import AnnData
 
 PathLike = str | os.PathLike[str]
 
@@ -65,12 +69,12 @@ def load(
     array([[0., 0., 5., 0.]])
     """
     options = Options(labels, layer, n_features, zero_based, feature_type, fields)
-    with opened(Path(path), options) as found:
-        return dataset_of(found.table() if isinstance(found, Contents) else found)
+    with opened(Path(path), options) as contents:
+        return dataset_of(contents.table() if isinstance(contents, Contents) else contents)
 
 
 def from_anndata(
-    adata: Any,
+    adata: "AnnData",
     *,
     labels: str | Sequence[str] | None = None,
     layer: str | None = None,
@@ -127,19 +131,24 @@ def save(
     """
     table = table_of(dataset)
     check_output(Path(path))
-    npz.write(table, Path(path), _storage(compact, packed))
+    npz_writing.write(table, Path(path), _storage(compact=compact, packed=packed))
 
 
 def convert(
-    inputs: PathLike | Iterable[PathLike] | Mapping[Hashable, PathLike],
+    inputs: PathLike | Iterable[PathLike] | Mapping[Any, PathLike],
     output: PathLike,
     *,
-    join: str = "exact",
+    join: Join = "exact",
     compact: bool = False,
     packed: bool = False,
     force: bool = False,
     source: str | None = None,
-    **load_options: Any,
+    labels: str | Sequence[str] | None = None,
+    layer: str | None = None,
+    n_features: int | None = None,
+    zero_based: bool = True,
+    feature_type: str | None = None,
+    fields: Sequence[str] | None = None,
 ) -> None:
     """Join files into one that `load` maps, without holding their matrices in memory.
 
@@ -156,7 +165,7 @@ def convert(
         Replace `output` if it exists.
     source : str, optional
         As for `concat`. Files are named by a mapping's keys, or else by their stems.
-    **load_options
+    labels, layer, n_features, zero_based, feature_type, fields
         As for `load`, applied to every input.
 
     Examples
@@ -166,12 +175,25 @@ def convert(
     >>> js.load("both.npz").fields[0].shape
     (6, 3)
     """
-    given = inputs.values() if isinstance(inputs, Mapping) else inputs
-    paths = [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
-    members = list(inputs) if isinstance(inputs, Mapping) else conversion.members_of(paths)
-    options, storage = Options(**load_options), _storage(compact, packed)
-    conversion.convert(paths, members, Path(output), join, source, storage, force, options)
+    if isinstance(inputs, str | os.PathLike):
+        inputs = [inputs]
+    if isinstance(inputs, Mapping):
+        named_paths = [(name, Path(path)) for name, path in inputs.items()]
+    else:
+        paths = [Path(path) for path in inputs]
+        named_paths = list(zip(conversion.names_of(paths), paths, strict=True))
+    conversion.convert(
+        named_paths,
+        Path(output),
+        Options(labels, layer, n_features, zero_based, feature_type, fields),
+        join=join,
+        source=source,
+        storage=_storage(compact=compact, packed=packed),
+        force=force,
+    )
 
 
-def _storage(compact: bool, packed: bool) -> Storage:
-    return "packed" if packed else "compact" if compact else "plain"
+def _storage(*, compact: bool, packed: bool) -> Storage:
+    if packed:
+        return "packed"
+    return "compact" if compact else "plain"

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from jitsparse._csr import CSRMatrix, as_csr, is_sparse
 from jitsparse._data import column_data
 from jitsparse._data.naming import Names
 from jitsparse._io import contents, stored
-from jitsparse._io.contents import Blocks, Contents, Found, check_count
+from jitsparse._io.contents import Blocks, Contents, NamedValues, check_count
 from jitsparse._io.lists import are_row_numbers
 from jitsparse._io.options import MODALITIES, Options, key_of
 from jitsparse._runtime.interop import import_optional
@@ -29,13 +29,15 @@ def from_object(adata: Any, options: Options) -> Contents:
     matrices: dict[str, Callable] = {"X": lambda: adata.X}
     for part in "layers", "obsm":
         group = getattr(adata, part)
-        matrices |= {f"{part}/{k}": functools.partial(group.get, k) for k in group if k is not None}
+        for name in group:
+            if name is not None:  # anndata may list X among the layers, under that key
+                matrices[f"{part}/{name}"] = functools.partial(group.get, name)
     if adata.raw is not None:
         matrices["raw/X"] = lambda: adata.raw.X
     return _contents(matrices, adata.obs, lambda raw: (adata.raw if raw else adata).var, options)
 
 
-def read(store: Any, options: Options, read_whole: Callable[[Any], Any]) -> Contents:
+def read(store: stored.Node, options: Options, read_whole: Callable[[Any], Any]) -> Contents:
     """Read an HDF5 or zarr group, touching only the parts that `options` ask for.
 
     `read_whole` takes the anndata package, and has that read a file from before its version 0.7.
@@ -48,7 +50,9 @@ def read(store: Any, options: Options, read_whole: Callable[[Any], Any]) -> Cont
     return _read_group(store, stored.Frame(store, "obs"), options)
 
 
-def _read_group(store: Any, obs: stored.Frame | stored.ModalityFrame, options: Options) -> Contents:
+def _read_group(
+    store: stored.Node, obs: stored.Frame | stored.ModalityFrame, options: Options
+) -> Contents:
     places = ["X"] if "X" in store else []
     for part in "layers", "obsm":
         if part in store:
@@ -62,16 +66,19 @@ def _read_group(store: Any, obs: stored.Frame | stored.ModalityFrame, options: O
         matrix = _matrix(store[place])
         width = None if place.startswith("obsm/") else var_of(place == "raw/X").length
         for named, count, what in zip((obs.length, width), matrix.shape, _AXES, strict=False):
-            check_count(count if named is None else named, count, what)
+            if named is not None:
+                check_count(named, count, what)
         return matrix
 
-    return _contents({p: functools.partial(opened, p) for p in places}, obs, var_of, options)
+    matrices = {place: functools.partial(opened, place) for place in places}
+    return _contents(matrices, obs, var_of, options)
 
 
-def _read_modality(store: Any, options: Options) -> Contents:
+def _read_modality(store: stored.Node, options: Options) -> Contents:
     """Read the AnnData within a MuData that `layer` begins with."""
     modalities = stored.member_names(store["mod"])
-    offered, layer = [MODALITIES + name for name in modalities], options.layer or ""
+    offered = [MODALITIES + name for name in modalities]
+    layer = options.layer or ""
     chosen = next((place for place in offered if f"{layer}/".startswith(f"{place}/")), None)
     if chosen is None:
         raise ValueError(f"choose one of its modalities with layer=: {offered}")
@@ -86,7 +93,7 @@ def _read_modality(store: Any, options: Options) -> Contents:
     return _read_group(store[chosen], obs, options)
 
 
-def _matrix(node: Any) -> Any:
+def _matrix(node: stored.Node) -> Any:
     """Return a sparse matrix as blocks, a dense one as it is stored, or a data frame."""
     if not stored.is_group(node):
         stored.encoding_of(node, "array", "string-array", "rec-array")
@@ -104,38 +111,43 @@ def _contents(
     matrices: Matrices, obs: Any, var_of: Callable[[bool], Any], options: Options
 ) -> Contents:
     """`var_of` returns the frame of the columns, or that of the raw ones."""
-    chosen: dict[Any, str]
-    if options.fields is not None and options.layer is not None:
-        raise ValueError("fields excludes layer, except to choose the modality of a MuData")
-    if options.fields is not None:
-        chosen = options.choose({place: place for place in (*matrices, *map("obs/{}".format, obs))})
-    elif unknown := [name for name in options.label_columns if name not in list(obs)]:
-        raise ValueError(f"obs has no column {unknown[0]!r}; choose labels from {list(obs)}")
-    else:
-        labels = {name: f"obs/{name}" for name in options.label_columns}
-        chosen = {None: _place_of(options.layer, matrices)} | labels
-    names_of = functools.cache(lambda raw: _column_names(var_of(raw), options))
-    found = {place: matrices[place]() for place in chosen.values() if place in matrices}
+    places = _choose_places(matrices, list(obs), options)
+    opened = {place: matrices[place]() for place in places.values() if place in matrices}
+    column_names_of = functools.cache(lambda raw: _column_names(var_of(raw), options))
     if obs.index is None:
         options.warn_unnamed("rows", "it has no obs with an index")
 
-    def find(label: str | None, place: str) -> Found:
+    def read_field(label: str | None, place: str) -> NamedValues:
         if place.startswith("obs/"):
             values, names = _coded(obs[place.removeprefix("obs/")])
             return values, names._replace(label=label)
-        if (matrix := found[place]) is None:
+        matrix = opened[place]
+        if matrix is None:
             raise ValueError(f"it has no X; choose a layer from {[*matrices][1:]}")
         if not place.startswith("obsm/"):
-            return _blocks(matrix, place), names_of(place == "raw/X")._replace(label=label)
+            return _blocks(matrix, place), column_names_of(place == "raw/X")._replace(label=label)
         names = Names(label, columns=_strings(getattr(matrix, "columns", None)))
         is_matrix = label is None or _is_sparse(matrix)
         return _blocks(matrix, place) if is_matrix else _numbers(matrix, place), names
 
-    fields = itertools.starmap(find, chosen.items())
+    fields = itertools.starmap(read_field, places.items())
     return Contents(fields, _strings(obs.index), is_keyed=options.fields is not None)
 
 
-def _strings(names: Any) -> list[str] | None:
+def _choose_places(matrices: Matrices, obs_columns: list[str], options: Options) -> dict[Any, str]:
+    """Return where each field lies, by its label. The matrix of a tuple has the label None."""
+    if options.fields is not None:
+        if options.layer is not None:
+            raise ValueError("fields excludes layer, except to choose the modality of a MuData")
+        places = [*matrices, *(f"obs/{name}" for name in obs_columns)]
+        return options.choose({place: place for place in places})
+    if unknown := [name for name in options.label_columns if name not in obs_columns]:
+        raise ValueError(f"obs has no column {unknown[0]!r}; choose labels from {obs_columns}")
+    labels = {name: f"obs/{name}" for name in options.label_columns}
+    return {None: _place_of(options.layer, matrices)} | labels
+
+
+def _strings(names: Iterable | None) -> list[str] | None:
     return None if names is None else list(map(str, names))
 
 
@@ -147,7 +159,11 @@ def _column_names(var: Any, options: Options) -> Names:
         return Names()
     data = column_data.checked({str(name): pd.Series(var[name]) for name in var}, len(columns))
     if are_row_numbers(columns):
-        rivals = [k for k, v in data.items() if v.dtype.kind in "OU" and len(set(v)) == len(v)]
+        rivals = [
+            name
+            for name, values in data.items()
+            if values.dtype.kind in "OU" and len(set(values)) == len(values)
+        ]
         if rivals:
             cause = f"var's index holds row numbers, while its column {rivals[0]!r} may hold names"
             warnings.warn(f"{options.file} would join by position: {cause}", stacklevel=2)
@@ -162,15 +178,16 @@ def _place_of(layer: str | None, places: Matrices) -> str:
         meant = ["layers/raw", "raw/X"]
     else:
         meant = [f"layers/{layer}" if f"layers/{layer}" in places else layer]
-    found = [place for place in meant if place in places]
-    if len(found) > 1:
+    matches = [place for place in meant if place in places]
+    if len(matches) > 1:
         raise ValueError("layer='raw' could mean 'layers/raw' or 'raw/X'; pass one of those")
-    if not found:
-        short = (p.removeprefix("layers/").removesuffix("/X") for p in places if p != "X")
+    if not matches:
+        others = [place for place in places if place != "X"]
+        short = [place.removeprefix("layers/").removesuffix("/X") for place in others]
         offered = sorted(short, key=lambda name: "/" in name)
         wanted = "X" if layer is None else f"layer {layer!r}"
         raise ValueError(f"it has no {wanted}; its layers are {offered}")
-    return found[0]
+    return matches[0]
 
 
 def _is_sparse(matrix: Any) -> bool:
@@ -199,7 +216,8 @@ def _rows(matrix: Any) -> Iterator[CSRMatrix]:
         bounds = itertools.pairwise(itertools.accumulate(matrix.chunks[0], initial=0))
         return (as_csr(matrix[first:last].compute()) for first, last in bounds)
     step = max(contents.BLOCK_ENTRIES // max(n_columns, 1), 1)
-    return (as_csr(matrix[at : min(at + step, n_rows)]) for at in range(0, max(n_rows, 1), step))
+    firsts = range(0, max(n_rows, 1), step)
+    return (as_csr(matrix[first : min(first + step, n_rows)]) for first in firsts)
 
 
 def _numbers(source: Any, place: str) -> np.ndarray:

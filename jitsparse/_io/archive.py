@@ -43,6 +43,11 @@ def whole(array: np.ndarray) -> Member:
     return Member(array.shape, array.dtype, [array])
 
 
+def bytes_of(array: np.ndarray) -> memoryview:
+    """Return the bytes of an array, row after row."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def check_target(path: Path) -> None:
     """Raise unless `path` is a file or could become one. A device must not be replaced."""
     if path.exists() and not path.is_file():
@@ -66,9 +71,13 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
-def write(path: Path, members: Mapping[str, Member], overwrite: bool = True) -> None:
+def write(path: Path, members: Mapping[str, Member], *, overwrite: bool = True) -> None:
     """Write an uncompressed archive. `path` changes only once all of it is on the disk."""
-    with writing(path), _replacing(path, overwrite) as file, zipfile.ZipFile(file, "w") as archive:
+    with (
+        writing(path),
+        _replacing(path, overwrite=overwrite) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
         for name, array in members.items():
             info = zipfile.ZipInfo(f"{name}.npy")
             header = _LOCAL_HEADER.size + len(info.filename) + _PADDING_FIELD.size + _ZIP64_FIELD
@@ -82,11 +91,11 @@ def _write_array(member: IO[bytes], array: Member) -> None:
     header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
     npy.write_array_header_1_0(member, header)
     for run in map(np.atleast_1d, array.runs):
-        member.write(np.ascontiguousarray(run, array.dtype).reshape(-1).view(np.uint8).data)
+        member.write(bytes_of(np.ascontiguousarray(run, array.dtype)))
 
 
 @contextlib.contextmanager
-def _replacing(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
+def _replacing(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
     path = path.resolve()
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
@@ -111,11 +120,21 @@ def _replacing(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
+class Header(NamedTuple):
+    """What the start of a `.npy` member says."""
+
+    shape: tuple[int, ...]
+    is_column_major: bool
+    dtype: np.dtype
+    size: int  # of the header itself, in bytes
+
+
 class Reader:
     """An open archive whose members all hold as much as their headers promise, and no pickles."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.archive = file, zipfile.ZipFile(file)
+        self.file = file
+        self.archive = zipfile.ZipFile(file)
         self.headers = {
             info.filename.removesuffix(".npy"): self._header(info)
             for info in self.archive.infolist()
@@ -126,7 +145,8 @@ class Reader:
         """Raise if a member follows a listed one, unlisted. The directory has no checksum."""
         listed = {info.header_offset for info in self.archive.infolist()}
         for info in self.archive.infolist():
-            self.file.seek(end := self._start_of(info) + info.compress_size)
+            end = self._start_of(info) + info.compress_size
+            self.file.seek(end)
             if end not in listed and self.file.read(len(MAGIC)) == MAGIC:
                 raise ValueError(f"its directory is damaged: it omits what follows {info.filename}")
 
@@ -135,18 +155,18 @@ class Reader:
         lengths = _LOCAL_HEADER.unpack(self.file.read(_LOCAL_HEADER.size))
         return self.file.tell() + sum(lengths)
 
-    def _header(self, info: zipfile.ZipInfo) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    def _header(self, info: zipfile.ZipInfo) -> Header:
         with self.archive.open(info) as member:
-            old = npy.read_magic(member) == (1, 0)
-            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, fortran, dtype = read_header(member)
-            start = member.tell()
-        if dtype.hasobject:
+            is_version_1 = npy.read_magic(member) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+            header = Header(*read_header(member), size=member.tell())
+        if header.dtype.hasobject:
             raise ValueError(f"{info.filename} holds pickled objects, which are never loaded")
-        promised, held = math.prod(shape) * dtype.itemsize, info.file_size - start
+        promised = math.prod(header.shape) * header.dtype.itemsize
+        held = info.file_size - header.size
         if promised != held:
             raise ValueError(f"{info.filename} promises {promised:,} bytes, but holds {held:,}")
-        return shape, fortran, dtype, start
+        return header
 
     def read(self, name: str) -> np.ndarray:
         with self.archive.open(f"{name}.npy") as member:
@@ -164,10 +184,11 @@ class Reader:
     def map(self, name: str) -> np.ndarray:
         """Map a member. One that a zip tool has repacked is read."""
         info = self.archive.getinfo(f"{name}.npy")
-        shape, fortran, dtype, start = self.headers[name]
-        offset = self._start_of(info) + start
-        if info.compress_type != zipfile.ZIP_STORED or offset % ALIGNMENT or fortran or 0 in shape:
+        header = self.headers[name]
+        offset = self._start_of(info) + header.size
+        is_in_place = info.compress_type == zipfile.ZIP_STORED and offset % ALIGNMENT == 0
+        if not is_in_place or header.is_column_major or 0 in header.shape:
             return self.read(name)
         if info.file_size <= VERIFIED:
-            self.archive.read(info)
-        return np.ndarray(shape, dtype, self._mapped, offset)
+            self.archive.read(info)  # which verifies its checksum
+        return np.ndarray(header.shape, header.dtype, self._mapped, offset)

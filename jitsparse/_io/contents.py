@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jitsparse._csr import CSRMatrix, borrowed
+from jitsparse._csr import CSRMatrix, wrap_trusted
 from jitsparse._data.field import Field
 from jitsparse._data.naming import Names
 from jitsparse._data.sources import as_stored
@@ -42,57 +42,67 @@ class Blocks:
         """Stack the blocks in arrays that grow in place, so that only one copy ever exists."""
         if isinstance(self.blocks, list) and len(self.blocks) == 1:
             return self.blocks[0]
-        lengths = [np.zeros(1, np.int64)]
-        indices, values = Growing(expected=self.entries), Growing(expected=self.entries)
+        row_lengths = [np.zeros(1, np.int64)]
+        indices = Growing(expected=self.entries)
+        values = Growing(expected=self.entries)
         for block in self.blocks:
-            lengths.append(block.indptr.diff().numpy())
-            indices.append(
-                block.indices.numpy().astype(numpy_index_dtype(block.shape[1]), copy=False)
-            )
+            index_type = numpy_index_dtype(block.shape[1])
+            row_lengths.append(block.indptr.diff().numpy())
+            indices.append(block.indices.numpy().astype(index_type, copy=False))
             values.append(block.values.numpy())
-        indptr = np.concatenate(lengths).cumsum()
-        arrays = indptr.astype(numpy_index_dtype(indptr[-1])), indices.array(), values.array()
-        indptr_, indices_, values_ = (as_tensor(array, "the matrix") for array in arrays)
-        return borrowed(Csr(indptr_, indices_, values_, self.shape[1]), read_only=False)
+        indptr = np.concatenate(row_lengths).cumsum()
+        return wrap_trusted(
+            Csr(
+                as_tensor(indptr.astype(numpy_index_dtype(indptr[-1])), "indptr"),
+                as_tensor(indices.array(), "indices"),
+                as_tensor(values.array(), "values"),
+                self.shape[1],
+            )
+        )
 
 
-#: A field as a reader finds it: its values, and its names, among which a key is its label.
-Found = tuple[Blocks | np.ndarray, Names]
+#: A field as a reader gives it: its values, and its names. In a dict, its label is its key.
+NamedValues = tuple[Blocks | np.ndarray, Names]
+#: Stores the values of a field, or the names of the rows, and returns the field that shows them.
+Store = Callable[[Blocks | np.ndarray | list[str]], Field]
 
 
-def in_memory(values: Blocks | np.ndarray | list[str]) -> Any:
-    return values.collect() if isinstance(values, Blocks) else as_stored(values, "a field")
+def store_in_memory(values: Blocks | np.ndarray | list[str]) -> Field:
+    if isinstance(values, Blocks):
+        return Field.of(values.collect())
+    return Field.of(as_stored(values, "a field"))
 
 
 class Contents(NamedTuple):
     """What a file holds. Each field is read to its end before the next is asked for."""
 
-    fields: Iterable[Found]
-    rows: list[str] | None = None  # their names
+    fields: Iterable[NamedValues]
+    row_names: list[str] | None = None
     is_keyed: bool = False
 
     @classmethod
     def of(
-        cls, matrix: Blocks, names: Names, rows: list[str] | None, options: Options
+        cls, matrix: Blocks, names: Names, row_names: list[str] | None, options: Options
     ) -> "Contents":
         """Return the contents of a file that has just one matrix, which `fields` knows as "X"."""
         if options.fields is None:
-            return cls([(matrix, names)], rows)
+            return cls([(matrix, names)], row_names)
         options.choose({"X": matrix})
-        return cls([(matrix, names._replace(label="X"))], rows, is_keyed=True)
+        return cls([(matrix, names._replace(label="X"))], row_names, is_keyed=True)
 
-    def table(self, keep: Callable[[Any], Any] = in_memory) -> Table:
-        """Read all fields. `keep` returns what to store for each, and for the names of the rows."""
+    def table(self, store: Store = store_in_memory) -> Table:
+        """Read all fields."""
         fields: dict[Hashable, Field] = {}
         for values, names in self.fields:
-            if self.rows is not None:
-                check_count(len(self.rows), values.shape[0], "rows")
+            if self.row_names is not None:
+                check_count(len(self.row_names), values.shape[0], "rows")
             if names.columns is not None:
                 check_count(len(names.columns), values.shape[1], "columns")
-            key = names.label if self.is_keyed else len(fields)
-            field = Field.of(keep(values), names._replace(label=None) if self.is_keyed else names)
-            fields[key] = field
-        row_names = None if self.rows is None else Field.of(keep(self.rows))
+            if self.is_keyed:
+                fields[names.label] = replace(store(values), names=names._replace(label=None))
+            else:
+                fields[len(fields)] = replace(store(values), names=names)
+        row_names = None if self.row_names is None else store(self.row_names)
         return Table(fields, self.is_keyed, row_names)
 
 
@@ -107,16 +117,20 @@ class Growing:
     Only the `expected` elements lie in huge pages, from which batches are gathered faster.
     """
 
-    def __init__(self, dtype: Any = None, expected: int = 0) -> None:
+    def __init__(self, dtype: np.dtype | None = None, expected: int = 0) -> None:
         self._array = None if dtype is None else np.empty(expected, dtype)
-        self._size, self._expected = 0, expected
+        self._expected = expected
+        self._size = 0
 
-    def append(self, array: np.ndarray) -> None:
-        own = np.empty(self._expected, array.dtype) if self._array is None else self._array
-        own = self._array = own.astype(np.result_type(own, array), copy=False)
-        if (end := self._size + len(array)) > len(own):
-            own.resize(end + end // 16, refcheck=False)
-        own[self._size : end], self._size = array, end
+    def append(self, values: np.ndarray) -> None:
+        if self._array is None:
+            self._array = np.empty(self._expected, values.dtype)
+        self._array = self._array.astype(np.result_type(self._array, values), copy=False)
+        end = self._size + len(values)
+        if end > len(self._array):
+            self._array.resize(end + end // 16, refcheck=False)
+        self._array[self._size : end] = values
+        self._size = end
 
     def array(self) -> np.ndarray:
         """Return all that was appended. Nothing more may be."""

@@ -1,24 +1,25 @@
 """Joining files into one that `load` maps, without holding their matrices in memory."""
 
+import functools
 import os
 import re
 import tempfile
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import LazyMatrix, arrays_of
+from jitsparse._csr import arrays_of
 from jitsparse._data import joining
 from jitsparse._data.field import Field
+from jitsparse._data.joining import Join
 from jitsparse._data.parts import EncodedStrings, Part, SparseParts
 from jitsparse._data.sharing import SharedNames
 from jitsparse._data.table import Table
-from jitsparse._io import archive, formats, npz
+from jitsparse._io import archive, formats, npz_writing
 from jitsparse._io.contents import Blocks, Contents
 from jitsparse._io.npz_writing import Storage
 from jitsparse._io.options import ALL_OBS, Options, key_of
@@ -28,50 +29,70 @@ from jitsparse._runtime.dtypes import index_dtype, lossless_dtype
 from jitsparse._runtime.interop import as_tensor, to_numpy
 from jitsparse._runtime.mapping import MappedFile
 
+STEPS = 1000  # of the progress bar, for reading one input, and again for writing it
+
 
 def convert(
-    inputs: Sequence[Path], members: Sequence[Hashable], output: Path, join: str,
-    source: str | None, storage: Storage, force: bool, options: Options,
-) -> None:  # fmt: skip
-    """Spill each input into a temporary file, join the mapped spills, and stream that view out."""
+    inputs: Sequence[tuple[Hashable, Path]],
+    output: Path,
+    options: Options,
+    *,
+    join: Join,
+    source: str | None,
+    storage: Storage,
+    force: bool,
+) -> None:
+    """Spill each named input into a temporary file, join the mapped spills, and stream that out."""
     from tqdm import tqdm
 
+    paths = [path for _, path in inputs]
     joining.check_options(join, source)
+    _check_paths(paths, output, force=force)
+    options = replace(options, may_lack=join == "outer" and len(paths) > 1)
+
+    bar_format = "{l_bar}{bar}| {elapsed}<{remaining}"
+    progress_bar = tqdm(desc="reading", total=2 * STEPS * len(paths), bar_format=bar_format)
+
+    def report_reading(number: int, share: float) -> None:
+        progress_bar.update(int(STEPS * (number + share)) - progress_bar.n)
+
+    def report_writing(share: float) -> None:
+        progress_bar.update(int(STEPS * len(paths) * (1 + share)) - progress_bar.n)
+
+    with progress_bar, archive.writing(output):
+        tables = []
+        shared_names = SharedNames()
+        for number, path in enumerate(paths):
+            spills = _Spills(output.resolve().parent, functools.partial(report_reading, number))
+            with formats.opened(path, options) as contents:
+                table = contents.table(spills.store) if isinstance(contents, Contents) else contents
+            tables.append(shared_names.adopt(_with_codes(table)))
+            report_reading(number, 1)
+
+        titles = [str(path) for path in paths]
+        members = [name for name, _ in inputs]
+        joined = joining.join(tables, join, titles=titles, source=source, members=members)
+        for place in options.places:
+            if join == "outer" and place != ALL_OBS and key_of(place) not in joined.fields:
+                raise ValueError(f"none of the inputs has {place!r}")
+
+        progress_bar.set_description("writing")
+        npz_writing.write(joined, output, storage, overwrite=force, report=report_writing)
+        report_writing(1)
+
+
+def _check_paths(inputs: Sequence[Path], output: Path, *, force: bool) -> None:
+    """Raise now if a name is mistyped, and not after hours of work."""
     if not inputs:
         raise ValueError("convert needs at least one input")
     formats.check_output(output)
     if output.exists() and not force:
         raise FileExistsError(f"{output} exists; pass --force, or force=True, to replace it")
     for path in inputs:
-        formats.check_readable(path)  # a mistyped name should fail before hours of work
-
-    folder, shown = output.resolve().parent, "{l_bar}{bar}| {elapsed}<{remaining}"
-    progress = tqdm(desc="reading", total=2000 * len(inputs), bar_format=shown)
-    with progress as bar, archive.writing(output):
-        tables, shared_names = [], SharedNames()
-        for number, path in enumerate(inputs):
-
-            def report(share: float, done: int = number) -> None:
-                bar.update(int(1000 * (done + share)) - bar.n)
-
-            may_lack = join == "outer" and len(inputs) > 1
-            with formats.opened(path, replace(options, may_lack=may_lack)) as found:
-                if isinstance(found, Contents):
-                    found = found.table(_Spills(folder, report).keep)
-            tables.append(shared_names.adopt(_with_codes(found)))
-            report(1)
-        table = joining.join(tables, join, list(map(str, inputs)), source, members)
-        for place in options.places:
-            if place != ALL_OBS and key_of(place) not in table.fields and join == "outer":
-                raise ValueError(f"none of the inputs has {place!r}")
-        bar.set_description("writing")
-        npz.write(
-            table, output, storage, force, lambda share: report(len(inputs) * share, len(inputs))
-        )
-        bar.update(bar.total - bar.n)
+        formats.check_readable(path)
 
 
-def members_of(paths: Sequence[Path]) -> list[str]:
+def names_of(paths: Sequence[Path]) -> list[str]:
     """Name files by their stems, or where those recur, by as much of their paths as differs."""
     stems = [Path(re.sub(r"(?i)\.(gz|bz2|xz|zip)$", "", path.name)).stem for path in paths]
     if len(set(stems)) == len(stems):
@@ -98,36 +119,42 @@ class _Spills:
     """
 
     def __init__(self, folder: Path, report: Callable[[float], None]) -> None:
-        self.folder, self.report = folder, report
+        """`report` is told the share of a matrix that has been read."""
+        self.folder = folder
+        self.report = report
 
-    def keep(self, values: Blocks | np.ndarray | list[str]) -> Any:
+    def store(self, values: Blocks | np.ndarray | list[str]) -> Field:
         if isinstance(values, Blocks):
-            return self._matrix(values)
+            return self._store_matrix(values)
         if isinstance(values, list):
             lengths, text = EncodedStrings.encode(values)
-            return EncodedStrings(*self._mapped([np.append(0, lengths.cumsum()), text]))
-        return self._mapped([values])[0]
+            offsets = np.append(0, lengths.cumsum())
+            return Field.of(EncodedStrings(*self._mapped([offsets, text])))
+        (tensor,) = self._mapped([values])
+        return Field.of(tensor)
 
-    def _matrix(self, matrix: Blocks) -> LazyMatrix:
+    def _store_matrix(self, matrix: Blocks) -> Field:
         dtypes = []
 
-        def arrays() -> Iterator[np.ndarray]:
-            done = 0
+        def three_arrays_per_block() -> Iterator[np.ndarray]:
+            rows_read = 0
             for block in map(arrays_of, matrix.blocks):
                 offsets = packing.row_offsets(block)
                 yield to_numpy(block.indptr.to(index_dtype(block.nnz)))
-                yield from (offsets, np.append(packing.pack(block, offsets), packing.TAIL))
+                yield offsets
+                yield np.append(packing.pack(block, offsets), packing.TAIL)
                 dtypes.append(block.values.dtype)
-                done += block.shape[0]
-                self.report(done / matrix.shape[0] if matrix.shape[0] > done else 0)
+                rows_read += block.shape[0]
+                if rows_read < matrix.shape[0]:  # a shape that is still growing tells nothing
+                    self.report(rows_read / matrix.shape[0])
 
-        mapped, width = iter(self._mapped(arrays())), matrix.shape[1]
-        parts = [
-            Part(Packed(indptr, offsets, data, width, dtype, has_checks=True))
-            for dtype, indptr, offsets, data in zip(dtypes, mapped, mapped, mapped, strict=True)
-        ]
-        stacked = SparseParts(parts, lossless_dtype(dtypes), index_dtype(width))
-        return LazyMatrix(Field(stacked, is_view=True))
+        mapped = self._mapped(three_arrays_per_block())
+        width = matrix.shape[1]
+        parts = []
+        for number, dtype in enumerate(dtypes):
+            indptr, offsets, data = mapped[3 * number : 3 * number + 3]
+            parts.append(Part(Packed(indptr, offsets, data, width, dtype, has_checks=True)))
+        return Field(SparseParts(parts, lossless_dtype(dtypes), index_dtype(width)), is_view=True)
 
     def _mapped(self, arrays: Iterable[np.ndarray]) -> list[Tensor]:
         """Write arrays one after another into a new file, and return them as they lie there."""
@@ -136,9 +163,10 @@ class _Spills:
             for array in arrays:
                 file.write(bytes(archive.ALIGNMENT - file.tell() % archive.ALIGNMENT))
                 places.append((array.shape, array.dtype, file.tell()))
-                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                file.write(archive.bytes_of(array))
             file.flush()
-            whole = np.asarray(MappedFile(file))
+            mapped = np.asarray(MappedFile(file))
         return [
-            as_tensor(np.ndarray(shape, dtype, whole, at), "a field") for shape, dtype, at in places
+            as_tensor(np.ndarray(shape, dtype, mapped, offset), "a field")
+            for shape, dtype, offset in places
         ]

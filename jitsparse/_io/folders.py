@@ -10,7 +10,7 @@ from jitsparse._csr import as_csr
 from jitsparse._data import column_data
 from jitsparse._data.naming import Names
 from jitsparse._io import lists
-from jitsparse._io.contents import Blocks, Contents, Found, naming
+from jitsparse._io.contents import Blocks, Contents, NamedValues, naming
 from jitsparse._io.lists import NameList
 from jitsparse._io.matrix_market import read_matrix
 from jitsparse._io.options import Options, key_of
@@ -174,7 +174,7 @@ def _matrix_name(sample: Files, layer: str | None) -> str:
 
 def _read_sample(
     file: Path, sample: Files, label: str | None, options: Options
-) -> tuple[Found, list[str] | None]:
+) -> tuple[NamedValues, list[str] | None]:
     """Return one of a sample's matrices with the names of its columns, and those of its rows."""
     layout, files = _layout_of(file, sample, options)
     with naming(file):
@@ -219,8 +219,8 @@ def _layout_of(file: Path, sample: Files, options: Options) -> tuple[Layout, _Li
 
 def _features_for(matrix: str, endings: Sequence[str], sample: Files, folder: Files) -> Path | None:
     """Return a matrix's list of features. Samples may share one, so it can be any in the folder."""
-    found = _list_for(matrix, endings, folder, folder, may_be_stray=True)
-    return found or _list_for(matrix, endings, sample, folder, may_be_stray=True)
+    in_folder = _list_for(matrix, endings, folder, folder, may_be_stray=True)
+    return in_folder or _list_for(matrix, endings, sample, folder, may_be_stray=True)
 
 
 def _list_for(

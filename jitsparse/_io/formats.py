@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from jitsparse._data.table import Table
 from jitsparse._io import annotated, archive, folders, hdf5, matrix_market, npz, svmlight, tenx
@@ -40,22 +39,22 @@ def check_readable(path: Path) -> None:
             f"cannot read {path}: a pipe or device can be read only once; save it first"
         )
     if not (path.name.endswith(("_", ".", "-")) and folders.has_matrix(path)):
-        path.stat()
+        path.stat()  # which raises the usual error
 
 
 def check_output(path: Path) -> None:
     """Raise unless an `.npz` file may be written there, and warn if its name says otherwise."""
     archive.check_target(path)
-    found = None
+    old_format = None
     with contextlib.suppress(OSError, ValueError), naming(path):  # what is unreadable is no loss
-        found = _format_of(path)
-    if found not in (None, ".npz"):
+        old_format = _format_of(path)
+    if old_format not in (None, ".npz"):
         raise ValueError(
-            f"cannot write {path}: it holds {found} data, which an .npz file would destroy; "
+            f"cannot write {path}: it holds {old_format} data, which an .npz file would destroy; "
             "choose a name that ends in .npz"
         )
     suffixes = {suffix.lower() for suffix in path.suffixes}
-    if found is None and suffixes & _OTHER_SUFFIXES and ".npz" not in suffixes:
+    if old_format is None and suffixes & _OTHER_SUFFIXES and ".npz" not in suffixes:
         warnings.warn(f"{path} will be an .npz file, whatever its name says", stacklevel=3)
 
 
@@ -94,9 +93,8 @@ def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents
         case ".npz":
             return npz.read(path, options)
         case "zarr":
-            store = stack.enter_context(
-                import_optional("zarr.storage", "zarr").ZipStore(path, mode="r")
-            )
+            storage = import_optional("zarr.storage", "zarr")
+            store = stack.enter_context(storage.ZipStore(path, mode="r"))
             return _read_zarr(store, _zarr_root(path), options)
         case "HDF5":
             group = stack.enter_context(hdf5.open_file(path))
@@ -115,7 +113,7 @@ def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents
     )
 
 
-def _read_zarr(store: Any, root: str | None, options: Options) -> Contents:
+def _read_zarr(store: object, root: str | None, options: Options) -> Contents:
     zarr = import_optional("zarr", "zarr")
     # zarr 3 would parse the consolidated metadata of every array, needed or not.
     settings = {} if zarr.__version__.startswith("2.") else {"use_consolidated": False}

@@ -15,6 +15,9 @@ try:
 except ImportError:
     from zlib import decompress
 
+#: A file or an array of h5py, which has no type annotations.
+Node = Any
+
 MOST_COMPRESSION = 10_000
 SIGNATURE = b"\x89HDF"
 
@@ -24,20 +27,20 @@ _DEFLATE, _SHUFFLE = 1, 2  # HDF5's numbers for these filters
 def has_signature(file: IO[bytes]) -> bool:
     """Look at the start, and after a user block, whose size is a power of two."""
     offset = 0
-    while file.seek(offset) == offset and (found := file.read(len(SIGNATURE))):
-        if found == SIGNATURE:
+    while file.seek(offset) == offset and (head := file.read(len(SIGNATURE))):
+        if head == SIGNATURE:
             return True
         offset = max(2 * offset, 512)
     return False
 
 
-def open_file(path: Path) -> Any:
+def open_file(path: Path) -> Node:
     with contextlib.suppress(ImportError):
         import hdf5plugin  # noqa: F401 (importing it registers zstd, Blosc and others)
     return import_optional("h5py", "h5py").File(path, "r")
 
 
-def check(dataset: Any) -> None:
+def check(dataset: Node) -> None:
     """Raise if an array is undecodable, or far larger than its file allows."""
     if dataset.nbytes > MOST_COMPRESSION * dataset.file.id.get_filesize():
         raise ValueError(
@@ -48,37 +51,47 @@ def check(dataset: Any) -> None:
             raise ImportError(f"it is compressed with filter {code}: run `pip install hdf5plugin`")
 
 
-def _filters(dataset: Any) -> list[int]:
+def _filters(dataset: Node) -> list[int]:
     pipeline = dataset.id.get_create_plist()
     return [pipeline.get_filter(i)[0] for i in range(pipeline.get_nfilters())]
 
 
-def read_range(vector: Any, start: int, stop: int) -> np.ndarray:
+def read_range(vector: Node, start: int, stop: int) -> np.ndarray:
     """Return `vector[start:stop]`."""
     filters = _filters(vector)
     is_plain = vector.id.get_type() == import_optional("h5py", "h5py").h5t.py_create(vector.dtype)
     if filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]) or not is_plain:
         return vector[start:stop]
-    (size,), itemsize = vector.chunks, vector.dtype.itemsize
+    (chunk_length,) = vector.chunks
+    itemsize = vector.dtype.itemsize
     out = np.empty(stop - start, vector.dtype)
 
-    def inflate(first: int) -> None:
-        low, high = max(first, start), min(first + size, stop)
+    def inflate(chunk_start: int) -> None:
+        low = max(chunk_start, start)
+        high = min(chunk_start + chunk_length, stop)
+        target = out[low - start : high - start]
         try:
-            skipped, data = vector.id.read_direct_chunk((first,))
+            skipped_filters, data = vector.id.read_direct_chunk((chunk_start,))
         except (OSError, RuntimeError):  # a chunk that was never written holds the fill value
-            skipped = True
-        if skipped:
-            out[low - start : high - start] = vector[low:high]
+            skipped_filters = True
+        if skipped_filters:
+            target[:] = vector[low:high]
             return
-        raw = np.frombuffer(decompress(data, bufsize=size * itemsize), np.uint8)
-        items = (
-            raw.reshape(itemsize, size).T if _SHUFFLE in filters else raw.reshape(size, itemsize)
-        )
-        target = out[low - start : high - start].view(np.uint8).reshape(-1, itemsize)
-        target[:] = items[low - first : high - first]
+        raw = np.frombuffer(decompress(data, bufsize=chunk_length * itemsize), np.uint8)
+        if _SHUFFLE in filters:  # it put the first bytes of all items first, and so on
+            items = raw.reshape(itemsize, chunk_length).T
+        else:
+            items = raw.reshape(chunk_length, itemsize)
+        target_bytes = target.view(np.uint8).reshape(-1, itemsize)
+        target_bytes[:] = items[low - chunk_start : high - chunk_start]
 
-    firsts, count = range(start - start % size, stop, size), torch.get_num_threads()
-    with ThreadPoolExecutor(count) as threads:
-        list(threads.map(lambda own: list(map(inflate, firsts[own::count])), range(count)))
+    chunk_starts = range(start - start % chunk_length, stop, chunk_length)
+    n_threads = torch.get_num_threads()
+
+    def inflate_share(thread: int) -> None:
+        for chunk_start in chunk_starts[thread::n_threads]:
+            inflate(chunk_start)
+
+    with ThreadPoolExecutor(n_threads) as threads:
+        list(threads.map(inflate_share, range(n_threads)))
     return out

@@ -97,8 +97,8 @@ def read_features(path: Path, count: int, keys: Sequence[str], *, has_header: bo
         table = _without_row_names(table)
 
     if table.is_labelled:
-        found = {key: table.column(key) for key in HEADINGS if key not in (ID, START, END)}
-        column_data = {key: column for key, column in found.items() if column is not None}
+        columns = {key: table.column(key) for key in HEADINGS if key not in (ID, START, END)}
+        column_data = {key: column for key, column in columns.items() if column is not None}
     else:
         column_data = dict(zip(keys, table.columns[1:], strict=False))
     names = _feature_ids(table)

@@ -37,13 +37,20 @@ class Options:
             raise ValueError(f"labels names a column twice: {self.labels}")
         if self.fields is None:
             return
-        if self.labels is not None or not (self.layer or MODALITIES).startswith(MODALITIES):
+        chooses_matrix = self.layer and not self.layer.startswith(MODALITIES)
+        if self.labels is not None or chooses_matrix:
             raise ValueError("fields excludes labels and layer: list 'obs/NAME' or 'layers/NAME'")
         if not self.places or not all(isinstance(place, str) for place in self.places):
             raise ValueError(f"fields must be a list like ['X', 'obs/NAME']; got {self.fields!r}")
 
-    label_columns = property(lambda self: _listed(self.labels))
-    places = property(lambda self: _listed(self.fields))
+    @property
+    def label_columns(self) -> list[str]:
+        return _listed(self.labels)
+
+    @property
+    def places(self) -> list[str]:
+        """Where in the file the `fields` lie, such as "layers/counts"."""
+        return _listed(self.fields)
 
     def allow(self, format: str, *names: str) -> None:
         """Raise if an option was set that `format` has no use for."""
@@ -73,12 +80,14 @@ class Options:
     def _matches(self, wanted: str, catalogue: Mapping[str, object]) -> list[str]:
         if wanted == ALL_OBS:
             return [place for place in catalogue if place.startswith("obs/")]
-        found = [wanted] if wanted in catalogue else [p for p in catalogue if key_of(p) == wanted]
-        if not found and not self.may_lack:
+        if wanted in catalogue:
+            return [wanted]
+        matches = [place for place in catalogue if key_of(place) == wanted]
+        if not matches and not self.may_lack:
             raise ValueError(f"it has no {wanted!r}; choose fields from {[*catalogue]}")
-        if not found:
+        if not matches:
             warnings.warn(f"{self.file} has no {wanted!r}, so it is filled in", stacklevel=2)
-        return found
+        return matches
 
 
 def key_of(place: str) -> str:
@@ -87,4 +96,6 @@ def key_of(place: str) -> str:
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:
-    return [] if names is None else [names] if isinstance(names, str) else list(names)
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else list(names)

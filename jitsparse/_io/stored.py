@@ -27,7 +27,7 @@ _ZARR_METADATA = re.compile(r"zarr\.json|\..*")
 _LEVELS = "__categories"  # where anndata 0.7 and SeuratDisk name the codes of a column
 
 
-def is_group(node: Any) -> bool:
+def is_group(node: Node) -> bool:
     return hasattr(node, "keys")
 
 
@@ -44,17 +44,17 @@ def member_names(group: Node) -> list[str]:
     return sorted(name for name in names if not _ZARR_METADATA.fullmatch(name))
 
 
-def _is_hdf5(node: Any) -> bool:
+def _is_hdf5(node: Node) -> bool:
     return hasattr(node, "file")
 
 
-def _codecs(array: Any) -> list[Any]:
+def _codecs(array: Node) -> list[Any]:
     """Return the codecs of an array of zarr 3, or of zarr 2, which anndata 0.11 needs."""
     compressors = array.compressors if hasattr(array, "compressors") else [array.compressor]
     return [*(array.filters or ()), *compressors]
 
 
-def checked(node: Any) -> Any:
+def checked(node: Node) -> Node:
     """Return an array or group, unless something in it cannot, or must not, be decoded."""
     if is_group(node):
         for name in node:
@@ -66,17 +66,14 @@ def checked(node: Any) -> Any:
     return node
 
 
-def attribute(node: Any, name: str) -> list[str]:
+def attribute(node: Node, name: str) -> list[str]:
     """Return the strings in an attribute. Other languages write one as a vector, or as bytes."""
-    found = np.atleast_1d(node.attrs.get(name, [])).tolist()
-    return [
-        own.decode() if isinstance(own, bytes) else own
-        for own in found
-        if isinstance(own, str | bytes)
-    ]
+    items = np.atleast_1d(node.attrs.get(name, [])).tolist()
+    decoded = [item.decode() if isinstance(item, bytes) else item for item in items]
+    return [item for item in decoded if isinstance(item, str)]
 
 
-def encoding_of(node: Any, *known: str) -> str | None:
+def encoding_of(node: Node, *known: str) -> str | None:
     """Return the `encoding-type` of a node, if it has one, which must be `known`."""
     encoding = next(iter(attribute(node, "encoding-type")), None)
     if encoding is not None and encoding not in known:
@@ -84,7 +81,7 @@ def encoding_of(node: Any, *known: str) -> str | None:
     return encoding
 
 
-def element(node: Any) -> Any:
+def element(node: Node) -> Any:
     """Read an array, or anything that anndata has encoded."""
     if "encoding-type" in checked(node).attrs:
         return import_optional("anndata", "anndata").io.read_elem(node)
@@ -93,12 +90,14 @@ def element(node: Any) -> Any:
     return np.char.decode(node[...]) if node.dtype.kind == "S" else node[...]
 
 
-def compressed(group: Any, shape: tuple[int, int], format: str = "csr") -> Blocks:
+def compressed(group: Node, shape: tuple[int, int], format: str = "csr") -> Blocks:
     """Return the matrix in a group's `indptr`, `indices` and `data`. Only CSR can be streamed."""
     check_shape(*shape)
     indptr, indices, data = (checked(group[name]) for name in ("indptr", "indices", "data"))
-    (nnz,), major = data.shape, shape[format == "csc"]
-    if indices.shape != data.shape or indptr.shape != (major + 1,):
+    by_column = format == "csc"
+    (nnz,) = data.shape
+    n_major = shape[1] if by_column else shape[0]
+    if indices.shape != data.shape or indptr.shape != (n_major + 1,):
         raise ValueError(
             f"{group.name} has {indptr.shape[0]} in its indptr, {indices.shape[0]} indices and "
             f"{nnz} values, which do not fit a {format.upper()} matrix of shape {shape}"
@@ -106,39 +105,42 @@ def compressed(group: Any, shape: tuple[int, int], format: str = "csr") -> Block
 
     def blocks() -> Iterator[CSRMatrix]:
         bounds = indptr[...].astype(np.int64, casting="same_kind")
-        check_indptr(torch.from_numpy(bounds), major, min(nnz, int(bounds[-1])))
-        step = contents.BLOCK_ENTRIES if format == "csr" else nnz + 1
+        check_indptr(torch.from_numpy(bounds), n_major, min(nnz, int(bounds[-1])))
+        step = nnz + 1 if by_column else contents.BLOCK_ENTRIES
         cuts = np.searchsorted(bounds, np.arange(step, bounds[-1], step)).tolist()
-        for first, last in itertools.pairwise([0, *cuts, major]):
-            own = bounds[first : last + 1]
-            columns, values = (_read_range(a, int(own[0]), int(own[-1])) for a in (indices, data))
+        for first, last in itertools.pairwise([0, *cuts, n_major]):
+            start, stop = int(bounds[first]), int(bounds[last])
+            block_indptr = (bounds[first : last + 1] - start).astype(numpy_index_dtype(nnz))
+            block_indices = _read_range(indices, start, stop)
+            block_values = _read_range(data, start, stop)
             if not _is_hdf5(indices):
-                _check_no_chunk_is_lost(indices, columns, own - own[0])
-            size = (last - first, shape[1]) if format == "csr" else shape
+                _check_no_chunk_is_lost(indices, block_indices, block_indptr)
+            block_shape = shape if by_column else (last - first, shape[1])
             yield from_compressed(
-                (own - own[0]).astype(numpy_index_dtype(nnz)), columns, values, size, format
+                block_indptr, block_indices, block_values, block_shape, by_column=by_column
             )
 
     return Blocks(blocks(), shape, nnz)
 
 
-def _check_no_chunk_is_lost(array: Any, indices: np.ndarray, indptr: np.ndarray) -> None:
+def _check_no_chunk_is_lost(array: Node, indices: np.ndarray, indptr: np.ndarray) -> None:
     """zarr reads a missing chunk as zeros, which show as an index of 0 twice in one row."""
     repeats = np.flatnonzero((indices[1:] == 0) & (indices[:-1] == 0)) + 1
     if not np.isin(repeats, indptr).all():
         raise ValueError(f"{array.name} repeats the index 0 in a row, so a chunk seems to be lost")
 
 
-def _read_range(vector: Any, start: int, stop: int) -> np.ndarray:
+def _read_range(vector: Node, start: int, stop: int) -> np.ndarray:
     return hdf5.read_range(vector, start, stop) if _is_hdf5(vector) else vector[start:stop]
 
 
 class Frame(Mapping):
     """A data frame, read a column at a time. It may lack its index, or be missing altogether."""
 
-    def __init__(self, store: Any, place: str) -> None:
+    def __init__(self, store: Node, place: str) -> None:
         self._group = store[place] if place in store else dict[str, Any]()
-        index, self._names = ["_index", "index"], member_names(self._group)
+        self._names = member_names(self._group)
+        index = ["_index", "index"]  # what the index may be called
         if place in store:
             encoding_of(self._group, "dataframe", "dict")
             index = attribute(self._group, "_index") or index
@@ -178,7 +180,8 @@ class ModalityFrame(Mapping):
     """The `obs` of one modality of a MuData, and then columns that only its shared `obs` has."""
 
     def __init__(self, modality: Frame, shared: Frame, shared_names: list[str]) -> None:
-        self._modality, self._shared = modality, shared
+        self._modality = modality
+        self._shared = shared
         self._names = list(dict.fromkeys([*modality, *shared_names]))
         self.length = modality.length
 
@@ -209,7 +212,7 @@ class ModalityFrame(Mapping):
         return len(self._names)
 
 
-def _length(column: Any) -> int | None:
+def _length(column: Node) -> int | None:
     if not is_group(column):
         return column.shape[0]
     return next((column[name].shape[0] for name in ("codes", "values") if name in column), None)
