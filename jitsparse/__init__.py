@@ -1,6 +1,6 @@
 """Sparse data from files to a trained PyTorch model, without going dense."""
 
-from jitsparse import _legacy, losses  # noqa: F401 (old pickles look for what _legacy registers)
+from jitsparse import _pickling, losses  # noqa: F401 (importing _pickling registers its formats)
 from jitsparse._config import show_config
 from jitsparse._csr import CSRMatrix, as_csr, matmul, sampled_matmul, select_rows, topk
 from jitsparse._data.combinations import CombinationsDataset
@@ -45,3 +45,8 @@ __all__ = [
     "unique",
     "unrank_combinations",
 ]
+
+# Pickles and error messages then give a public name, and not that of a private module.
+for _name in __all__:
+    if _name != "losses":
+        globals()[_name].__module__ = __name__

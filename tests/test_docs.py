@@ -44,7 +44,7 @@ def test_each_docstring_has_examples_that_hold(name):
         pytest.importorskip(needs[name])
     names = {"js": js, "np": np, "scipy": scipy, "torch": torch, "Path": Path}
     runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(PUBLIC[name], name, globs=names):
+    for test in doctest.DocTestFinder().find(PUBLIC[name], name, module=False, globs=names):
         runner.run(test)
     assert (runner.failures, runner.tries > 0) == (0, True)
 

@@ -161,4 +161,4 @@ def test_layers_of_release_0_3_go_on_training(release_3):
 
 def test_an_old_pickle_may_be_the_first_to_import_jitsparse():
     code = "import pickle; print(pickle.loads(b'cjitsparse._data.fields.dense\\nDenseField\\n.'))"
-    assert "_dense_field" in run("-c", code)
+    assert "dense_field" in run("-c", code)

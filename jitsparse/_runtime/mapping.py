@@ -93,13 +93,6 @@ class MappedFile:
             pieces = _pieces(np.asarray(self)[start:stop])
             return all(file.read(len(piece)) == piece.tobytes() for piece in pieces)
 
-    def __reduce__(self) -> tuple:
-        return _map_again, (
-            self.path,
-            self.stamp,
-            [tuple(checksum) for checksum in self.unverified],
-        )
-
 
 class _Map:
     """One private map of a whole file. `np.asarray` views it as bytes."""
@@ -148,9 +141,12 @@ def check_unchanged(path: Path, known: tuple[int, int]) -> None:
         raise ValueError(f"cannot read {path}: the file has changed since it was loaded")
 
 
-def _map_again(path: Path, known: tuple[int, int], checksums: Iterable[tuple] = ()) -> MappedFile:
+def map_again(
+    path: Path, known_stamp: tuple[int, int], checksums: Iterable[tuple] = ()
+) -> MappedFile:
+    """Map a file that a pickle names, unless it has changed since."""
     with open(path, "rb") as file:
-        check_unchanged(path, known)
+        check_unchanged(path, known_stamp)
         return MappedFile(file, map(Checksum._make, checksums))
 
 

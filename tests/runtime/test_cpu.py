@@ -285,7 +285,7 @@ def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
     ("edited", "recompiles"),
     [
         ("_ops/rows/cpu.py", True),
-        ("_ops/structure.py", True),
+        ("_ops/structure/__init__.py", True),
         ("_runtime/simd.py", True),
         ("_ops/rows/__init__.py", False),
         ("_ops/unique/radix.py", False),
