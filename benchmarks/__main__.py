@@ -36,25 +36,28 @@ def main(arguments=None):
     parser.add_argument(
         "--output", type=Path, default=results.FOLDER, help="the folder of the results"
     )
-    given = parser.parse_args(arguments)
-    if unknown := set(given.suites) - set(SUITES):
+    options = parser.parse_args(arguments)
+    if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite {', '.join(unknown)} here; choose from {', '.join(SUITES)}")
     warnings.filterwarnings(
-        "ignore", "Sparse CSR tensor support|Creating a tensor from a list|The given NumPy array"
+        "ignore", "Sparse CSR tensor support|Creating a tensor from a list|The options NumPy array"
     )
 
-    saved = results.read(given.output)
-    for name in given.suites or SUITES:
+    saved = results.read(options.output)
+    for name in options.suites or SUITES:
         saved["suites"][name] = rows = []
-        for result in importlib.import_module(f"benchmarks.{name}").run(Options(given.quick)):
-            rows.append(row := dataclasses.asdict(result))
-            print(f"{result.table}: {result.case}" if given.quick else report.line(row), flush=True)
-        if not given.quick:
-            results.write(saved, given.output)
+        for result in importlib.import_module(f"benchmarks.{name}").run(Options(options.quick)):
+            row = dataclasses.asdict(result)
+            rows.append(row)
+            print(
+                f"{result.table}: {result.case}" if options.quick else report.line(row), flush=True
+            )
+        if not options.quick:
+            results.write(saved, options.output)
     if missing := [name for name, installed in peers.ASKED.items() if not installed]:
         print(f"Skipped the peers and cases that need {', '.join(missing)}: not installed")
-    if given.publish:
-        if given.quick or not set(SUITES) <= set(saved["suites"]):
+    if options.publish:
+        if options.quick or not set(SUITES) <= set(saved["suites"]):
             parser.error("--publish needs a full run of every suite on this machine")
         report.publish(saved)
 

@@ -19,7 +19,8 @@ class Annbatch:
     def __init__(self, python, store, paths):
         command = [python, "-P", __file__, store, *paths]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.store, self.process = store, subprocess.Popen(command, text=True, **pipes)
+        self.store = store
+        self.process = subprocess.Popen(command, text=True, **pipes)
 
     def ask(self, command):
         print(command, file=self.process.stdin, flush=True)

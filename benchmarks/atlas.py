@@ -10,7 +10,6 @@ import scipy.sparse
 
 import jitsparse as js
 from benchmarks import footprint, peers, workloads
-from benchmarks.batches import Then
 from benchmarks.harness import OURS, Figure, race, race_loaders, same
 
 LABELS = ["type", "donor", "site", "depth"]
@@ -39,8 +38,8 @@ def _write_part(path, number, n_cells):
         "site": rng.choice(["blood", "lung"], n_cells),
         "depth": rng.random(n_cells),
     }
-    frames = pd.DataFrame(obs, [f"{number}-{i}" for i in range(n_cells)]), pd.DataFrame(index=genes)
-    part = anndata.AnnData(scipy.sparse.csr_matrix(counts), *frames)
+    obs = pd.DataFrame(obs, index=[f"{number}-{i}" for i in range(n_cells)])
+    part = anndata.AnnData(scipy.sparse.csr_matrix(counts), obs, var=pd.DataFrame(index=genes))
     part.write_h5ad(path, compression="gzip", compression_opts=1)
 
 
@@ -66,9 +65,9 @@ def _atlas(options, folder):
     yield race(options, "convert", "atlas, outer join", calls, targets, rounds=1, check=check)
     flags = "--join=outer", "--compact", *(f"--labels={label}" for label in LABELS)
     peak = footprint.anonymous("-m", "jitsparse", "convert", *paths, compact, *flags)
-    yield Figure("atlas", "anonymous memory of a compact conversion", peak, "MB", 1000)
+    yield Figure("atlas", "anonymous memory of a compact conversion", peak, "MB", at_most=1000)
     share = 100 * compact.stat().st_size / plain.stat().st_size
-    yield Figure("atlas", "size of the compact file beside the plain one", share, "%", 55)
+    yield Figure("atlas", "size of the compact file beside the plain one", share, "%", at_most=55)
 
     for path in paths:
         js.convert(path, path.with_suffix(".npz"), labels=LABELS)
@@ -89,17 +88,21 @@ def _atlas(options, folder):
                 key: js.SparseLoader(source, 1024, shuffle=True, layout=layout)
                 for key, source in {OURS: dataset, CONVERTED: whole}.items()
             }
-            case, targets = f"atlas, {name} → {layout}", {CONVERTED: least}
+            case = f"atlas, {name} → {layout}"
+            targets = {CONVERTED: least}
             yield race_loaders(options, "views", case, loaders, check_batch, targets, rounds=3)
 
 
 def _view(options):
     X = workloads.matrix("cells", options.scale)
-    y, genes = np.arange(X.shape[0]), np.sort(np.random.default_rng(0).permutation(20_000)[:2000])
-    ours = js.SparseLoader(js.SparseDataset(X, y).select(columns=genes), 1024, True, layout="dense")
+    y = np.arange(X.shape[0])
+    genes = np.sort(np.random.default_rng(0).permutation(20_000)[:2000])
+    ours = js.SparseLoader(
+        js.SparseDataset(X, y).select(columns=genes), 1024, shuffle=True, layout="dense"
+    )
     check = peers.rows_of(X, "dense", lambda rows: rows[:, genes])
-    theirs = Then(
-        peers.tuned_scipy(X, y, 1024, "scipy"), lambda b: peers.wrap(b[:, genes], "dense")
+    theirs = peers.Then(
+        peers.tuned_scipy(X, y, 1024, "scipy"), lambda rows: peers.wrap(rows[:, genes], "dense")
     )
     loaders = {OURS: ours, "tuned SciPy": theirs}
     return race_loaders(
@@ -114,19 +117,19 @@ def _mmread(path):
 def _text(options, folder):
     for size, megabytes in ("small", 30), ("large", 300):
         X = workloads.even_rows(int(500 * megabytes * options.scale), 300, 100)
-        scipy.io.mmwrite(clean := folder / "clean.mtx", X)
-        (messy := folder / "messy.mtx").write_bytes(
-            clean.read_bytes().replace(b"\n", b"\r\n") + b"\r\n"
-        )
+        clean, messy = folder / "clean.mtx", folder / "messy.mtx"
+        scipy.io.mmwrite(clean, X)
+        messy.write_bytes(clean.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
         for flaw, path in ("", clean), (", with CRLF and a blank line", messy):
             calls = {
-                OURS: lambda p=path: js.load(p).fields[0].to_torch(),
-                "mmread": lambda p=path: peers.wrap(_mmread(p), "csr"),
+                OURS: lambda path=path: js.load(path).fields[0].to_torch(),
+                "mmread": lambda path=path: peers.wrap(_mmread(path), "csr"),
             }
             yield race(options, "text", f"{size} .mtx{flaw}", calls, {"mmread": 1 / 3}, rounds=3)
     yield _memory(".mtx: peak memory over mmread's", clean, _mmread)
     if datasets:
-        path, rows = folder / "a.svm", X[: X.shape[0] // 4]
+        path = folder / "a.svm"
+        rows = X[: X.shape[0] // 4]
         datasets.dump_svmlight_file(rows, np.ones(rows.shape[0]), str(path))
         yield _memory(
             "svmlight: peak memory over scikit-learn's", path, datasets.load_svmlight_file
@@ -138,4 +141,4 @@ def _memory(case, path, theirs):
         footprint.probe("reading", path, name, MALLOC_MMAP_THRESHOLD_="65536")[0]
         for name in ("jitsparse.load", f"{theirs.__module__}.{theirs.__name__}")
     )
-    return Figure("atlas", case, ours / max(other, 1), "×", 1.5)
+    return Figure("atlas", case, ours / max(other, 1), "×", at_most=1.5)

@@ -9,72 +9,70 @@ import jitsparse as js
 from benchmarks import peers, workloads
 from benchmarks.harness import OURS, race_loaders, same
 
-SCIPY, WITH_TORCH, LENGTH = "tuned SciPy", "SciPy + torch", 2048
+SCIPY, WITH_TORCH = "tuned SciPy", "SciPy + torch"
+LENGTH = 2048  # of a padded row
 LOGS = {
     SCIPY: lambda values: torch.from_numpy(np.log1p(values, out=values)),
     WITH_TORCH: lambda values: torch.from_numpy(values).log1p_(),
 }
 
 
-class Then:
-    def __init__(self, loader, step, with_labels=False):
-        self.loader = loader
-        self.step = lambda x, y: step(x, y.numpy()) if with_labels else step(x)
-
-    def __len__(self):
-        return len(self.loader)
-
-    def __iter__(self):
-        return ((self.step(x, y), y) for x, y in self.loader)
-
-
 def run(options):
     cells = workloads.matrix("cells", options.scale)
     counts = workloads.whole_counts(cells)
     genes = np.sort(np.random.default_rng(0).permutation(cells.shape[1])[:2000])
+
     for case, chosen in ("prepared", genes), ("prepared, columns in any order", genes[::-1].copy()):
-        yield _case(
-            options, case, counts, 3.5,
-            lambda x, chosen=chosen: _log1p(x[:, chosen] * _factors(x)).to_dense(),
-            {name: partial(_scipy_prepared, log, chosen) for name, log in LOGS.items()},
-        )  # fmt: skip
-    yield _case(
-        options, "scaled by row and log1p, sparse", counts, 2,
-        lambda x: _log1p(x * _factors(x)).values,
-        {name: lambda rows, log=log: _scipy_scaled(log, rows, rows) for name, log in LOGS.items()},
-    )  # fmt: skip
-    yield _case(
-        options, "padded by column", cells, 3, lambda x: x.to_padded(LENGTH),
-        {SCIPY: _numpy_padded, WITH_TORCH: _torch_padded},
-    )  # fmt: skip
+        steps = {OURS: partial(_prepared, chosen)}
+        steps |= {name: partial(_scipy_prepared, log, chosen) for name, log in LOGS.items()}
+        yield _race(options, case, counts, steps, {SCIPY: 3.5})
+
+    steps = {OURS: lambda x: (x * _factors(x)).log1p().values}
+    steps |= {name: partial(_scipy_normalised, log) for name, log in LOGS.items()}
+    yield _race(options, "scaled by row and log1p, sparse", counts, steps, {SCIPY: 2})
+
+    targets = {SCIPY: 3, WITH_TORCH: 3}
+    steps = {OURS: lambda x: x.to_padded(LENGTH), SCIPY: _numpy_padded, WITH_TORCH: _torch_padded}
+    yield _race(options, "padded by column", cells, steps, targets)
+
+    steps = {
+        OURS: lambda x: x.to_padded(LENGTH, order="value"),
+        SCIPY: _numpy_ranked,
+        WITH_TORCH: _torch_ranked,
+    }
     for case, X in ("padded by value", cells), ("padded by value, whole counts", counts):
-        yield _case(
-            options, case, X, 3, lambda x: x.to_padded(LENGTH, order="value"),
-            {SCIPY: _numpy_ranked, WITH_TORCH: _torch_ranked},
-        )  # fmt: skip
+        yield _race(options, case, X, steps, targets, most_batches={WITH_TORCH: 12})
 
 
-def _case(options, case, X, target, ours, theirs):
+def _race(options, case, X, steps, targets, most_batches=None):
+    """Time each contender's loader, followed by its step on every batch."""
     y = np.arange(X.shape[0])
-    loader = js.SparseLoader(js.SparseDataset(X, y), 1024, shuffle=True, layout="matrix")
-    loaders = {OURS: Then(loader, ours)}
-    for name, step in theirs.items():
-        loaders[name] = Then(peers.tuned_scipy(X, y, 1024, "scipy"), step)
-    targets = dict.fromkeys(theirs if "padded" in case else [SCIPY], target)
-    cuts = {WITH_TORCH: 12} if "by value" in case else None
+    loaders = {}
+    for name, step in steps.items():
+        if name == OURS:
+            loader = js.SparseLoader(js.SparseDataset(X, y), 1024, shuffle=True, layout="matrix")
+        else:
+            loader = peers.tuned_scipy(X, y, 1024, "scipy")
+        loaders[name] = peers.Then(loader, step)
 
     def check(result, rows):
-        same(result, theirs[SCIPY](X[rows.numpy()]))
+        same(result, steps[SCIPY](X[rows.numpy()]))
 
-    return race_loaders(options, "batches", case, loaders, check, targets, cuts)
+    return race_loaders(
+        options, "batches", case, loaders, check, targets, most_batches=most_batches
+    )
 
 
 def _factors(x):
-    return (1e4 / x.sum(1))[:, None]
+    return 1e4 / x.sum(1, keepdim=True)
 
 
-def _log1p(x):
-    return x.with_values(x.values.log1p())
+def _prepared(genes, x):
+    return (x[:, genes] * _factors(x)).log1p().to_dense()
+
+
+def _scipy_normalised(log, rows):
+    return _scipy_scaled(log, rows, rows)
 
 
 def _scipy_scaled(log, kept, rows):
@@ -104,7 +102,8 @@ def _numpy_ranked(rows):
     lengths = np.diff(rows.indptr)
     mask = np.arange(LENGTH, dtype=np.int32) < lengths[:, None]
     pairs = np.empty((rows.nnz, 2), np.int32)
-    pairs[:, 0], pairs[:, 1] = rows.indices, -rows.data.view(np.int32)
+    pairs[:, 0] = rows.indices
+    pairs[:, 1] = -rows.data.view(np.int32)
     packed = np.zeros(mask.shape, np.int64)
     packed[mask] = pairs.view(np.int64)[:, 0]
     packed[:, : lengths.max()].sort(1)
@@ -115,8 +114,10 @@ def _numpy_ranked(rows):
 
 def _torch_padded(rows):
     mask = torch.arange(LENGTH) < torch.from_numpy(np.diff(rows.indptr))[:, None]
-    arrays = torch.from_numpy(rows.indices).long(), torch.from_numpy(rows.data)
-    return *(a.new_zeros(mask.shape).masked_scatter_(mask, a) for a in arrays), mask
+    columns = torch.zeros(mask.shape, dtype=torch.int64)
+    columns.masked_scatter_(mask, torch.from_numpy(rows.indices).long())
+    values = torch.zeros(mask.shape).masked_scatter_(mask, torch.from_numpy(rows.data))
+    return columns, values, mask
 
 
 def _torch_ranked(rows):

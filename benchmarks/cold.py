@@ -1,7 +1,6 @@
 """The first seconds over a file out of the page cache: how one far beyond RAM always reads."""
 
 import gc
-import os
 import resource
 import statistics
 import subprocess
@@ -9,11 +8,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import jitsparse as js
 from benchmarks import peers, workloads
+from benchmarks.annbatch_peer import drop_from_cache
 from benchmarks.harness import Figure, same
 
 COPIES = 10  # of cells, which makes 6 GB
@@ -43,30 +44,38 @@ def run(options):
 
 def measure(path, rounds):
     trials = [{name: _trial(path, order) for name, order in ORDERS.items()} for _ in range(rounds)]
-    rates, reads = (
-        {name: statistics.median(trial[name][i] for trial in trials) for name in ORDERS}
-        for i in range(2)
-    )
-    for name in ORDERS:
-        yield Figure("cold", f"{name}: rate", rates[name], "rows/s")
+    rates = {
+        name: statistics.median(trial[name].rows_per_second for trial in trials) for name in ORDERS
+    }
+    for name, rate in rates.items():
+        yield Figure("cold", f"{name}: rate", rate, "rows/s")
         if name != IN_ORDER:
-            share, least = 100 * rates[name] / rates[IN_ORDER], SHARES.get(name)
-            yield Figure("cold", f"{name}: share of the in-order rate", share, "%", at_least=least)
-    yield Figure("cold", f"{SHUFFLED}: bytes read over bytes used", reads[SHUFFLED], "×", 2.5)
+            case = f"{name}: share of the in-order rate"
+            yield Figure("cold", case, 100 * rate / rates[IN_ORDER], "%", at_least=SHARES.get(name))
+    waste = statistics.median(trial[SHUFFLED].read_over_used for trial in trials)
+    yield Figure("cold", f"{SHUFFLED}: bytes read over bytes used", waste, "×", at_most=2.5)
+
+
+class Trial(NamedTuple):
+    rows_per_second: float
+    read_over_used: float  # the bytes read from the disk, over those in the batches
 
 
 def _trial(path, order):
-    """Return the rows a second, and the bytes read from the disk over those in the batches."""
     gc.collect()  # pages that are still mapped cannot be dropped
-    with open(path, "rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_from_cache(path)
     loader = js.SparseLoader(js.load(path), 1024, **order)
-    rows, used, blocks, start = 0, 0, _blocks_read(), time.perf_counter()
+    n_rows = bytes_used = 0
+    blocks_before = _blocks_read()
+    start = time.perf_counter()
     for x, labels in loader:
-        rows, used = rows + len(labels), used + 8 * len(x.values())
-        if (elapsed := time.perf_counter() - start) > SECONDS:
+        n_rows += len(labels)
+        bytes_used += 8 * len(x.values())
+        elapsed = time.perf_counter() - start
+        if elapsed > SECONDS:
             break
-    return rows / elapsed, 512 * (_blocks_read() - blocks) / used
+    bytes_read = 512 * (_blocks_read() - blocks_before)
+    return Trial(n_rows / elapsed, bytes_read / bytes_used)
 
 
 def _blocks_read():

@@ -28,8 +28,8 @@ CASES = [
 
 
 def run(options):
-    for n, r, replace, targets in CASES:
-        yield _case(options, min(n, r + 2) if options.quick else n, r, replace, targets)
+    for n, r, with_replacement, targets in CASES:
+        yield _case(options, min(n, r + 2) if options.quick else n, r, with_replacement, targets)
     yield _case(options, 9 if options.quick else 70, 5, False, NEAR_FILL, torch.int32)
     for width in 16, 64:
         yield _backward(options, width)
@@ -48,15 +48,17 @@ def _backward(options, width):
     return race(options, "combinations", case, calls, {"torch": 1.5})
 
 
-def _by_block_copies(items, r, replace):
+def _by_block_copies(items, r, with_replacement):
     """Build combinations from shorter ones, by copying a tail of those after each first item."""
-    n, step = len(items), 0 if replace else 1
+    n = len(items)
+    step = 0 if with_replacement else 1
     endings = items[step * (r - 1) :, None]
     for length in range(2, r + 1):
         firsts = range(step * (r - length), n - step * (length - 1))
-        spare = 0 if replace else length - 1
+        spare = 0 if with_replacement else length - 1
         counts = [math.comb(n - first + length - 2 - spare, length - 1) for first in firsts]
-        longer, start = np.empty((sum(counts), length), items.dtype), 0
+        longer = np.empty((sum(counts), length), items.dtype)
+        start = 0
         for first, count in zip(firsts, counts, strict=True):
             longer[start : start + count, 0] = items[first]
             longer[start : start + count, 1:] = endings[len(endings) - count :]
@@ -65,26 +67,32 @@ def _by_block_copies(items, r, replace):
     return endings
 
 
-def _case(options, n, r, replace, targets, dtype=torch.int64):
+def _case(options, n, r, with_replacement, targets, dtype=torch.int64):
     x = torch.arange(n, dtype=dtype)
-    calls = {OURS: lambda: js.combinations(x, r, replace)}
+    calls = {OURS: lambda: js.combinations(x, r, with_replacement)}
     if FILL in targets:
         calls = both_ways(calls[OURS])
     if n**r < 10**8:
-        calls["torch"] = lambda: torch.combinations(x, r, replace)
+        calls["torch"] = lambda: torch.combinations(x, r, with_replacement)
     if r == 2:
-        calls["triu_indices"] = lambda: x[torch.triu_indices(n, n, 0 if replace else 1)].T
+        calls["triu_indices"] = lambda: x[torch.triu_indices(n, n, 0 if with_replacement else 1)].T
     if FILL in targets:
-        calls["NumPy, block copies"] = lambda: _by_block_copies(x.numpy(), r, replace)
-    if n < 30 and not replace:
+        calls["NumPy, block copies"] = lambda: _by_block_copies(x.numpy(), r, with_replacement)
+    if n < 30 and not with_replacement:
         calls["itertools"] = lambda: torch.tensor(list(itertools.combinations(range(n), r)))
     if FILL in targets:
-        out = js.combinations(x, r, replace)
+        out = js.combinations(x, r, with_replacement)
         calls |= {FILL: lambda: out.fill_(1), LIMIT: limits.moving(written=out.nbytes)}
-    case = f"C({n}, {r})" + " with replacement" * replace + ", int32" * (dtype is torch.int32)
+    case = f"C({n}, {r})"
+    if with_replacement:
+        case += " with replacement"
+    if dtype is torch.int32:
+        case += ", int32"
 
     def check(_, result):
-        choose = itertools.combinations_with_replacement if replace else itertools.combinations
+        choose = (
+            itertools.combinations_with_replacement if with_replacement else itertools.combinations
+        )
         expected = np.fromiter(itertools.chain.from_iterable(choose(range(n), r)), np.int64)
         same(torch.as_tensor(result).long(), expected.reshape(-1, r))
 

@@ -1,6 +1,5 @@
 """Mapped files: against memory and scDataset, and in bounded memory."""
 
-import collections
 import tempfile
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 
 import jitsparse as js
 from benchmarks import footprint, peers, workloads
-from benchmarks.harness import OURS, Figure, race, race_loaders
+from benchmarks.harness import OURS, Figure, last_of, race, race_loaders
 
 GIGABYTE = 1000  # MB
 IN_MEMORY = "jitsparse, in memory"
@@ -36,7 +35,9 @@ def _warm(options, workload, X, folder):
     in_memory = js.SparseDataset(X, np.arange(X.shape[0]))
     js.save(in_memory, folder / f"{workload}.npz")
     loaders = {OURS: shuffled(js.load(folder / f"{workload}.npz")), IN_MEMORY: shuffled(in_memory)}
-    case, check, source = f"{workload} → coo", peers.rows_of(X, "coo"), folder / f"{workload}.h5ad"
+    case = f"{workload} → coo"
+    check = peers.rows_of(X, "coo")
+    source = folder / f"{workload}.h5ad"
     if anndata and scdataset:
         cells = anndata.AnnData(scipy.sparse.csr_matrix(X))
         cells.obs["row"] = np.arange(X.shape[0])
@@ -49,12 +50,15 @@ def _warm(options, workload, X, folder):
             js.convert(source, folder / "converted.npz", labels="row", force=True)
             return shuffled(js.load(folder / "converted.npz"))
 
+        def check_last(_, batch):
+            check(*batch)
+
         calls = {
-            OURS: lambda: collections.deque(converted(), maxlen=1),
-            "scDataset": lambda: collections.deque(_scdataset(source), maxlen=1),
-            "read_h5ad and SciPy": lambda: collections.deque(_read_whole(source), maxlen=1),
+            OURS: lambda: last_of(converted()),
+            "scDataset": lambda: last_of(_scdataset(source)),
+            "read_h5ad and SciPy": lambda: last_of(_read_whole(source)),
         }
-        yield race(options, "converted", case, calls, rounds=3, check=lambda _, b: check(*b[0]))
+        yield race(options, "converted", case, calls, rounds=3, check=check_last)
 
 
 def _read_whole(path):
@@ -64,12 +68,14 @@ def _read_whole(path):
 
 def _scdataset(path):
     return scdataset.scDataset(
-        anndata.read_h5ad(path, backed="r"), scdataset.BlockShuffling(block_size=16), 1024,
+        anndata.read_h5ad(path, backed="r"),
+        scdataset.BlockShuffling(block_size=16),
+        1024,
         fetch_factor=16,
         fetch_callback=lambda cells, rows: (cells.X[rows], np.asarray(rows)),
         batch_callback=lambda fetched, rows: (fetched[0][rows], fetched[1][rows]),
         batch_transform=lambda batch: (peers.wrap(batch[0], "coo"), torch.from_numpy(batch[1])),
-    )  # fmt: skip
+    )
 
 
 def _large(X, folder):
@@ -87,19 +93,8 @@ def _large(X, folder):
                 stored[copy * X.nnz : (copy + 1) * X.nnz] = array
     size = f"{source.stat().st_size / 1e9:.1f} GB"
     peak = footprint.anonymous("-m", "jitsparse", "convert", source, target)
-    yield Figure(
-        "memory",
-        f"converting a {size} .h5ad: anonymous memory of the process",
-        peak,
-        "MB",
-        GIGABYTE,
-    )
+    case = f"converting a {size} .h5ad: anonymous memory of the process"
+    yield Figure("memory", case, peak, "MB", at_most=GIGABYTE)
     loader = f"js.SparseLoader(js.load({str(target)!r}), 1024, shuffle=True)"
-    code = f"import jitsparse as js\nfor _ in {loader}: pass"
-    yield Figure(
-        "memory",
-        "an epoch over the result, likewise",
-        footprint.anonymous("-c", code),
-        "MB",
-        GIGABYTE,
-    )
+    peak = footprint.anonymous("-c", f"import jitsparse as js\nfor _ in {loader}: pass")
+    yield Figure("memory", "an epoch over the result, likewise", peak, "MB", at_most=GIGABYTE)

@@ -1,6 +1,7 @@
 """Start-up time and peak memory, each measured in a process of its own. Needs Linux."""
 
 import contextlib
+import functools
 import os
 import pkgutil
 import re
@@ -24,13 +25,14 @@ SLACK = 8  # MB: two huge pages and bookkeeping
 
 
 def _status(name, pid="self"):
-    found = re.search(rf"{name}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(found[1]) * 1024 / 1e6 if found else 0
+    match = re.search(rf"{name}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(match[1]) * 1024 / 1e6 if match else 0
 
 
 def anonymous(*arguments, watch=lambda: None):
     """Run Python, and return the most anonymous memory, in MB, seen in samples 5 ms apart."""
-    command, peak = [sys.executable, *map(str, arguments)], 0
+    command = [sys.executable, *map(str, arguments)]
+    peak = 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         while process.poll() is None:
             peak = max(peak, _status("RssAnon", process.pid))
@@ -77,17 +79,19 @@ def readme_example(scale):
 
 
 def peaks(scale):
+    """Yield, for each of `PEAKS`, our peak in MB and then the most that it should be."""
     for name in UNIQUE:
         x = torch.from_numpy(workloads.keys(name, int(10**7 * scale)))
         for function in js.unique, torch.unique:
-            yield peak(lambda f=function, x=x: f(x, return_inverse=True))
+            yield peak(functools.partial(function, x, return_inverse=True))
 
     items = torch.arange(int(5000 * scale))
     yield peak(lambda: js.combinations(items))
     yield js.combinations(items).nbytes / 1e6 + SLACK
 
     X, width = workloads.product("uniform", scale)
-    A, B = peers.wrap(X, "csr"), torch.ones(X.shape[1], width)
+    A = peers.wrap(X, "csr")
+    B = torch.ones(X.shape[1], width)
     yield peak(lambda: js.matmul(A, B))
     yield js.matmul(A, B).nbytes / 1e6 + SLACK
 
@@ -99,11 +103,16 @@ def peaks(scale):
 def orders(scale):
     """Yield the bytes a row that each order adds up to the first batch, then the wait in order."""
     size = int(10**8 * scale)
-    dataset, weights = range(size), np.ones(size, np.float32)
-    for options in ORDERS.values():
-        options = {k: weights if v is ... else v for k, v in options.items()}
-        yield 1e6 * peak(lambda o=options: next(iter(js.SparseLoader(dataset, 1024, **o)))) / size
-    yield 1e3 * seconds(lambda: next(iter(js.SparseLoader(dataset, 1024))))
+    weights = np.ones(size, np.float32)
+
+    def read_first_batch(**options):
+        next(iter(js.SparseLoader(range(size), 1024, **options)))
+
+    for name, options in ORDERS.items():
+        if name.startswith("weighted"):
+            options = options | {"weights": weights}
+        yield 1e6 * peak(functools.partial(read_first_batch, **options)) / size
+    yield 1e3 * seconds(read_first_batch)
 
 
 def reading(path, reader):
@@ -118,7 +127,8 @@ def shared_cores(scale):
     list(map(len, loader))
     print(flush=True)
     input()
-    start, count = time.perf_counter(), 0
+    start = time.perf_counter()
+    count = 0
     while (elapsed := time.perf_counter() - start) < 5 * scale:
         count += sum(1 for _ in loader)
     yield count / elapsed
@@ -140,8 +150,8 @@ ORDERS = {
     "unshuffled": {},
     "shuffled": {"shuffle": True},
     "in blocks of 2, with a buffer": {"shuffle": True, "block_size": 2, "buffer_size": 16384},
-    "weighted": {"weights": ...},
-    "weighted, in blocks of 2": {"weights": ..., "block_size": 2},
+    "weighted": {},
+    "weighted, in blocks of 2": {"block_size": 2},
 }
 ORDER_BYTES = [0.1, 5, 5, 24, 24]
 UNIQUE = ["ids-1e6", "hashed", "distinct", "floats", "Zipf"]
@@ -157,7 +167,7 @@ def _start_up(options, name, case, most_if_empty, most_if_warm):
     with tempfile.TemporaryDirectory() as cache:
         for state, most in ("an empty", most_if_empty), ("a warm", most_if_warm):
             (wait,) = probe(name, options.scale, NUMBA_CACHE_DIR=cache)
-            yield Figure("start", f"{case}, with {state} compile cache", wait, "s", most)
+            yield Figure("start", f"{case}, with {state} compile cache", wait, "s", at_most=most)
 
 
 def run(options):
@@ -166,10 +176,10 @@ def run(options):
         yield from _start_up(options, "readme_example", "the README's example", None, None)
     numbers = probe("peaks", options.scale, MALLOC_MMAP_THRESHOLD_="65536", PYTHONWARNINGS="ignore")
     for case, ours, bound in zip(PEAKS, numbers[::2], numbers[1::2], strict=True):
-        yield Figure("memory", case.format(bound), ours, "MB", bound)
+        yield Figure("memory", case.format(bound), ours, "MB", at_most=bound)
     *sizes, wait = probe("orders", options.scale, MALLOC_MMAP_THRESHOLD_="65536")
     for name, size, most in zip(ORDERS, sizes, ORDER_BYTES, strict=True):
-        yield Figure("order", name, size, "bytes a row", most)
+        yield Figure("order", name, size, "bytes a row", at_most=most)
     yield Figure("order", "unshuffled: wait for the first batch", wait, "ms")
     for threads in 1, 2:
         rate = _side_by_side(options.scale, threads)
@@ -177,5 +187,7 @@ def run(options):
 
 
 if __name__ == "__main__":
-    name, *given = sys.argv[1:]
-    print(*globals()[name](*(given if name == "reading" else map(float, given))))
+    name, *arguments = sys.argv[1:]
+    if name != "reading":
+        arguments = map(float, arguments)
+    print(*globals()[name](*arguments))

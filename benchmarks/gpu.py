@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import math
 import sys
 import traceback
 import warnings
@@ -14,7 +15,6 @@ import torch
 
 import jitsparse as js
 from benchmarks import losses, matmul, peers, report, results, scaling, training, workloads
-from benchmarks.batches import Then
 from benchmarks.harness import LIMIT, OURS, Options, race, race_loaders, same
 
 UNIQUE = {"ids-1e5": 5, "ids-1e6": 5, "hashed": 3, "distinct": 1, "floats": 1, "edges": 1}
@@ -35,12 +35,13 @@ def loading(options):
 
 def batches(options):
     X = workloads.whole_counts(workloads.even_rows(8 if options.quick else 1024, 20_000, 1_500))
-    A, genes = js.as_csr(X, device="cuda"), torch.randperm(20_000)[:2000].sort().values.cuda()
-    pattern, rows, columns = A.to_torch(), *(torch.randn(n, 128, device="cuda") for n in X.shape)
+    A = js.as_csr(X, device="cuda")
+    pattern = A.to_torch()
+    genes = torch.randperm(20_000)[:2000].sort().values.cuda()
+    rows, columns = (torch.randn(size, 128, device="cuda") for size in X.shape)
 
     def prepared():
-        x = A[:, genes] * (1e4 / A.sum(1))[:, None]
-        return x.with_values(x.values.log1p()).to_dense()
+        return (A[:, genes] * (1e4 / A.sum(1))[:, None]).log1p().to_dense()
 
     def prepared_densely():
         x = pattern.to_dense()
@@ -67,8 +68,10 @@ def unique(options):
         x = torch.from_numpy(workloads.keys(name, int(10**7 * options.scale))).cuda()
         for case, inverse, least in (name, True, target), (f"{name}, values only", False, 1):
             settings = {"return_inverse": inverse, "dim": 0 if x.ndim == 2 else None}
-            ours, theirs = (partial(f, x, **settings) for f in (js.unique, torch.unique))
-            calls = {OURS: ours, "torch": theirs}
+            calls = {
+                OURS: partial(js.unique, x, **settings),
+                "torch": partial(torch.unique, x, **settings),
+            }
             yield partial(race, options, "unique", case, calls, {"torch": least})
 
 
@@ -96,7 +99,8 @@ def steps(options):
 
 def _cells_in_bfloat16(options):
     dataset = js.SparseDataset(js.as_csr(workloads.matrix("cells", options.scale), device="cuda"))
-    width, hidden = dataset.fields[0].shape[1], 4 if options.quick else 128
+    width = dataset.fields[0].shape[1]
+    hidden = 4 if options.quick else 128
 
     def epoch(kind, layout):
         torch.manual_seed(0)
@@ -121,8 +125,15 @@ def _cells_in_bfloat16(options):
     return race(options, "training", "cells, bfloat16", calls, {rival: 1}, check=check)
 
 
-GROUPS = {f.__name__: f for f in (loading, batches, unique, combinations, products)}
-GROUPS |= {"training": steps, "threads": scaling.cases}
+GROUPS = {
+    "loading": loading,
+    "batches": batches,
+    "unique": unique,
+    "combinations": combinations,
+    "products": products,
+    "training": steps,
+    "threads": scaling.cases,
+}
 
 
 def _resident(options, name, X, layout):
@@ -139,10 +150,12 @@ class _CupyxLoader:
     def __init__(self, X, y, layout):
         import cupyx.scipy.sparse
 
-        self.matrix, self.y, self.layout = cupyx.scipy.sparse.csr_matrix(X), y, layout
+        self.matrix = cupyx.scipy.sparse.csr_matrix(X)
+        self.y = y
+        self.layout = layout
 
     def __len__(self):
-        return -(-len(self.y) // 1024)
+        return math.ceil(len(self.y) / 1024)
 
     def __iter__(self):
         return map(self.batch, torch.randperm(len(self.y), device="cuda").split(1024))
@@ -160,9 +173,13 @@ class _CupyxLoader:
 
 
 def _from_host(options, name, X, layout):
-    y, case = np.arange(X.shape[0]), f"{name} → {layout}"
+    y = np.arange(X.shape[0])
+    case = f"{name} → {layout}"
     ours = js.SparseLoader(js.SparseDataset(X, y), 1024, shuffle=True, layout=layout, device="cuda")
-    loaders = {OURS: ours, SCIPY: Then(peers.tuned_scipy(X, y, 1024, layout), torch.Tensor.cuda)}
+    loaders = {
+        OURS: ours,
+        SCIPY: peers.Then(peers.tuned_scipy(X, y, 1024, layout), torch.Tensor.cuda),
+    }
     check = peers.rows_of(X, layout)
     return race_loaders(options, "from the host", case, loaders, check, {SCIPY: 5}, rounds=3)
 
@@ -181,16 +198,18 @@ def _combinations(options, n, r):
 
 def measure(group, options, folder):
     """Run a group, saving after each case. Return the number of cases that failed."""
-    saved, failed, missed = results.read(folder), 0, 0
+    saved = results.read(folder)
+    failed = missed = 0
     saved["suites"][f"gpu {group}"] = rows = []
     for case in GROUPS[group](options):
         try:
-            rows.append(row := dataclasses.asdict(case()))
+            row = dataclasses.asdict(case())
         except Exception as error:
             traceback.print_exc()
             failed += 1
             print(f"FAILED {group}, case {len(rows) + failed}: {error!r}")
             continue
+        rows.append(row)
         print(report.line(row))
         if options.quick:  # times on the stand-in GPU mean nothing
             continue
@@ -207,13 +226,17 @@ def main():
     parser.add_argument("groups", nargs="+", choices=GROUPS)
     parser.add_argument("--output", type=Path, default=results.FOLDER)
     parser.add_argument("--emulate", action="store_true", help="small inputs on the stand-in GPU")
-    given, gpu = parser.parse_args(), contextlib.nullcontext
+    arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "Sparse .* tensor support")
-    if given.emulate:
-        from tests.emulator import emulated as gpu
-    with gpu():
-        options = Options(given.emulate, portable=True)
-        return int(sum(measure(group, options, given.output) for group in given.groups) > 0)
+    gpu = contextlib.nullcontext()
+    if arguments.emulate:
+        from tests.emulator import emulated
+
+        gpu = emulated()
+    options = Options(quick=arguments.emulate, portable=True)
+    with gpu:
+        failures = [measure(group, options, arguments.output) for group in arguments.groups]
+    return int(any(failures))
 
 
 if __name__ == "__main__":

@@ -29,17 +29,17 @@ PROBLEM = re.compile(r"^(ERROR|MISSED|=+ +(Invalid|Misaligned|at ))|^(\S+ +){0,3
 
 #: A few tests that together launch every kernel, for the memory checkers.
 SMALL_SET = [
-    "tests/ops/test_rows.py::test_matches_scipy",
-    "tests/csr/test_matrix.py::test_no_entries",
-    "tests/ops/test_cuda.py::test_row_sums_of_any_length",
-    "tests/ops/test_matmul.py::test_every_path_of_the_kernels",
+    "tests/ops/test_rows.py::test_chosen_rows_match_scipy",
+    "tests/csr/test_matrix.py::test_a_matrix_without_entries_supports_every_operation",
+    "tests/ops/test_cuda.py::test_rows_of_any_length_are_summed",
+    "tests/ops/test_matmul.py::test_every_path_of_the_kernels_matches_scipy",
     "tests/ops/test_matmul.py::test_broken_tensors_raise",
-    "tests/nn/test_layers.py::test_an_embeddings_repeated_rows_in_any_type_and_layout",
+    "tests/nn/test_layers.py::test_repeated_rows_get_torchs_update_in_any_type_and_layout",
     "tests/nn/test_losses.py::test_nan_comes_through_in_its_row_only",
-    "tests/ops/test_unique.py::test_each_shape_on_each_back_end",
-    "tests/ops/test_combinations.py::test_long_combinations_with_endings_of_any_length",
-    "tests/ops/test_combinations.py::test_streaming_and_the_dataset",
-    "tests/ops/test_combinations.py::test_indices_that_are_no_combination",
+    "tests/ops/test_unique.py::test_each_shape_matches_numpy_on_each_back_end",
+    "tests/ops/test_combinations.py::test_long_combinations_match_itertools_with_tails_of_any_length",
+    "tests/ops/test_combinations.py::test_streaming_and_the_dataset_match_itertools",
+    "tests/ops/test_combinations.py::test_indices_that_are_no_combination_are_refused",
     "tests/ops/test_cuda.py::test_a_column_changed_behind_torchs_back_raises_by_the_next_call",
 ]
 #: `jitsparse check`, for the groups of operations that are its arguments.
@@ -106,7 +106,8 @@ def benchmarks(emulate, folder):
 
 def perform(step, folder, deadline):
     """Run a step until it ends or `deadline` comes, with its output in a file of `folder`."""
-    start, log = time.monotonic(), folder / f"{step.name}.log"
+    start = time.monotonic()
+    log = folder / f"{step.name}.log"
     if start >= deadline:
         return Outcome(step.name, "NOT RUN", 0, "no time was left", [])
     if not shutil.which(step.command[0]):
@@ -135,10 +136,14 @@ def perform(step, folder, deadline):
 
 def verdict_of(outcomes):
     """Return one screen: a line for each step, then as many of the problems as fit."""
-    lines = [f"{o.name:<20}{o.verdict:<10}{o.seconds:4.0f} s  {o.summary}" for o in outcomes]
+    lines = [
+        f"{name:<20}{verdict:<10}{seconds:4.0f} s  {summary}"
+        for name, verdict, seconds, summary, _ in outcomes
+    ]
     problems = [problem for outcome in outcomes for problem in outcome.problems]
-    room, bad = max(SCREEN - len(lines) - 1, 0), failures(outcomes)
-    last = f"{bad} of {len(outcomes)} steps did not pass" if bad else "No step failed"
+    room = max(SCREEN - len(lines) - 1, 0)
+    n_failed = failures(outcomes)
+    last = f"{n_failed} of {len(outcomes)} steps did not pass" if n_failed else "No step failed"
     if problems[room:]:
         last += f"; the logs hold {len(problems[room:])} more failures or missed targets"
     return "\n".join(line[:120] for line in [*lines, *problems[:room], last])
@@ -148,21 +153,21 @@ def failures(outcomes):
     return sum(outcome.verdict not in ("passed", "skipped") for outcome in outcomes)
 
 
-def run_steps(given, folder, logs, start):
+def run_steps(options, folder, logs, start):
     """Run the steps that were asked for, with the figures in `folder` and a log each in `logs`."""
 
     def chosen(steps):
-        return [step for step in steps if re.search(given.only, step.name)]
+        return [step for step in steps if re.search(options.only, step.name)]
 
     probe = "import torch; print(torch.cuda.get_device_name(), 'torch', torch.__version__)"
-    probe = "print('the stand-in GPU')" if given.emulate else probe
+    probe = "print('the stand-in GPU')" if options.emulate else probe
     outcomes = [perform(Step("gpu", [sys.executable, "-c", probe], {}), logs, start + TESTS_END)]
     if failures(outcomes):  # every test would skip, and so pass
         return outcomes
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        steps = chosen(checks(given.emulate))
+        steps = chosen(checks(options.emulate))
         outcomes += threads.map(lambda step: perform(step, logs, start + TESTS_END), steps)
-    steps = chosen(benchmarks(given.emulate, folder))
+    steps = chosen(benchmarks(options.emulate, folder))
     for done, step in enumerate(steps):  # each may take twice its share of the time left
         share = min(2 / (len(steps) - done), 1) * (start + END - time.monotonic())
         outcomes.append(perform(step, logs, time.monotonic() + share))
@@ -176,17 +181,21 @@ def main(arguments=None):
     )
     parser.add_argument("--emulate", action="store_true", help="a short run on the stand-in GPU")
     parser.add_argument("--only", metavar="REGEX", default="", help="the steps to run, by name")
-    given, start = parser.parse_args(arguments), time.monotonic()
-    (folder := given.folder.resolve()).mkdir(parents=True, exist_ok=True)
+    options = parser.parse_args(arguments)
+    start = time.monotonic()
+    folder = options.folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        outcomes = run_steps(given, folder, Path(scratch), start)
+        outcomes = run_steps(options, folder, Path(scratch), start)
         logs = (
             f"#### {log.stem}\n{log.read_text(errors='replace')}"
             for log in sorted(Path(scratch).iterdir())
         )
         (folder / "steps.log").write_text("\n".join(logs), "utf-8")
-    (folder / "steps.json").write_text(json.dumps([o._asdict() for o in outcomes], indent=1))
-    (folder / "verdict.txt").write_text((verdict := verdict_of(outcomes)) + "\n", "utf-8")
+    records = [outcome._asdict() for outcome in outcomes]
+    (folder / "steps.json").write_text(json.dumps(records, indent=1))
+    verdict = verdict_of(outcomes)
+    (folder / "verdict.txt").write_text(verdict + "\n", "utf-8")
     print(verdict)
     return int(failures(outcomes) > 0)
 

@@ -1,21 +1,26 @@
 """Timing: compare results, warm up, interleave, and keep medians with their spread."""
 
 import collections
+import functools
 import gc
 import itertools
 import statistics
 import time
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 
 from jitsparse._runtime import backends, memory
 
-#: Every contender whose name begins with ours runs jitsparse. All others but these two are peers.
+#: Every contender whose name begins with ours runs jitsparse. The rest are peers, or limits.
 OURS = "jitsparse"
 FIRST = "jitsparse, first call"
 PORTABLE = "jitsparse, portable"
 LIMIT, FILL = "limit", "fill"
+
+FAST_SECONDS = 0.005  # a call up to this long is repeated within a round, for `ROUND_SECONDS`
+ROUND_SECONDS = 0.05
+SLOW_SECONDS = 1.5  # a longer call runs in two rounds only
 
 
 @dataclass
@@ -47,6 +52,7 @@ class Figure:
     case: str
     value: float
     unit: str
+    _: KW_ONLY
     at_most: float | None = None
     at_least: float | None = None
 
@@ -76,10 +82,12 @@ class Repeated:
     """A call in a loop such as `result = call()`, which can reuse the memory of dropped results."""
 
     def __init__(self, call):
-        self.call, self.result = call, None
+        self.call = call
+        self.result = None
 
     def prepare(self):
-        self(), self()
+        self()
+        self()  # now there is one dropped result, and one that is held
 
     def __call__(self):
         self.result = self.call()
@@ -98,69 +106,108 @@ def both_ways(call):
     return {OURS: Repeated(call), FIRST: First(call)}
 
 
-def race(options, table, case, calls, targets=None, per=None, rounds=7, check=None):
+def no_check(name, result):
+    """Stand in for a check, where the results are compared elsewhere or cannot be."""
+
+
+def race(options, table, case, calls, targets=None, *, steps=1, rounds=7, check=None):
     """Check the result of each of `calls`, then time them in turn.
 
-    `check` takes a contender's name and result, and by default compares that with ours. `per`
-    divides a contender's time, for example by its batches. Calls under 5 ms are repeated within a
-    round, and those over 1.5 s run in two rounds only.
+    `check` takes a contender's name and result, and by default compares that with ours. A time is
+    divided by the `steps` that a call makes: one number, or one for each contender.
     """
+    if not isinstance(steps, dict):
+        steps = dict.fromkeys(calls, steps)
     if options.portable:
-        calls = calls | {PORTABLE: backends.forcing_portable()(lambda ours=calls[OURS]: ours())}
-        per = per and per | {PORTABLE: per.get(OURS, 1)}
-    warm = _warm_up(calls, check)
+        calls = calls | {PORTABLE: _on_the_portable_back_end(calls[OURS])}
+        steps = steps | {PORTABLE: steps[OURS]}
+    warm_seconds = _warm_up(calls, check)
     samples = {name: [] for name in calls}
     for turn in range(1 if options.quick else rounds):
         for name, call in calls.items():
-            if turn >= 2 and warm[name] > 1.5:
+            if turn >= 2 and warm_seconds[name] > SLOW_SECONDS:
                 continue
-            once = options.quick or warm[name] > 5e-3 or isinstance(call, First)
+            repeats = 1
+            if warm_seconds[name] <= FAST_SECONDS and not (
+                options.quick or isinstance(call, First)
+            ):
+                repeats = int(ROUND_SECONDS / warm_seconds[name])
             gc.collect(1)
-            elapsed = _timed(call, 1 if once else int(0.05 / warm[name]))
-            samples[name].append(1e3 * elapsed / (per or {}).get(name, 1))
+            samples[name].append(1e3 * _timed(call, repeats) / steps[name])
     ms = {name: statistics.median(times) for name, times in samples.items()}
     spread = {name: _spread(times) for name, times in samples.items()}
-    return Result(table, case, ms, spread, {k: v for k, v in (targets or {}).items() if k in ms})
+    targets = {name: least for name, least in (targets or {}).items() if name in calls}
+    return Result(table, case, ms, spread, targets)
+
+
+def _on_the_portable_back_end(call):
+    def portable_call():
+        with backends.forcing_portable():
+            return call()
+
+    return portable_call
 
 
 def _warm_up(calls, check):
-    """Check every result, and return about how long each call takes."""
-    warm, ours = {}, None
+    """Check every result, and return about how many seconds each call takes."""
+    warm_seconds = {}
+    our_result = None
     for name, call in calls.items():
-        start, result = time.perf_counter(), call()
-        first = time.perf_counter() - start
-        ours = result if name == OURS else ours
+        start = time.perf_counter()
+        result = call()
+        first_seconds = time.perf_counter() - start
+        if name == OURS:
+            our_result = result
         if name not in (LIMIT, FILL):
-            check(name, result) if check else same(ours, result)
+            if check is None:
+                same(our_result, result)
+            else:
+                check(name, result)
         del result
-        warm[name] = _timed(call) if first < 1.5 or name.startswith(OURS) else first
-    return warm
+        is_slow_peer = first_seconds > SLOW_SECONDS and not name.startswith(OURS)
+        warm_seconds[name] = first_seconds if is_slow_peer else _timed(call)
+    return warm_seconds
 
 
 def _timed(call, repeats=1):
     if not isinstance(call, Repeated):
         return seconds(call, repeats)
     call.prepare()
-    elapsed, call.result = seconds(call, repeats), None
+    elapsed = seconds(call, repeats)
+    call.result = None
     return elapsed
 
 
-def race_loaders(options, table, case, loaders, check, targets=None, cuts=None, **settings):
+def last_of(batches):
+    """Run through some batches, and return the last."""
+    return collections.deque(batches, maxlen=1)[0]
+
+
+def race_loaders(
+    options, table, case, loaders, check, targets=None, *, most_batches=None, rounds=7
+):
     """Time whole epochs, per batch, after `check` has passed the last batch of each.
 
-    `cuts` shortens the epochs of slow contenders. The limit is a call that stands for one epoch.
+    `most_batches` shortens the epochs of slow contenders. The limit is a call that stands for one
+    of our epochs.
     """
-    counts = {
-        name: min(len(loaders[OURS if name == LIMIT else name]), (cuts or {}).get(name, 10**9))
-        for name in loaders
-    }
+    calls, steps = {}, {}
+    for name, loader in loaders.items():
+        if name == LIMIT:
+            calls[name] = loader
+            steps[name] = len(loaders[OURS])
+        else:
+            steps[name] = min(len(loader), (most_batches or {}).get(name, len(loader)))
+            calls[name] = functools.partial(_epoch, loader, steps[name])
 
-    def epoch(name):
-        return lambda: collections.deque(itertools.islice(loaders[name], counts[name]), maxlen=1)
+    def check_last(_, batch):
+        check(*batch)
 
-    calls = {name: loaders[name] if name == LIMIT else epoch(name) for name in loaders}
-    settings["check"] = lambda _, last: check(*last[0])
-    return race(options, table, case, calls, targets, counts, **settings)
+    return race(options, table, case, calls, targets, steps=steps, rounds=rounds, check=check_last)
+
+
+def _epoch(loader, n_batches):
+    return last_of(itertools.islice(loader, n_batches))
 
 
 def _spread(times):

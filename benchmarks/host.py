@@ -16,7 +16,7 @@ from torch import Tensor
 
 import jitsparse as js
 from benchmarks import losses, training, workloads
-from benchmarks.harness import OURS, race
+from benchmarks.harness import OURS, no_check, race
 from jitsparse._nn.layers import DENSE_UP_TO
 from jitsparse._runtime import backends, cuda, memory
 
@@ -39,7 +39,8 @@ def launches_that_do_nothing():
 
     stand_ins = {"choose_backend": choose, "backend_of": lambda device: backends.CUDA}
     with contextlib.ExitStack() as patches:
-        for module in [m for name, m in sys.modules.items() if name.startswith("jitsparse")]:
+        ours = [module for name, module in sys.modules.items() if name.startswith("jitsparse")]
+        for module in ours:
             for name, stand_in in stand_ins.items():
                 if vars(module).get(name) is ORIGINALS[name]:
                     patches.enter_context(mock.patch.object(module, name, stand_in))
@@ -61,7 +62,7 @@ def run(options):
         # Nothing is computed, so there is nothing to compare: tests/ops/test_cuda.py does that.
         with launches_that_do_nothing():
             result = race(
-                options, "host", case, calls, {"torch": 1 / most}, rounds=21, check=lambda *_: None
+                options, "host", case, calls, {"torch": 1 / most}, rounds=21, check=no_check
             )
         yield result
 
@@ -89,7 +90,8 @@ def _vae_steps():
 
 
 def _hashed_text_steps():
-    source, labels = workloads.even_rows(2, 16, 2), torch.arange(2)
+    source = workloads.even_rows(2, 16, 2)
+    labels = torch.arange(2)
     matrix = js.as_csr(source)
     ours = training.Training(None, js.SparseEmbeddingBag(16, training.WIDTH), training.sparse_adam)
     theirs = training.Training(None, training.TorchBag(16, sparse=True), training.torch_adams)

@@ -13,17 +13,20 @@ def moving(read=(), written=0, times=1):
     """Return the slower of two calls: one reads arrays, one writes bytes `times` over."""
     arrays = [np.asarray(array).reshape(-1).view(np.int32) for array in read]
     out = memory.zeros((written // 4,), torch.int32)
-    parts, found = parts_for(len(out)), np.zeros(torch.get_num_threads(), np.int32)
+    parts = parts_for(len(out))
+    checksums = np.zeros(torch.get_num_threads(), np.int32)  # so that no read is optimised away
     fills = [
         lambda: _fill(parts, times, out),
         lambda: _clear(parts, times, out),
         lambda: _stream(parts, times, np.ones(STREAM_LANES, np.int32), out),
     ]
-    return max(
-        min(fills, key=_best_time),
-        lambda: [_read(parts_for(len(array)), array, found) for array in arrays],
-        key=_best_time,
-    )
+
+    def read_all():
+        for array in arrays:
+            _read(parts_for(len(array)), array, checksums)
+
+    fastest_fill = min(fills, key=_best_time)
+    return max(fastest_fill, read_all, key=_best_time)
 
 
 def _best_time(call):
@@ -31,13 +34,13 @@ def _best_time(call):
 
 
 @parallel
-def _read(part: int, parts: int, array: In, found: Out) -> None:
+def _read(part: int, parts: int, array: In, checksums: Out) -> None:
     start, stop = part_range(len(array) // 16, part, parts)
     seen = 0
     for line in range(start, stop):
         prefetch(array, 16 * line + 1024)
         seen |= load(array, 16 * line)
-    found[part] = seen
+    checksums[part] = seen
 
 
 @parallel

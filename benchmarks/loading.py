@@ -1,5 +1,6 @@
 """The loader against the recipes in peers.py."""
 
+import math
 import subprocess
 import sys
 
@@ -24,9 +25,9 @@ def _limit(X, loader):
     """Read the matrix once, or write as many bytes as an epoch's batches hold."""
     x = next(iter(loader))[0]
     x = x.to_torch() if isinstance(x, js.CSRMatrix) else x
-    entry = {torch.sparse_coo: 20, torch.sparse_csr: 8}.get(x.layout)
-    size = x.nbytes if entry is None else x.values().numel() * entry
-    return limits.moving((X.indices, X.data), size, X.shape[0] // len(x))
+    entry_bytes = {torch.sparse_coo: 20, torch.sparse_csr: 8}.get(x.layout)
+    batch_bytes = x.nbytes if entry_bytes is None else x.values().numel() * entry_bytes
+    return limits.moving((X.indices, X.data), written=batch_bytes, times=X.shape[0] // len(x))
 
 
 def run(options):
@@ -35,18 +36,10 @@ def run(options):
         y = np.arange(X.shape[0])
         dataset = js.SparseDataset(X, y)
         for layout, target in targets.items():
-            yield _case(options, f"{name} → {layout}", X, y, dataset, layout, 1024, target)
+            yield _case(options, f"{name} → {layout}", X, layout, target)
         if name == "table":
-            yield _case(options, "table → coo, batches of 64", X, y, dataset, "coo", 64, 9)
-            loaders = {OURS: DataLoader(dataset, 1024, True), SCIPY: peers.tuned_scipy(X, y, 1024)}
-            yield race_loaders(
-                options,
-                "loader",
-                "table → coo, plain DataLoader",
-                loaders,
-                peers.rows_of(X, "coo"),
-                {SCIPY: 1.6},
-            )
+            yield _case(options, "table → coo, batches of 64", X, "coo", target=9, batch_size=64)
+            yield _plain_dataloader(options, X, y, dataset)
             yield _recipes(options, X, y, dataset)
             yield _ten_times(options, X, dataset)
             yield _members(options, X, y, dataset)
@@ -54,8 +47,15 @@ def run(options):
     yield _wide_join(options)
 
 
-def _case(options, case, X, y, dataset, layout, batch_size, target):
-    ours = js.SparseLoader(dataset, batch_size, shuffle=True, layout=layout)
+def _plain_dataloader(options, X, y, dataset):
+    loaders = {OURS: DataLoader(dataset, 1024, shuffle=True), SCIPY: peers.tuned_scipy(X, y, 1024)}
+    case = "table → coo, plain DataLoader"
+    return race_loaders(options, "loader", case, loaders, peers.rows_of(X, "coo"), {SCIPY: 1.6})
+
+
+def _case(options, case, X, layout, target, batch_size=1024):
+    y = np.arange(X.shape[0])
+    ours = js.SparseLoader(js.SparseDataset(X, y), batch_size, shuffle=True, layout=layout)
     loaders = {
         OURS: ours,
         SCIPY: peers.tuned_scipy(X, y, batch_size, layout),
@@ -71,8 +71,9 @@ def _recipes(options, X, y, dataset):
         "batch sampler, indices by `from_numpy`": peers.batch_sampler(X, y, 1024, mended=True),
         "row by row": peers.row_by_row(X, y, 1024),
     }
-    check, cuts = peers.rows_of(X, "coo"), {"batch sampler": 100, "row by row": 30}
-    return race_loaders(options, "recipes", "table → coo", loaders, check, cuts=cuts)
+    check = peers.rows_of(X, "coo")
+    most = {"batch sampler": 100, "row by row": 30}
+    return race_loaders(options, "recipes", "table → coo", loaders, check, most_batches=most)
 
 
 def _ten_times(options, X, dataset):
@@ -86,13 +87,15 @@ def _ten_times(options, X, dataset):
 
 
 def _members(options, X, y, dataset):
-    step, whole = -(-len(y) // 1000), "jitsparse, one matrix"
+    whole = "jitsparse, one matrix"
+    step = math.ceil(len(y) / 1000)
     parts = [js.SparseDataset(X[i : i + step], y[i : i + step]) for i in range(0, len(y), step)]
     loaders = {
         name: js.SparseLoader(source, 1024, shuffle=True)
         for name, source in {OURS: ConcatDataset(parts), whole: dataset}.items()
     }
-    case, check = "table as 1,000 concatenated members → coo", peers.rows_of(X, "coo")
+    case = "table as 1,000 concatenated members → coo"
+    check = peers.rows_of(X, "coo")
     return race_loaders(options, "members", case, loaders, check, {whole: 1 / 3})
 
 
@@ -113,8 +116,10 @@ class _OnOneThread:
 
 
 def _beside_a_busy_process(options, X, dataset):
-    loader, alone = js.SparseLoader(dataset, 1024, shuffle=True), "jitsparse, one thread"
-    loaders, check = {OURS: loader, alone: _OnOneThread(loader)}, peers.rows_of(X, "coo")
+    loader = js.SparseLoader(dataset, 1024, shuffle=True)
+    alone = "jitsparse, one thread"
+    loaders = {OURS: loader, alone: _OnOneThread(loader)}
+    check = peers.rows_of(X, "coo")
     yield race_loaders(options, "busy", "table → coo, idle", loaders, check, {alone: 1})
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
@@ -127,8 +132,11 @@ def _beside_a_busy_process(options, X, dataset):
 
 def _wide_join(options):
     """Join members with genes in orders of their own, whose widths add up past 2**24, or do not."""
-    width, rng = int(30_000 * options.scale), np.random.default_rng(0)
-    X, names, parts = workloads.even_rows(50, width, width // 20), np.arange(width).astype(str), []
+    width = int(30_000 * options.scale)
+    rng = np.random.default_rng(0)
+    X = workloads.even_rows(50, width, width // 20)
+    names = np.arange(width).astype(str)
+    parts = []
     for _ in range(4 if options.quick else 600):
         parts.append(js.SparseDataset(X))
         parts[-1].column_names = rng.permutation(names).tolist()

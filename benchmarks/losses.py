@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import jitsparse as js
 from benchmarks import workloads
-from benchmarks.harness import OURS, PORTABLE, Figure, race, same
+from benchmarks.harness import OURS, PORTABLE, Figure, no_check, race, same
 
 EAGER, COMPILED, DENSE_GRADIENT = "torch", "torch.compile", "jitsparse, dense gradient"
 BATCH = 256
@@ -28,9 +28,10 @@ def run(options):
 
 def negative_binomial_likelihood(log_mean, target, log_theta):
     """Return the log-likelihood of each dense count, in its cheapest stable form."""
-    theta, odds = log_theta.exp(), log_mean - log_theta
-    ways = (target + theta).lgamma() - theta.lgamma() - (target + 1).lgamma()
-    return ways + target * odds - (target + theta) * functional.softplus(odds)
+    theta = log_theta.exp()
+    odds = log_mean - log_theta
+    log_coefficient = (target + theta).lgamma() - theta.lgamma() - (target + 1).lgamma()
+    return log_coefficient + target * odds - (target + theta) * functional.softplus(odds)
 
 
 def negative_binomial(log_mean, target, log_theta, zero_logits=None):
@@ -50,10 +51,9 @@ def _negative_binomial_at_entries(x, target, log_theta):
     at_zeros = (log_theta.exp() * functional.softplus(x - log_theta)).sum()
     chosen = log_theta[columns]
     theta = chosen.exp()
-    ways = (y + theta).lgamma() - theta.lgamma() - (y + 1).lgamma()
-    return (
-        at_zeros + (y * functional.softplus(chosen - x[rows, columns]) - ways).sum()
-    ) / x.numel()
+    log_coefficient = (y + theta).lgamma() - theta.lgamma() - (y + 1).lgamma()
+    corrections = y * functional.softplus(chosen - x[rows, columns]) - log_coefficient
+    return (at_zeros + corrections.sum()) / x.numel()
 
 
 def _bernoulli_at_entries(x, target):
@@ -90,26 +90,32 @@ def _dense_ways(options, function, dynamic=False):
     return {EAGER: function, COMPILED: torch.compile(function, dynamic=dynamic)}
 
 
-def _race_loss(options, case, ours, theirs, target, speedup, *shapes):
-    """Time forward and backward. The peers get their target dense already."""
+def _race_loss(options, case, ours, theirs, target, *, speedup, other_shapes=()):
+    """Time forward and backward. The peers get their target dense already.
+
+    `other_shapes` are those of the operands that follow the target.
+    """
     torch.compiler.reset()
     torch.manual_seed(0)
-    x, *others = given = [torch.randn(own, requires_grad=True) for own in (target.shape, *shapes)]
+    operands = [torch.randn(shape, requires_grad=True) for shape in (target.shape, *other_shapes)]
+    x, *others = operands
 
-    def both(loss, target):
-        return torch.autograd.grad(loss(x, target, *others) * x.numel(), given)
+    def gradients(loss, target):
+        return torch.autograd.grad(loss(x, target, *others) * x.numel(), operands)
 
-    calls = {OURS: functools.partial(both, ours, target)}
+    calls = {OURS: functools.partial(gradients, ours, target)}
     for name, loss in _dense_ways(options, theirs).items():
-        calls[name] = functools.partial(both, loss, target.to_dense())
+        calls[name] = functools.partial(gradients, loss, target.to_dense())
     if theirs in AT_ENTRIES and len(others) < 2:
+        entries = _entries_of(target)
         for name, loss in _dense_ways(options, AT_ENTRIES[theirs]).items():
-            calls[f"{name}, at the entries"] = functools.partial(both, loss, _entries_of(target))
-    expected = calls[OURS]()
+            calls[f"{name}, at the entries"] = functools.partial(gradients, loss, entries)
+    our_gradients = calls[OURS]()
 
-    def check(_, found):
-        for pair in zip(expected, found, strict=True):
-            same(*(own / pair[0].abs().max() for own in pair))
+    def check(_, their_gradients):
+        for expected, actual in zip(our_gradients, their_gradients, strict=True):
+            largest = expected.abs().max()
+            same(expected / largest, actual / largest)
 
     return race(options, "losses", case, calls, {EAGER: speedup, COMPILED: speedup}, check=check)
 
@@ -118,10 +124,15 @@ def likelihoods(options, counts):
     def inflated(log_mean, target, log_theta, logits):
         return js.losses.negative_binomial_nll_loss(log_mean, target, log_theta, zero_logits=logits)
 
-    pair, row = (js.losses.negative_binomial_nll_loss, negative_binomial), counts.shape[1:]
-    yield _race_loss(options, "negative binomial on counts", *pair, counts, 8, row)
-    pair = inflated, negative_binomial
-    yield _race_loss(options, "zero-inflated on counts", *pair, counts, 4, row, counts.shape)
+    row_shape = counts.shape[1:]
+    for name, ours, speedup, shapes in (
+        ("negative binomial", js.losses.negative_binomial_nll_loss, 8, [row_shape]),
+        ("zero-inflated", inflated, 4, [row_shape, counts.shape]),
+    ):
+        case = f"{name} on counts"
+        yield _race_loss(
+            options, case, ours, negative_binomial, counts, speedup=speedup, other_shapes=shapes
+        )
     labels = js.as_csr(workloads.even_rows(BATCH, int(100_000 * options.scale), 5)).sign()
     for name, workload, target, speedup in (
         ("binary_cross_entropy_with_logits", "labels", labels, 2),
@@ -129,36 +140,37 @@ def likelihoods(options, counts):
         ("poisson_nll_loss", "counts", counts, 1),
         ("mse_loss", "counts", counts, 1),
     ):
-        pair = getattr(js.losses, name), getattr(functional, name)
-        yield _race_loss(options, f"`{name}` on {workload}", *pair, target, speedup)
+        ours, theirs = getattr(js.losses, name), getattr(functional, name)
+        yield _race_loss(options, f"`{name}` on {workload}", ours, theirs, target, speedup=speedup)
 
 
 class VAE(nn.Module):
     def __init__(self, n_genes, loss):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.latent = js.SparseLinear(n_genes, 128), nn.Linear(128, 20)
+        self.first = js.SparseLinear(n_genes, 128)
+        self.latent = nn.Linear(128, 20)
         self.decoder = nn.Sequential(nn.Linear(10, 128), nn.ReLU(), nn.Linear(128, n_genes))
-        self.loss, self.log_theta = loss, nn.Parameter(torch.zeros(n_genes))
+        self.loss = loss
+        self.log_theta = nn.Parameter(torch.zeros(n_genes))
 
     def forward(self, x, noise, target=None):
         mean, log_variance = self.latent(self.first(x.log1p()).relu()).chunk(2, 1)
         shares = self.decoder(mean + noise * (log_variance / 2).exp()).log_softmax(1)
         divergence = (mean**2 + log_variance.exp() - log_variance - 1).sum(1).mean() / 2
         log_mean = shares + x.sum(1, keepdim=True).log()
-        return (
-            self.loss(log_mean, x if target is None else target, self.log_theta) * x.shape[1]
-            + divergence
-        )
+        mean_loss = self.loss(log_mean, x if target is None else target, self.log_theta)
+        return mean_loss * x.shape[1] + divergence
 
 
 def vae(options, X, speedup, device="cpu", which=""):
     """Time whole steps. The peers get their batches from our loader, which is the fastest."""
-    dataset, noise = js.SparseDataset(X), torch.randn(BATCH, 10, device=device)
+    dataset = js.SparseDataset(X)
+    noise = torch.randn(BATCH, 10, device=device)
 
     def training(model, layout, inputs_of=lambda x: (x, noise)):
         optimizer = torch.optim.Adam(model.to(device).parameters(), 1e-4, fused=True)
-        loader = js.SparseLoader(dataset, BATCH, True, layout=layout, seed=0, device=device)
+        loader = js.SparseLoader(dataset, BATCH, shuffle=True, layout=layout, seed=0, device=device)
 
         def epoch():
             for (x,) in loader:
@@ -181,20 +193,24 @@ def vae(options, X, speedup, device="cpu", which=""):
             "matrix",
             lambda x: (x.to_dense(), noise, _entries_of(x)),
         )
-    case, steps = f"VAE on {X.shape[1]:,} {which}genes", dict.fromkeys(calls, X.shape[0] // BATCH)
-    targets, losses = {EAGER: speedup, COMPILED: speedup}, {}
+    case = f"VAE on {X.shape[1]:,} {which}genes"
+    steps = X.shape[0] // BATCH
+    targets = {EAGER: speedup, COMPILED: speedup}
+    losses = {}
 
     def check(name, loss):
         if name != PORTABLE:  # it goes on training our model
             same(losses.setdefault(OURS, loss), loss)
 
-    return race(options, "steps", case, calls, targets, steps, rounds=5, check=check)
+    return race(options, "steps", case, calls, targets, steps=steps, rounds=5, check=check)
 
 
 def ranking(options):
     seen = js.as_csr(workloads.even_rows(int(4096 * options.scale), 27_000, 140))
-    scores, places = torch.randn(seen.shape), (seen.row_indices(), seen.indices.long())
-    masked, lowest = scores.clone(), torch.tensor(-torch.inf)
+    scores = torch.randn(seen.shape)
+    places = (seen.row_indices(), seen.indices.long())
+    masked = scores.clone()
+    lowest = torch.tensor(-torch.inf)
     calls = {
         OURS: lambda: js.topk(scores, 20, exclude=seen)[0],
         EAGER: lambda: masked.index_put_(places, lowest).topk(20)[0],
@@ -206,9 +222,11 @@ def _sampled_step(n_labels, sparse_grad):
     """Return a step on hashed text that tells 5 true labels of each row from 50 others."""
     torch.manual_seed(0)
     x = js.as_csr(workloads.hashed_text(BATCH, 2**16))
-    bag, labels = js.SparseEmbeddingBag(2**16, 64), nn.Parameter(torch.randn(n_labels, 64) / 99)
+    bag = js.SparseEmbeddingBag(2**16, 64)
+    labels = nn.Parameter(torch.randn(n_labels, 64) / 99)
     optimizer = js.SparseAdam([bag.weight, labels])
-    rows, draws = torch.arange(BATCH).repeat_interleave(55), torch.Generator()
+    rows = torch.arange(BATCH).repeat_interleave(55)
+    draws = torch.Generator()
     signs = (torch.arange(len(rows)) % 55 < 5) * 2.0 - 1
 
     def step():
@@ -216,7 +234,8 @@ def _sampled_step(n_labels, sparse_grad):
         wanted = js.CSRMatrix.from_coo(rows, columns, signs, (BATCH, n_labels))
         optimizer.zero_grad()
         scores = js.sampled_matmul(wanted, bag(x), labels, sparse_grad=sparse_grad)
-        (loss := functional.softplus(-scores.values * wanted.values).mean()).backward()
+        loss = functional.softplus(-scores.values * wanted.values).mean()
+        loss.backward()
         optimizer.step()
         return loss.detach()
 
@@ -224,9 +243,12 @@ def _sampled_step(n_labels, sparse_grad):
 
 
 def sampled_steps(options, n_labels):
-    calls = {OURS: _sampled_step(n_labels, True), DENSE_GRADIENT: _sampled_step(n_labels, False)}
+    calls = {
+        OURS: _sampled_step(n_labels, sparse_grad=True),
+        DENSE_GRADIENT: _sampled_step(n_labels, sparse_grad=False),
+    }
     yield race(options, "steps", "a sampled loss over 300,000 labels", calls, {DENSE_GRADIENT: 2})
-    calls = {OURS: calls[OURS], f"{OURS}, wide": _sampled_step(10 * n_labels, True)}
-    narrow, wide = race(options, "", "", calls, check=lambda *_: None).ms.values()
+    calls = {OURS: calls[OURS], f"{OURS}, wide": _sampled_step(10 * n_labels, sparse_grad=True)}
+    narrow, wide = race(options, "", "", calls, check=no_check).ms.values()
     case = "time of a sampled step with 3 million labels over that with 300,000"
     yield Figure("wider", case, wide / narrow, "×", at_most=1.3)

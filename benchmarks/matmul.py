@@ -18,9 +18,13 @@ BACKWARD = {
 def bag(x, weight):
     """The fastest product in plain torch."""
     return functional.embedding_bag(
-        x.col_indices(), weight, x.crow_indices(),
-        mode="sum", per_sample_weights=x.values(), include_last_offset=True,
-    )  # fmt: skip
+        x.col_indices(),
+        weight,
+        x.crow_indices(),
+        mode="sum",
+        per_sample_weights=x.values(),
+        include_last_offset=True,
+    )
 
 
 def run(options):
@@ -56,8 +60,8 @@ def backward(options, case, A, width, targets):
     if "dense" in targets:
         operands["dense"] = torch.mm, A.to_dense()
     calls = {
-        name: lambda f=f, x=x: torch.autograd.grad(f(x, B), B, grad)
-        for name, (f, x) in operands.items()
+        name: lambda product=product, x=x: torch.autograd.grad(product(x, B), B, grad)
+        for name, (product, x) in operands.items()
     }
     if A.is_cpu:
         calls |= _by_hand(A, B.detach(), grad)

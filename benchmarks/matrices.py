@@ -32,7 +32,8 @@ def compare(options, case, ours, others, target):
 
 
 def arithmetic(options, X, Y):
-    A, B, rng = js.as_csr(X), js.as_csr(Y), np.random.default_rng(0)
+    A, B = js.as_csr(X), js.as_csr(Y)
+    rng = np.random.default_rng(0)
     rows, columns = (rng.integers(0, size, int(1e6 * options.scale)) for size in X.shape)
     mask = X.data > 1
 
@@ -70,14 +71,16 @@ def reductions(options, X):
             "count_nonzero": {"SciPy": lambda dim=dim: X.count_nonzero(dim)},
         }
         for name, others in cases.items():
-            method, settings = getattr(A, name), {"correction": 0} if name == "var" else {}
+            method = getattr(A, name)
+            settings = {"correction": 0} if name == "var" else {}
             ours = functools.partial(method, dim, **settings)
             yield compare(options, f"{name}({dim})", ours, others, 2)
 
 
 def building(options, size):
-    rng, shape = np.random.default_rng(0), (size // 150, 27_000)
-    rows, columns = (rng.integers(0, own, size, np.int32) for own in shape)
+    rng = np.random.default_rng(0)
+    shape = (size // 150, 27_000)
+    rows, columns = (rng.integers(0, length, size, np.int32) for length in shape)
     entries = rng.integers(1, 6, size).astype(np.float32), (rows, columns)
     return compare(
         options,
@@ -89,7 +92,8 @@ def building(options, size):
 
 
 def neighbours(options, X):
-    A, B = js.as_csr(X), torch.randn(X.shape[1], 128, requires_grad=True)
+    A = js.as_csr(X)
+    B = torch.randn(X.shape[1], 128, requires_grad=True)
     grad = torch.randn(X.shape[0], 128)
     T = A.to_torch()
     calls = {
@@ -99,10 +103,8 @@ def neighbours(options, X):
     yield race(options, "matrices", "amax product on graph, with backward", calls, {"torch": 2})
     times = []
     for length in 100, int(1e6 * options.scale):
-        hub, rows = (
-            js.as_csr(np.ones((1, length), np.float32)),
-            torch.zeros(1024, dtype=torch.int64),
-        )
-        times.append(min(seconds(functools.partial(hub.sample, 10, rows), 9) for _ in range(5)))
+        hub = js.as_csr(np.ones((1, length), np.float32))
+        sample = functools.partial(hub.sample, 10, torch.zeros(1024, dtype=torch.int64))
+        times.append(min(seconds(sample, repeats=9) for _ in range(5)))
     case = "10 neighbours of a million, in the time for 10 of 100"
     yield Figure("sampling", case, times[1] / times[0], "times", at_most=2)

@@ -38,12 +38,14 @@ def run(options):
 
 def tiny_calls(options):
     source = workloads.even_rows(4, 64, 6)
-    matrix, dense_target = js.as_csr(source), torch.from_numpy(source.toarray())
+    matrix = js.as_csr(source)
+    dense_target = torch.from_numpy(source.toarray())
     indptr, indices, values = matrix.indptr, matrix.indices, matrix.values
     weight, grad = torch.randn(64, 16), torch.randn(4, 16)
     trained = weight.clone().requires_grad_()
     logits = torch.randn(4, 64, requires_grad=True)
-    rows, keys = np.array([2, 0]), torch.randint(100, (20,))
+    rows = np.array([2, 0])
+    keys = torch.randint(100, (20,))
 
     def bag(weight):
         return functional.embedding_bag(
@@ -115,7 +117,9 @@ class Classifier:
     """
 
     def __init__(self, layer, batches, forward):
-        self.layer, self.batches, self.forward = layer, batches, forward
+        self.layer = layer
+        self.batches = batches
+        self.forward = forward
 
     def __call__(self):
         weight = nn.init.zeros_(self.layer.weight)
@@ -160,18 +164,31 @@ def intents(options):
                 BAG: _scipy_and_bag(X, y, batch_size),
             }
             case = f"{name}, batches of {batch_size}"
-            steps = dict.fromkeys(calls, len(loader))
+            steps = len(loader)
             rounds = 11 if batch_size == 32 else 41
-            yield race(options, "intents", case, calls, {BAG: target}, steps, rounds, check)
+            yield race(
+                options,
+                "intents",
+                case,
+                calls,
+                {BAG: target},
+                steps=steps,
+                rounds=rounds,
+                check=check,
+            )
 
 
 def pbmc(options):
     """Time steps of the VAE in examples/vae.py. The peers hold all counts dense in memory."""
     cells = js.load(workloads.DATA / "pbmc_two_batches.h5ad", labels="batch")
-    n_cells, batch_size = 256 if options.quick else len(cells) // 128 * 128, 128
-    counts, labels = cells.fields[0][:n_cells].float(), cells.fields[1][:n_cells].long()
+    batch_size = 128
+    n_cells = 256 if options.quick else len(cells) // batch_size * batch_size
+    counts = cells.fields[0][:n_cells].float()
+    labels = cells.fields[1][:n_cells].long()
     dense_counts = counts.to_dense()
-    loader = js.SparseLoader(js.SparseDataset(counts, labels), batch_size, True, layout="matrix")
+    loader = js.SparseLoader(
+        js.SparseDataset(counts, labels), batch_size, shuffle=True, layout="matrix"
+    )
 
     def dense_batches():
         for rows in torch.randperm(n_cells).split(batch_size):
@@ -211,5 +228,8 @@ def pbmc(options):
         first_losses[name] = total
         assert abs(total / first_losses[OURS] - 1) < 0.02, first_losses
 
-    steps = dict.fromkeys(calls, len(loader))
-    return race(options, "steps", "VAE on pbmc", calls, {losses.COMPILED: 1.9}, steps, 11, check)
+    targets = {losses.COMPILED: 1.9}
+    steps = len(loader)
+    return race(
+        options, "steps", "VAE on pbmc", calls, targets, steps=steps, rounds=11, check=check
+    )

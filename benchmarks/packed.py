@@ -1,6 +1,5 @@
 """The packed store on counts: conversion, size, and warm and cold epochs."""
 
-import collections
 import contextlib
 import gc
 import os
@@ -16,8 +15,7 @@ import torch
 
 import jitsparse as js
 from benchmarks import annbatch_peer, footprint, peers, workloads
-from benchmarks.batches import Then
-from benchmarks.harness import OURS, Figure, Repeated, race, race_loaders, same
+from benchmarks.harness import OURS, Figure, Repeated, last_of, race, race_loaders, same
 
 H5PY, SCIPY, MAPPED = "h5py, reading only", "tuned SciPy", "SciPy on mapped `.npy`"
 PLAIN, COMPACT = "jitsparse, plain in memory", "jitsparse, compact"
@@ -30,7 +28,8 @@ def run(options):
     if not anndata:
         return
     with tempfile.TemporaryDirectory() as name:
-        X, folder = workloads.counts(int(25_000 * options.scale)), Path(name)
+        X = workloads.counts(int(25_000 * options.scale))
+        folder = Path(name)
         paths = [_write_part(X, folder, number) for number in range(4)]
         with _annbatch(options, folder / "store.zarr", paths) as annbatch:
             yield from _conversion(options, paths, folder / "packed.npz", annbatch)
@@ -44,7 +43,8 @@ def _write_part(X, folder, number):
     part = anndata.AnnData(scipy.sparse.csr_matrix(X[:, genes].sorted_indices()))
     part.obs_names = [f"{number}-{i}" for i in range(X.shape[0])]
     part.var_names = [f"gene{i}" for i in genes]
-    part.write_h5ad(path := folder / f"{number}.h5ad", compression="gzip")
+    path = folder / f"{number}.h5ad"
+    part.write_h5ad(path, compression="gzip")
     return path
 
 
@@ -69,9 +69,10 @@ def _read_arrays(paths):
 
 def _conversion(options, paths, output, annbatch):
     def check(name, _):
-        atlas, last = js.load(output), anndata.read_h5ad(paths[-1], backed="r")
-        found = atlas.select(columns=list(last.var_names))[-50:][0]
-        same(found.to_dense(), last.X[len(last) - 50 :].toarray())
+        atlas = js.load(output)
+        last = anndata.read_h5ad(paths[-1], backed="r")
+        last_cells = atlas.select(columns=list(last.var_names))[-50:][0]
+        same(last_cells.to_dense(), last.X[len(last) - 50 :].toarray())
 
     calls = {
         OURS: lambda: js.convert(paths, output, join="outer", packed=True, force=True),
@@ -83,23 +84,27 @@ def _conversion(options, paths, output, annbatch):
     yield race(options, "packing", case, calls, {H5PY: 1 / 1.25}, rounds=3, check=check)
 
     nnz, size = js.load(output).fields[0].nnz, output.stat().st_size
-    yield Figure("sizes", "packed", 8 * size / nnz, "bits an entry", 12)
-    js.convert(output, compact := output.with_name("compact.npz"), compact=True)
+    yield Figure("sizes", "packed", 8 * size / nnz, "bits an entry", at_most=12)
+    compact = output.with_name("compact.npz")
+    js.convert(output, compact, compact=True)
     others = {"gzip `.h5ad`": sum(path.stat().st_size for path in paths)}
     if annbatch:
         files = [file for file in annbatch.store.rglob("*") if file.is_file()]
         others[annbatch.name] = sum(file.stat().st_size for file in files)
-    for name, own in (others | {"compact": compact.stat().st_size}).items():
-        yield Figure("sizes", name, 8 * own / nnz, "bits an entry")
+    for name, n_bytes in (others | {"compact": compact.stat().st_size}).items():
+        yield Figure("sizes", name, 8 * n_bytes / nnz, "bits an entry")
 
-    again, free = output.with_name("again.npz"), [shutil.disk_usage(output.parent).free]
+    again = output.with_name("again.npz")
+    free = [shutil.disk_usage(output.parent).free]
     command = "-m", "jitsparse", "convert", *paths, again, "--join=outer", "--packed"
     peak = footprint.anonymous(
         *command, watch=lambda: free.append(shutil.disk_usage(again.parent).free)
     )
-    yield Figure("converting", "anonymous memory of the process", peak, "MB", 500)
+    yield Figure("converting", "anonymous memory of the process", peak, "MB", at_most=500)
     spare = (free[0] - min(free)) / size - 1
-    yield Figure("converting", "disk space beyond the result, over the result", spare, "×", 1)
+    yield Figure(
+        "converting", "disk space beyond the result, over the result", spare, "×", at_most=1
+    )
 
 
 class _Cold(Repeated):
@@ -115,12 +120,12 @@ class _Cold(Repeated):
 
 
 def _loader(dataset, order):
-    return js.SparseLoader(dataset, 1024, True, layout="matrix", seed=0, **order)
+    return js.SparseLoader(dataset, 1024, shuffle=True, layout="matrix", seed=0, **order)
 
 
 def _epoch(dataset, order):
     """Run an epoch, and return its last batch."""
-    ((last,),) = collections.deque(_loader(dataset, order), maxlen=1)
+    (last,) = last_of(_loader(dataset, order))
     return last.to_torch()
 
 
@@ -136,7 +141,8 @@ def _scipy_epoch(folder, shape, batches):
 
 def _epochs(options, folder, annbatch):
     matrix = js.load(folder / "packed.npz").fields[0][:]
-    plain, mapped = js.SparseDataset(matrix), folder / "mapped"
+    plain = js.SparseDataset(matrix)
+    mapped = folder / "mapped"
     mapped.mkdir()
     for name in "indptr", "indices", "data":
         np.save(mapped / f"{name}.npy", getattr(matrix.to_scipy(), name))
@@ -177,7 +183,8 @@ def _prepared(options, folder):
     """Choose 2,000 genes, scale by each cell's total, take logs and make the batch dense."""
     X = workloads.whole_counts(workloads.matrix("cells", options.scale))
     genes = np.sort(np.random.default_rng(0).permutation(X.shape[1])[:2000])
-    totals, rows = X.sum(1), np.arange(X.shape[0])
+    totals = X.sum(1)
+    rows = np.arange(X.shape[0])
     js.save(js.SparseDataset(X, totals, rows), folder / "cells.npz", packed=True)
     view = js.load(folder / "cells.npz").select(columns=genes)
 
@@ -192,8 +199,8 @@ def _prepared(options, folder):
         return torch.from_numpy(kept.toarray())
 
     loaders = {
-        OURS: js.SparseLoader(view, 1024, True, layout="matrix", transform=ours),
-        SCIPY: Then(peers.tuned_scipy(X, rows, 1024, "scipy"), with_scipy, with_labels=True),
+        OURS: js.SparseLoader(view, 1024, shuffle=True, layout="matrix", transform=ours),
+        SCIPY: peers.Then(peers.tuned_scipy(X, rows, 1024, "scipy"), with_scipy, with_labels=True),
     }
 
     def check(x, rows):

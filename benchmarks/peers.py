@@ -69,9 +69,26 @@ def wrap(rows, layout):
     )
 
 
+class Then:
+    """A loader whose batches go through one more step, which may also be given their labels."""
+
+    def __init__(self, loader, step, *, with_labels=False):
+        self.loader = loader
+        self.step = step
+        self.with_labels = with_labels
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        for x, y in self.loader:
+            yield self.step(x, y.numpy()) if self.with_labels else self.step(x), y
+
+
 class _Rows(Dataset):
     def __init__(self, X, y):
-        self.X, self.y = X, y
+        self.X = X
+        self.y = y
 
     def __len__(self):
         return len(self.y)
@@ -92,10 +109,11 @@ class _TunedRows(_Rows):
 
 def tuned_scipy(X, y, batch_size, layout="coo"):
     """The one to beat: one SciPy slice a batch, wrapped with `torch.from_numpy`."""
-    return DataLoader(_TunedRows(X, y, layout), batch_size, shuffle=True, collate_fn=lambda b: b)
+    dataset = _TunedRows(X, y, layout)
+    return DataLoader(dataset, batch_size, shuffle=True, collate_fn=lambda batch: batch)
 
 
-def _forum_tensors(rows, labels, mended=False):
+def _forum_tensors(rows, labels, *, mended=False):
     coo = rows.tocoo()
     if mended:
         indices = torch.from_numpy(np.stack([coo.row, coo.col], dtype=np.int64))
@@ -105,12 +123,14 @@ def _forum_tensors(rows, labels, mended=False):
     return x, torch.as_tensor(labels)
 
 
-def batch_sampler(X, y, batch_size, mended=False):
+def batch_sampler(X, y, batch_size, *, mended=False):
     """The forum recipe that slices a batch at a time, with its one slow line `mended` or not."""
     sampler = BatchSampler(RandomSampler(y), batch_size, drop_last=False)
-    return DataLoader(
-        _Rows(X, y), None, sampler=sampler, collate_fn=lambda b: _forum_tensors(*b, mended)
-    )
+
+    def collate(batch):
+        return _forum_tensors(*batch, mended=mended)
+
+    return DataLoader(_Rows(X, y), batch_size=None, sampler=sampler, collate_fn=collate)
 
 
 def row_by_row(X, y, batch_size):

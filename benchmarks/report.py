@@ -27,18 +27,20 @@ class Job(NamedTuple):
 
 JOBS = {
     "Training steps": [
-        Job("steps", "VAE on pbmc", "VAE on 1,000 genes, batches of 128", REAL, True),
+        Job("steps", "VAE on pbmc", "VAE on 1,000 genes, batches of 128", REAL, is_headline=True),
         Job(
             "intents",
             "SparseEmbeddingBag, batches of 32",
             "Text classifier, batches of 32",
             REAL,
-            True,
+            is_headline=True,
         ),
         Job(
             "intents", "SparseEmbeddingBag, batches of 256", "Text classifier, batches of 256", REAL
         ),
-        Job("steps", "VAE on 25,000 genes", "VAE on 25,000 genes, batches of 256", GENERATED, True),
+        Job(
+            "steps", "VAE on 25,000 genes", "VAE on 25,000 genes, batches of 256", is_headline=True
+        ),
         Job("steps", "VAE on 2,000 most frequent genes", "VAE on the 2,000 commonest of those"),
         Job(
             "training",
@@ -55,8 +57,7 @@ JOBS = {
             "loader",
             "table → matrix",
             "1,024 rows of 75 entries, as a `CSRMatrix`",
-            GENERATED,
-            True,
+            is_headline=True,
         ),
         Job("loader", "cells → matrix", "1,024 rows of 1,500 entries, as a `CSRMatrix`"),
         Job("loader", "cells → coo", "1,024 rows of 1,500 entries, as COO"),
@@ -92,13 +93,17 @@ def number(value):
 
 def verdicts(row):
     """Return each of a result's targets in words, with whether it was met."""
-    if "value" in row:
-        value, most, least = row["value"], row["at_most"], row["at_least"]
-        bounds = {"most": most, "least": least}
-        met = {"most": most is None or value <= most, "least": least is None or value >= least}
-        return {f"at {k} {number(v)} {row['unit']}": met[k] for k, v in bounds.items() if v}
-    ms = row["ms"]
-    return {f"{x:.3g}× {name}": ms[name] / ms[OURS] >= x for name, x in row["targets"].items()}
+    if "ms" in row:
+        ms = row["ms"]
+        targets = row["targets"].items()
+        return {f"{least:.3g}× {peer}": ms[peer] / ms[OURS] >= least for peer, least in targets}
+    value, unit = row["value"], row["unit"]
+    outcomes = {}
+    if row["at_most"] is not None:
+        outcomes[f"at most {number(row['at_most'])} {unit}"] = value <= row["at_most"]
+    if row["at_least"] is not None:
+        outcomes[f"at least {number(row['at_least'])} {unit}"] = value >= row["at_least"]
+    return outcomes
 
 
 def line(row):
@@ -120,7 +125,9 @@ def table(rows):
     else:
         names = list(dict.fromkeys(name for row in rows for name in row["ms"]))
         names.sort(key=lambda name: (name == LIMIT, name == FILL, not name.startswith(OURS)))
-        lines = [["Case", *names], *([r["case"], *(_cell(r, n) for n in names)] for r in rows)]
+        lines = [["Case", *names]]
+        for row in rows:
+            lines.append([row["case"], *(_cell(row, name) for name in names)])
     return _markdown(lines)
 
 
@@ -153,8 +160,8 @@ def tables(saved):
     """Return the Markdown of every table, by name."""
     rows = rows_of(saved)
     names = dict.fromkeys(row["table"] for row in rows)
-    facts = saved["machine"] | {"results": f"`benchmarks/results/{saved['name']}.json`"}
-    machine = [f"| {name} | {value} |" for name, value in facts.items()]
+    settings = saved["machine"] | {"results": f"`benchmarks/results/{saved['name']}.json`"}
+    machine = [f"| {name} | {value} |" for name, value in settings.items()]
     drawn = {name: table([row for row in rows if row["table"] == name]) for name in names}
     jobs = [pair for group in jobs_of(saved).values() for pair in group]
     races = [row for row in rows if _peers(row.get("ms", {}))]
@@ -189,7 +196,12 @@ def _summary(headings, labelled_rows):
 def fill(text, drawn):
     """Return a page with the tables that it asks for."""
     pattern = r"(?ms)^<!-- (\w+) -->$.*?^<!-- end -->$"
-    return re.sub(pattern, lambda m: f"<!-- {m[1]} -->\n{drawn[m[1]]}\n<!-- end -->", text)
+
+    def redrawn(match):
+        name = match[1]
+        return f"<!-- {name} -->\n{drawn[name]}\n<!-- end -->"
+
+    return re.sub(pattern, redrawn, text)
 
 
 def publish(saved):

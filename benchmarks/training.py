@@ -46,8 +46,10 @@ class TouchedRows(nn.Module):
 
     def __init__(self, weight, optimizer):
         super().__init__()
-        self.table, self.uses_adam = weight.detach().clone(), optimizer == "Adam"
-        self.moments = [torch.zeros_like(self.table) for _ in range(2 * self.uses_adam)]
+        self.table = weight.detach().clone()
+        self.uses_adam = optimizer == "Adam"
+        if self.uses_adam:
+            self.moments = [torch.zeros_like(self.table), torch.zeros_like(self.table)]
         self.count = torch.zeros(())
 
     def forward(self, batch):
@@ -67,10 +69,9 @@ class TouchedRows(nn.Module):
         settings = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
         settings |= {"amsgrad": False, "maximize": False, "fused": True}
         adam([self.rows], [self.rows.grad], [first], [second], [], [self.count], **settings)
-        for table, rows in zip(
-            [self.table, *self.moments], (self.rows, first, second), strict=True
-        ):
-            table.index_copy_(0, self.columns, rows)
+        self.table.index_copy_(0, self.columns, self.rows)
+        for moment, rows in zip(self.moments, (first, second), strict=True):
+            moment.index_copy_(0, self.columns, rows)
 
 
 class Training:
@@ -79,7 +80,9 @@ class Training:
     def __init__(self, loader, first, make_optimizers, device="cpu"):
         torch.manual_seed(0)
         self.model = nn.Sequential(first, nn.ReLU(), nn.Linear(WIDTH, CLASSES)).to(device)
-        self.device, self.loader, self.optimizers = device, loader, make_optimizers(self.model)
+        self.device = device
+        self.loader = loader
+        self.optimizers = make_optimizers(self.model)
 
     def __call__(self):
         for x, y in self.loader:
@@ -88,8 +91,10 @@ class Training:
     def step(self, x, y):
         self.model.zero_grad()
         if self.device != "cpu":
-            x, y = x.to(self.device), y.to(self.device)
-        (loss := nn.functional.cross_entropy(self.model(x), y)).backward()
+            x = x.to(self.device)
+            y = y.to(self.device)
+        loss = nn.functional.cross_entropy(self.model(x), y)
+        loss.backward()
         for optimizer in self.optimizers:
             optimizer.step()
         return loss.detach()
@@ -125,7 +130,8 @@ LAYOUTS = {nn.Linear: "dense", BothWaysBag: "scipy", TouchedRows: "scipy"}
 
 def _race(options, case, X, trainings, targets):
     """Check that all contenders reach the same loss on one batch, then time their epochs."""
-    y, losses = torch.arange(64) % CLASSES, {}
+    y = torch.arange(64) % CLASSES
+    losses = {}
     for name, training in trainings.items():
         x = peers.wrap(X[:64], LAYOUTS.get(type(training.model[0]), "csr"))
         losses[name] = [training.step(x, y) for _ in range(2)][-1]
@@ -134,7 +140,7 @@ def _race(options, case, X, trainings, targets):
     def check(name, _):
         same(losses[OURS], losses.get(name, losses[OURS]))  # both back ends train one model
 
-    return race(options, "training", case, trainings, targets, steps, rounds=5, check=check)
+    return race(options, "training", case, trainings, targets, steps=steps, rounds=5, check=check)
 
 
 OPTIMIZERS = {"Adam": (sparse_adam, torch_adams), "SGD": (_sgd, _sgd)}
@@ -153,7 +159,8 @@ def _columns(options):
 
 def hashed_text(options, size, optimizer, target, device="cpu"):
     X = workloads.hashed_text(STEPS * size, _columns(options))
-    layer, bag = js.SparseEmbeddingBag(X.shape[1], WIDTH), TorchBag(X.shape[1], sparse=True)
+    layer = js.SparseEmbeddingBag(X.shape[1], WIDTH)
+    bag = TorchBag(X.shape[1], sparse=True)
     bag.load_state_dict(layer.state_dict())
     ours, theirs = OPTIMIZERS[optimizer]
     trainings = {
@@ -161,13 +168,17 @@ def hashed_text(options, size, optimizer, target, device="cpu"):
         BAG: Training(_theirs(X, size), bag, theirs, device),
     }
     if device == "cpu":
-        for_the_rest = (
-            _sgd if optimizer == "SGD" else lambda m: [optim.Adam(m.parameters(), fused=True)]
-        )
+
+        def optimizers(model):
+            """The first layer is its own optimizer, and has no parameters for the other."""
+            if optimizer == "SGD":
+                return [model[0], *_sgd(model)]
+            return [model[0], optim.Adam(model.parameters(), fused=True)]
+
         trainings["torch, touched rows only"] = Training(
             _theirs(X, size, "scipy"),
             TouchedRows(layer.weight, optimizer),
-            lambda model: [model[0], *for_the_rest(model)],
+            optimizers,
         )
     case = f"hashed text, {optimizer}, batches of {size:,}"
     return _race(options, case, X, trainings, {BAG: target})
@@ -187,11 +198,17 @@ def _wider(options, n_columns):
         same(layer(rows).detach(), rows @ layer.weight.detach().numpy())
 
     narrow, wide = race(options, "", "", trainings, check=check).ms.values()
-    yield Figure("wider", "time of a step at 2²² columns over that at 2²⁰", wide / narrow, "×", 1.5)
+    yield Figure(
+        "wider", "time of a step at 2²² columns over that at 2²⁰", wide / narrow, "×", at_most=1.5
+    )
     weight = 4 * n_columns * WIDTH * 4 / 1e6
     case = f"memory that steps at 2²² columns add, beside a weight of {weight:,.0f} MB"
     yield Figure(
-        "wider", case, footprint.peak(trainings[f"{OURS} {4 * n_columns}"]), "MB", weight / 10
+        "wider",
+        case,
+        footprint.peak(trainings[f"{OURS} {4 * n_columns}"]),
+        "MB",
+        at_most=weight / 10,
     )
 
 

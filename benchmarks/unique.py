@@ -30,7 +30,8 @@ def run(options):
 
 
 def _with_inverse(options, name, array, target):
-    x, dim = torch.from_numpy(array), 0 if array.ndim == 2 else None
+    x = torch.from_numpy(array)
+    dim = 0 if array.ndim == 2 else None
     calls = both_ways(lambda: js.unique(x, return_inverse=True, dim=dim))
     calls["torch"] = lambda: torch.unique(x, return_inverse=True, dim=dim)
     calls["NumPy"] = lambda: np.unique(array, return_inverse=True, axis=dim)
@@ -77,7 +78,8 @@ def _pandas_rows(array):
 
 
 def _sort_and_mask(array):
-    ordered, first = np.sort(array), np.ones(len(array), bool)
+    ordered = np.sort(array)
+    first = np.ones(len(array), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
     return ordered[first]
 

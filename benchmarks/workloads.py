@@ -60,11 +60,11 @@ def counts(n_cells, n_genes=25_000):
     """Return cells that each draw a log-normal number of molecules from log-normal genes."""
     rng = np.random.default_rng(0)
     shares = rng.lognormal(0, 2, n_genes)
-    urn = np.repeat(
-        np.arange(n_genes, dtype=np.int32), np.ceil(shares / shares.mean() * 400).astype(int)
-    )
+    balls = np.ceil(shares / shares.mean() * 400).astype(int)  # that each gene has in the urn
+    urn = np.repeat(np.arange(n_genes, dtype=np.int32), balls)
     depths = rng.lognormal(7.8, 0.5, n_cells).round().astype(np.int64)
-    X = _assemble(rng, depths, urn[rng.integers(0, len(urn), depths.sum(), np.int32)], n_genes)
+    molecules = urn[rng.integers(0, len(urn), depths.sum(), np.int32)]
+    X = _assemble(rng, depths, molecules, n_genes)
     X.data[:] = 1
     X.sum_duplicates()
     return X
@@ -72,11 +72,11 @@ def counts(n_cells, n_genes=25_000):
 
 def graph(scale=1.0):
     """Return an adjacency matrix of 170,000 nodes and 2.3 million edges, with power-law degrees."""
-    rng, n_nodes = np.random.default_rng(0), int(170_000 * scale)
+    rng = np.random.default_rng(0)
+    n_nodes = int(170_000 * scale)
     weights = rng.pareto(1.5, n_nodes) + 1
-    ends = rng.choice(n_nodes, (2, int(1_165_000 * scale)), p=weights / weights.sum()).astype(
-        np.int32
-    )
+    n_links = int(1_165_000 * scale)  # each gives an edge in both directions
+    ends = rng.choice(n_nodes, (2, n_links), p=weights / weights.sum()).astype(np.int32)
     edges = np.ones(ends.size, np.float32), np.hstack([ends, ends[::-1]])
     return scipy.sparse.csr_array(edges, (n_nodes, n_nodes))
 
