@@ -4,6 +4,7 @@ Run it with `make demo [DATA=file] [LABELS=column]`.
 """
 
 import argparse
+import math
 import sys
 
 import numpy as np
@@ -20,9 +21,11 @@ BATCH_SIZE, STEPS = 1024, 300
 def generate(n_rows=100_000, n_words=5_000, length=60, n_topics=10):
     """Make documents in which one word in six comes from the vocabulary of their topic."""
     rng = np.random.default_rng(0)
-    topics, own = rng.integers(0, n_topics, n_rows), n_words // n_topics
+    topics = rng.integers(0, n_topics, n_rows)
+    words_per_topic = n_words // n_topics
     words = rng.integers(0, n_words, (n_rows, length), np.int32)
-    words[:, : length // 6] = topics[:, None] * own + words[:, : length // 6] % own
+    telling = words[:, : length // 6]
+    telling[:] = topics[:, None] * words_per_topic + telling % words_per_topic
     indptr = np.arange(n_rows + 1, dtype=np.int32) * length
     counts = np.ones(words.size, np.float32), words.ravel(), indptr
     return js.SparseDataset(scipy.sparse.csr_array(counts, (n_rows, n_words)), topics)
@@ -47,8 +50,10 @@ def load(path, labels):
 def train(dataset, n_outputs):
     model = js.SparseLinear(dataset.dataset.fields[0].shape[1], n_outputs)
     optimizer = torch.optim.Adam(model.parameters(), 0.02, fused=True)
-    loader = js.SparseLoader(dataset, BATCH_SIZE, True, layout="matrix", dtype=torch.float32)
-    epochs = -(-STEPS // len(loader))
+    loader = js.SparseLoader(
+        dataset, BATCH_SIZE, shuffle=True, layout="matrix", dtype=torch.float32
+    )
+    epochs = math.ceil(STEPS / len(loader))
     with tqdm(total=epochs * len(loader), desc="training", unit="batch") as bar:
         for _ in range(epochs):
             for x, y in loader:
@@ -68,15 +73,17 @@ def accuracy(model, dataset):
     """Return how often the best-scored class is a label of the row."""
     right = 0
     for x, y in js.SparseLoader(dataset, BATCH_SIZE, dtype=torch.float32):
-        guess = model(x).argmax(1, keepdim=True)
-        right += int(
-            y.to_dense().gather(1, guess).sum() if y.is_sparse else (guess[:, 0] == y).sum()
-        )
+        guesses = model(x).argmax(1)
+        if y.is_sparse:
+            right += int(y.to_dense().gather(1, guesses[:, None]).sum())
+        else:
+            right += int((guesses == y).sum())
     return right / len(dataset)
 
 
 def compare_loaders(matrix):
-    X, ids = matrix[:].to_scipy(), np.arange(matrix.shape[0])
+    X = matrix[:].to_scipy()
+    ids = np.arange(matrix.shape[0])
     loaders = {
         harness.OURS: js.SparseLoader(js.SparseDataset(matrix, ids), BATCH_SIZE, shuffle=True),
         "tuned SciPy": peers.tuned_scipy(X, ids, BATCH_SIZE),
@@ -102,7 +109,6 @@ def main():
         classes, y = np.unique(y, return_inverse=True)
         n_outputs = len(classes)
     print(f"{matrix.shape[0]:,} rows, {matrix.shape[1]:,} columns, {n_outputs} classes")
-    print("The first run compiles kernels for a few seconds.")
 
     torch.manual_seed(0)
     training, held_out = torch.utils.data.random_split(js.SparseDataset(matrix, y), [0.8, 0.2])

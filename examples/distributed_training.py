@@ -33,7 +33,8 @@ def main():
     model = torch.nn.parallel.DistributedDataParallel(layer)
     optimizer = torch.optim.Adam(model.parameters(), 0.02, fused=True)
 
-    parts, step = {"model": layer, "optimizer": optimizer, "loader": loader}, 0
+    parts = {"model": layer, "optimizer": optimizer, "loader": loader}
+    step = 0
     if options.checkpoint.exists():
         saved = torch.load(options.checkpoint)
         step = saved["step"]
@@ -46,14 +47,14 @@ def main():
             loss = torch.nn.functional.cross_entropy(model(x), y)
             loss.backward()
             optimizer.step()
-            if (step := step + 1) == options.steps:
+            step += 1
+            if step == options.steps:
                 print(f"rank {dist.get_rank()}, step {step}: loss {loss.item():.4f}")
                 break
 
     if dist.get_rank() == 0:  # one loader state serves all ranks
-        torch.save(
-            {"step": step} | {k: v.state_dict() for k, v in parts.items()}, options.checkpoint
-        )
+        states = {name: part.state_dict() for name, part in parts.items()}
+        torch.save(states | {"step": step}, options.checkpoint)
     dist.destroy_process_group()
 
 

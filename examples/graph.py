@@ -21,24 +21,27 @@ WIDTH, NEIGHBOURS = 64, 10
 class Layer(torch.nn.Module):
     def __init__(self, n_in, n_out):
         super().__init__()
-        self.own, self.others = js.SparseLinear(n_in, n_out), js.SparseLinear(n_in, n_out, False)
+        self.of_node = js.SparseLinear(n_in, n_out)
+        self.of_neighbours = js.SparseLinear(n_in, n_out, bias=False)
 
     def forward(self, graph, nodes, features_of):
         """Combine each node with the mean of its neighbours: in training, of a few."""
         edges = graph.sample(NEIGHBOURS, nodes) if self.training else graph[nodes]
         edges, neighbours = edges.compact_columns()
-        around = js.matmul(edges, self.others(features_of(neighbours)), reduce="mean")
-        return self.own(features_of(nodes)) + around
+        around = js.matmul(edges, self.of_neighbours(features_of(neighbours)), reduce="mean")
+        return self.of_node(features_of(nodes)) + around
 
 
 class GraphSAGE(torch.nn.Module):
     def __init__(self, graph, features, n_classes):
         super().__init__()
-        self.graph, self.features = graph, features
-        self.first, self.second = Layer(features.shape[1], WIDTH), Layer(WIDTH, n_classes)
+        self.graph = graph
+        self.features = features
+        self.first = Layer(features.shape[1], WIDTH)
+        self.second = Layer(WIDTH, n_classes)
 
     def hidden(self, nodes):
-        out = self.first(self.graph, nodes, lambda own: self.features[own])
+        out = self.first(self.graph, nodes, lambda rows: self.features[rows])
         return functional.dropout(out.relu(), 0.5, self.training)
 
     def forward(self, nodes):
@@ -54,7 +57,8 @@ def main(folder):
     graph = (graph + graph.T).sign()
     table = np.genfromtxt(Path(folder, "labels.csv"), None, delimiter=",", names=True)
     labels = torch.tensor(table["label"].tolist())
-    train, test = (torch.tensor(np.flatnonzero(table["split"] == s)) for s in ("train", "test"))
+    train = torch.tensor(np.flatnonzero(table["split"] == "train"))
+    test = torch.tensor(np.flatnonzero(table["split"] == "test"))
 
     torch.manual_seed(0)
     model = GraphSAGE(graph, features, int(labels.max()) + 1)
@@ -64,8 +68,11 @@ def main(folder):
             optimizer.zero_grad()
             functional.cross_entropy(model(nodes), labels[nodes]).backward()
             optimizer.step()
+
+    model.eval()
     with torch.no_grad():
-        print(f"accuracy: {(model.eval()(test).argmax(1) == labels[test]).float().mean():.3f}")
+        guesses = model(test).argmax(1)
+    print(f"accuracy: {(guesses == labels[test]).float().mean():.3f}")
 
 
 if __name__ == "__main__":

@@ -19,9 +19,11 @@ WIDTH, NEGATIVES, TOP = 32, 100, 20
 def generate(n_users=5_000, n_items=3_000, n_tastes=30, length=150_000):
     """Make a log in which half of a user's choices follow their taste, and the rest popularity."""
     rng = np.random.default_rng(0)
-    users, items = rng.integers(0, n_users, length), (n_items * rng.random(length) ** 3).astype(int)
+    users = rng.integers(0, n_users, length)
+    items = (n_items * rng.random(length) ** 3).astype(int)
     liked = items // n_tastes * n_tastes + users % n_tastes
-    return np.stack([users, np.where(rng.random(length) < 0.5, liked, items)], 1) * 7_919 + 10**9
+    chosen = np.where(rng.random(length) < 0.5, liked, items)
+    return np.stack([users, chosen], 1) * 7_919 + 10**9  # real ids are not consecutive
 
 
 class Recommender(torch.nn.Module):
@@ -38,14 +40,13 @@ class Recommender(torch.nn.Module):
     def loss(self, seen):
         """Hide some of each user's items, and tell them apart from random ones."""
         is_hidden = torch.rand(seen.nnz) < 0.3
-        users, hidden = self(seen.filter(~is_hidden)), seen.filter(is_hidden)
+        hidden = seen.filter(is_hidden)
+        users = self(seen.filter(~is_hidden))
         rows = torch.arange(len(users)).repeat_interleave(NEGATIVES)
-        random = js.CSRMatrix.from_coo(
-            rows, torch.randint(len(self.items), rows.shape), shape=seen.shape
-        )
-        positive, negative = (
-            js.sampled_matmul(own, users, self.items, sparse_grad=True) for own in (hidden, random)
-        )
+        columns = torch.randint(len(self.items), rows.shape)
+        random = js.CSRMatrix.from_coo(rows, columns, shape=seen.shape)
+        positive = js.sampled_matmul(hidden, users, self.items, sparse_grad=True)
+        negative = js.sampled_matmul(random, users, self.items, sparse_grad=True)
         rivals = negative.with_values(negative.values.exp()).sum(1).log()[hidden.row_indices()]
         return torch.nn.functional.softplus(rivals - positive.values).mean()
 
@@ -53,12 +54,12 @@ class Recommender(torch.nn.Module):
 @torch.no_grad()
 def recall(score, train, test):
     """Return the share of held-out items that rank in their user's top unseen ones."""
-    found = 0
+    hits = 0
     for seen, wanted in js.SparseLoader(js.SparseDataset(train, test), 1024, layout="matrix"):
         _, top = js.topk(score(seen), TOP, exclude=seen)
         users, places = (top >= 0).nonzero().T  # a user may have seen nearly everything
-        found += wanted[users, top[users, places]].sum()
-    return found / test.nnz
+        hits += wanted[users, top[users, places]].sum()
+    return hits / test.nnz
 
 
 def main(path=None):

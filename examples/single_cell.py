@@ -22,8 +22,7 @@ def with_totals(cells):
 
 def normalised(batch):
     """Scale each cell to 10,000 counts, and take logarithms. Zeros stay zeros."""
-    x = batch["X"] * (1e4 / batch["total"])[:, None]
-    return x.with_values(x.values.log1p())
+    return (batch["X"] * (1e4 / batch["total"])[:, None]).log1p()
 
 
 def training_cells(atlas, labels, least_counts):
@@ -47,7 +46,8 @@ def fit(cells, labels):
 
 @torch.no_grad()
 def predict(model, cells):
-    return torch.cat([model(normalised(b)).argmax(1) for b in js.SparseLoader(cells, **BATCHES)])
+    loader = js.SparseLoader(cells, **BATCHES)
+    return torch.cat([model(normalised(batch)).argmax(1) for batch in loader])
 
 
 def main():
@@ -57,19 +57,22 @@ def main():
     parser.add_argument("--query", nargs=2, required=True, type=Path, metavar=("NEW", "OUTPUT"))
     parser.add_argument("--least-counts", type=int, default=100)
     options = parser.parse_args()
-    labels, (new_path, output) = options.labels, options.query
+    labels = options.labels
+    new_path, output = options.query
     if output.exists():
         parser.error(f"{output} exists")
 
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path, fields = Path(folder, "atlas.npz"), ["X", f"obs/{labels}"]
+        path = Path(folder, "atlas.npz")
+        fields = ["X", f"obs/{labels}"]
         js.convert(options.paths, path, join="outer", fields=fields, source="file", packed=True)
         train = training_cells(js.load(path), labels, options.least_counts)
         model = fit(train, labels)
     print(f"trained on {len(train):,} cells and {len(train.column_names):,} genes")
 
-    new, types = js.load(new_path, fields=["X", "obs/*"]), train.categories[labels]
+    new = js.load(new_path, fields=["X", "obs/*"])
+    types = train.categories[labels]
     aligned = with_totals(new).reindex(train.column_names, categories={labels: types})
     new = new.with_fields(predicted=predict(model, aligned))
     new.categories["predicted"] = types

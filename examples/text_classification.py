@@ -14,18 +14,23 @@ from sklearn.preprocessing import LabelEncoder
 
 import jitsparse as js
 
-COLUMNS, WIDTH = 2**20, 64
+COLUMNS = 2**20
+WIDTH = 64
 BATCHES = {"batch_size": 256, "layout": "matrix", "dtype": torch.float32}
 
 
 def read(path):
+    """Return the texts in a file, and their labels."""
     with open(path, newline="", encoding="utf-8") as file:
-        return zip(*list(csv.reader(file))[1:], strict=True)
+        _, *records = csv.reader(file)
+    return [text for text, _ in records], [label for _, label in records]
 
 
 def main(train_path, test_path):
-    (texts, labels), (test_texts, test_labels) = read(train_path), read(test_path)
-    hashing, codes = HashingVectorizer(n_features=COLUMNS, ngram_range=(1, 2)), LabelEncoder()
+    texts, labels = read(train_path)
+    test_texts, test_labels = read(test_path)
+    hashing = HashingVectorizer(n_features=COLUMNS, ngram_range=(1, 2))
+    codes = LabelEncoder()
     train = js.SparseDataset(hashing.transform(texts), codes.fit_transform(labels))
     test = js.SparseDataset(hashing.transform(test_texts), codes.transform(test_labels))
 

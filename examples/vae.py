@@ -30,10 +30,14 @@ def dense_likelihood(log_mean, counts, log_theta):
 class VAE(nn.Module):
     def __init__(self, n_genes, n_batches, likelihood):
         super().__init__()
-        layers = js.SparseLinear(n_genes, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 2 * LATENT)
-        self.encoder, self.likelihood = nn.Sequential(*layers), likelihood
-        self.hidden, self.batches = nn.Linear(LATENT, HIDDEN), nn.Embedding(n_batches, HIDDEN)
-        self.genes, self.log_theta = nn.Linear(HIDDEN, n_genes), nn.Parameter(torch.zeros(n_genes))
+        self.encoder = nn.Sequential(
+            js.SparseLinear(n_genes, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 2 * LATENT)
+        )
+        self.hidden = nn.Linear(LATENT, HIDDEN)
+        self.batches = nn.Embedding(n_batches, HIDDEN)
+        self.genes = nn.Linear(HIDDEN, n_genes)
+        self.log_theta = nn.Parameter(torch.zeros(n_genes))
+        self.likelihood = likelihood
 
     def forward(self, counts, batch):
         """Return each cell's log-likelihood, and its divergence from the prior."""
@@ -77,11 +81,11 @@ def main():
         cells = js.load(path)
         is_test = torch.arange(len(cells)) % 10 == 0
         train, test = cells.select(~is_test), cells.select(is_test)
-        for name, way in {
-            "sparse": ("matrix", sparse_likelihood),
-            "dense": ("dense", dense_likelihood),
-        }.items():
-            held_out, speed = fit(train, test, options.epochs, *way)
+        for name, layout, likelihood in [
+            ("sparse", "matrix", sparse_likelihood),
+            ("dense", "dense", dense_likelihood),
+        ]:
+            held_out, speed = fit(train, test, options.epochs, layout, likelihood)
             print(f"{name}: held-out log-likelihood {held_out:.1f}, {speed:,.0f} cells a second")
 
 
