@@ -27,10 +27,11 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_every_source(source):
+def test_every_kind_of_source_gives_the_same_matrix(source):
     X = random_csr(0, 20, 30)
     matrix = js.as_csr(SOURCES[source](X))
-    assert (matrix.shape, matrix.nnz) == (X.shape, X.nnz)
+    assert matrix.shape == X.shape
+    assert matrix.nnz == X.nnz
     assert_array_equal(dense(matrix.to_torch()), X.toarray())
     assert_array_equal(matrix.to_scipy().toarray(), X.toarray())
 
@@ -70,21 +71,23 @@ def test_a_canonical_source_is_shared():
 def test_read_only_memory_is_never_handed_out_writable():
     X = random_csr(2)
     X.data.flags.writeable = False
-    matrix, before = js.as_csr(X), X.data.copy()
+    matrix = js.as_csr(X)
+    before = X.data.copy()
     matrix.to_torch().values().zero_()
     assert_array_equal(X.data, before)
     assert not matrix.to_scipy().data.flags.writeable
 
 
 @pytest.mark.parametrize("shape", [(0, 0), (0, 4), (4, 0), (3, 3)])
-def test_empty_matrices(shape):
+def test_empty_matrices_keep_their_shape(shape):
     for source in sp.csr_array(shape), sp.coo_array(shape), np.zeros(shape):
         assert dense(js.select_rows(source, slice(None))).shape == shape
 
 
-def test_dtype_device_and_pickle(device):
+def test_a_matrix_keeps_its_values_in_another_type_on_a_device_and_in_a_pickle(device):
     matrix = js.as_csr(A, dtype=torch.bfloat16, device=device)
-    assert (matrix.dtype, matrix.device) == (torch.bfloat16, device)
+    assert matrix.dtype == torch.bfloat16
+    assert matrix.device == device
     assert matrix.to(device) is matrix
     assert_array_equal(pickle.loads(pickle.dumps(matrix)).to_scipy().toarray(), A.toarray())
 
@@ -101,7 +104,7 @@ def test_dtype_device_and_pickle(device):
         ("indices", [0, 2, -1], "index -1 is out of range"),
     ],
 )
-def test_broken_arrays(format, name, values, message):
+def test_broken_arrays_are_refused(format, name, values, message):
     X = A.asformat(format, copy=True)
     setattr(X, name, np.array(values, np.int32))
     with pytest.raises(ValueError, match=message):
@@ -126,7 +129,7 @@ def test_broken_arrays(format, name, values, message):
         ),
     ],
 )
-def test_bad_sources(source, error, message):
+def test_what_is_no_matrix_is_refused(source, error, message):
     with pytest.raises(error, match=message):
         js.as_csr(source)
 
@@ -135,7 +138,8 @@ def test_bad_sources(source, error, message):
 def test_entries_that_are_sorted_or_nearly_so_give_scipys_matrix(seed, threads):
     rng = np.random.default_rng(seed)
     entries = random_csr(seed, 12, 9).tocoo()
-    rows, columns = entries.row.copy(), entries.col.copy()
+    rows = entries.row.copy()
+    columns = entries.col.copy()
     if seed % 2:  # one entry moves, perhaps onto another
         moved = rng.integers(len(rows))
         rows[moved], columns[moved] = rng.integers(12), rng.integers(9)

@@ -49,7 +49,8 @@ def test_a_portable_gather_wraps_a_negative_float_as_the_cpu_does(dtype, gpu):
 
 
 def test_a_portable_topk_does_not_wait(log):
-    scores, excluded = torch.rand(3, 3, device="cuda"), js.as_csr(A, device="cuda")
+    scores = torch.rand(3, 3, device="cuda")
+    excluded = js.as_csr(A, device="cuda")
     log.clear()
     js.topk(scores, 2, exclude=excluded)
     assert log.names("wait") == []
@@ -77,7 +78,8 @@ def test_a_matrix_can_be_a_modules_buffer(device):
         return module
 
     module = module_of(A).double().to(device)
-    assert (module.adjacency.dtype, module.adjacency.device) == (torch.float64, device)
+    assert module.adjacency.dtype == torch.float64
+    assert module.adjacency.device == device
     module.load_state_dict(module_of(A.T).state_dict())
     assert module.adjacency.dtype is torch.float64
     assert module.adjacency.to_dense().tolist() == A.T.toarray().tolist()

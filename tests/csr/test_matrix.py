@@ -1,7 +1,7 @@
 """What a `CSRMatrix` computes, against SciPy and dense torch."""
 
 import pickle
-import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,14 +13,15 @@ from torch.testing import assert_close
 import jitsparse as js
 from jitsparse._ops.columns import choice
 from jitsparse._ops.columns import cpu as column_kernels
-from tests.support import DTYPES, A, dense, random_csr, run_code
+from tests.support import DTYPES, A, dense, largest_first, random_csr, run_code, traced_memory
 
 X = random_csr(0)
 
 
 def checked(matrix):
     """Return a matrix as a float64 array, after torch has checked that it is canonical."""
-    assert_array_equal(dense(matrix.to_dense()), array := dense(matrix.to_torch()))
+    array = dense(matrix.to_torch())
+    assert_array_equal(dense(matrix.to_dense()), array)
     return array
 
 
@@ -42,9 +43,11 @@ def random_index(rng, size):
 def test_selecting_and_transposing_match_numpy(index, device, threads, monkeypatch):
     monkeypatch.setattr(column_kernels, "CHUNK", 300)
     for seed in range(60):
-        rng, source = np.random.default_rng(seed), random_csr(seed, 20, 150 if seed else 9000)
+        rng = np.random.default_rng(seed)
+        source = random_csr(seed, 20, 150 if seed else 9000)
         source.indices, source.indptr = source.indices.astype(index), source.indptr.astype(index)
-        matrix, array = js.as_csr(source, device=device), source.toarray()
+        matrix = js.as_csr(source, device=device)
+        array = source.toarray()
         rows, columns = map(random_index, [rng] * 2, source.shape)
         plain = [i.numpy() if torch.is_tensor(i) else i for i in (rows, columns)]
         assert_array_equal(checked(matrix[rows]), array[plain[0]])
@@ -53,17 +56,16 @@ def test_selecting_and_transposing_match_numpy(index, device, threads, monkeypat
         assert_array_equal(matrix.row_indices().cpu(), source.tocoo().row)
 
 
-def test_single_rows_and_elements():
+def test_one_number_keeps_its_axis_and_two_give_an_element():
     matrix = js.as_csr(A)
-    assert (checked(matrix[-1]).tolist(), checked(matrix[..., 2]).tolist()) == (
-        [[0, 3, 0]],
-        [[2], [0], [0]],
-    )
-    assert (matrix[0, 2].item(), checked(matrix[0, [2, 0]]).tolist()) == (2, [[2, 1]])
+    assert checked(matrix[-1]).tolist() == [[0, 3, 0]]
+    assert checked(matrix[..., 2]).tolist() == [[2], [0], [0]]
+    assert matrix[0, 2].item() == 2
+    assert checked(matrix[0, [2, 0]]).tolist() == [[2, 1]]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_dtype(dtype, device):
+def test_indexing_sums_and_padding_work_in_every_dtype(dtype, device):
     matrix = js.as_csr(X, dtype=dtype, device=device)
     array = dense(torch.tensor(X.toarray()).to(dtype))
     for result, expected in (matrix[:, [5, 1, 5]], array[:, [5, 1, 5]]), (matrix.T, array.T):
@@ -77,15 +79,16 @@ def test_every_dtype(dtype, device):
 
 
 @pytest.mark.parametrize("shape", [(0, 0), (0, 4), (4, 0), (3, 3)])
-def test_no_entries(shape, device):
+def test_a_matrix_without_entries_supports_every_operation(shape, device):
     matrix = js.as_csr(sp.csr_array(shape), device=device)
     assert checked(matrix.T[:, ::-1][[]]).shape == (0, shape[0])
-    assert (matrix.sum(0).tolist(), matrix.sum(1).tolist()) == ([0] * shape[1], [0] * shape[0])
+    assert matrix.sum(0).tolist() == [0] * shape[1]
+    assert matrix.sum(1).tolist() == [0] * shape[0]
     assert (matrix * matrix.sum(1, keepdim=True)).sum() == 0
     assert matrix.to_padded(2, order="value")[2].tolist() == [[False] * 2] * shape[0]
 
 
-def test_columns_past_32_bits(device):
+def test_columns_past_32_bits_can_be_chosen(device):
     wide = js.as_csr(sp.csr_array(([5.0, 6], [3, 2**40], [0, 2]), (1, 2**41)), device=device)
     assert checked(wide[:, [2**40, 7, 3]]).tolist() == [[6, 0, 5]]
 
@@ -97,24 +100,27 @@ def test_a_result_that_outgrows_its_indices_gets_wider_ones(needs_gradients, mon
     matrix = js.as_csr(A.copy())
     matrix.values.requires_grad_(needs_gradients)
     result = matrix[[0, 0]].detach()
-    assert (result.indices.dtype, checked(result).tolist()) == (torch.int64, [[1, 0, 2]] * 2)
+    assert result.indices.dtype == torch.int64
+    assert checked(result).tolist() == [[1, 0, 2]] * 2
 
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
 def test_the_same_columns_are_prepared_once_and_changed_ones_again(kind, monkeypatch):
-    made, build = [], choice.Choice
-    monkeypatch.setattr(choice, "Choice", lambda *a: made.append(1) or build(*a))
+    prepare = mock.Mock(wraps=choice.Choice)
+    monkeypatch.setattr(choice, "Choice", prepare)
     choice._recent.clear()
     columns = kind([7, 2, 30])
     for (x,) in js.SparseLoader(js.SparseDataset(X), 8, layout="matrix"):
-        x[:, columns], x[:, 5:9]
-    assert len(made) == 2
+        x[:, columns]
+        x[:, 5:9]
+    assert prepare.call_count == 2
     columns[0] = 8
     assert_array_equal(checked(js.as_csr(X)[:, columns]), X[:, [8, 2, 30]].toarray())
 
 
 def test_scaling_matches_broadcasting(device, threads):
-    matrix, array = js.as_csr(X, device=device), torch.tensor(X.toarray(), device=device)
+    matrix = js.as_csr(X, device=device)
+    array = torch.tensor(X.toarray(), device=device)
     shapes = (), (1,), (60,), (1, 60), (40, 1)
     for scale in (
         2,
@@ -148,11 +154,10 @@ def test_a_mapped_matrix_is_summed_in_bounded_memory_and_never_crashes_a_writer(
     (matrix,) = js.load(tmp_path / "a.npz").fields
     for dim in 0, 1, None:
         matrix.sum(dim)
-        tracemalloc.start()
-        found, peak = matrix.sum(dim), tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert_array_equal(found, large.sum(dim))
-        assert peak < large.nnz / 10
+        with traced_memory() as usage:
+            actual = matrix.sum(dim)
+        assert_array_equal(actual, large.sum(dim))
+        assert usage.peak < large.nnz / 10
     matrix.values.zero_()
     assert js.load(tmp_path / "a.npz").fields[0].sum() == large.sum()
 
@@ -161,9 +166,11 @@ def test_read_only_arrays_are_handed_out_as_copies():
     source = A.copy()
     source.data.flags.writeable = False
     matrix = js.as_csr(source)
-    matrix.values.zero_(), matrix.with_values(source.data).values.zero_()
+    matrix.values.zero_()
+    matrix.with_values(source.data).values.zero_()
     assert source.data.tolist() == [1, 2, 3]
-    assert matrix.with_values(own := torch.ones(3)).values is own
+    values = torch.ones(3)
+    assert matrix.with_values(values).values is values
 
 
 PADDED_VALUES = {
@@ -185,7 +192,7 @@ def test_padding_matches_a_stable_sort(kind, order, device, threads):
             span = slice(*source.indptr[row : row + 2])
             entries = list(zip(source.indices[span], source.data[span].tolist(), strict=True))
             if order == "value":
-                entries.sort(key=lambda e: (0, 0) if e[1] != e[1] else (1, -e[1]))
+                entries.sort(key=lambda entry: largest_first(entry[1]))
             entries, zeros = entries[:length], [0] * (length - len(entries))
             assert columns.tolist() == [column for column, _ in entries] + zeros
             np.testing.assert_equal(
@@ -195,7 +202,8 @@ def test_padding_matches_a_stable_sort(kind, order, device, threads):
 
 
 def test_sampled_and_batched_products_match_dense(device, threads):
-    matrix, array = js.as_csr(X, device=device), torch.tensor(X.toarray(), device=device)
+    matrix = js.as_csr(X, device=device)
+    array = torch.tensor(X.toarray(), device=device)
     left, right = (torch.randn(n, 5, device=device) for n in X.shape)
     assert_close(js.sampled_matmul(matrix, left, right).to_dense(), left @ right.T * (array != 0))
     assert js.sampled_matmul(array.to_sparse(), left, right).nnz == X.nnz
@@ -226,7 +234,7 @@ def test_sampled_and_batched_products_match_dense(device, threads):
         (lambda M: js.sampled_matmul(M, torch.ones(3, 2), torch.ones(2, 2)), ValueError, r"\(3, m"),
     ],
 )
-def test_bad_input(call, error, message):
+def test_bad_input_is_refused_with_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(js.as_csr(A))
 
@@ -239,7 +247,8 @@ def test_arrays_that_were_broken_raise(name, value):
     uses += [lambda M: M.sum(int(name == "indptr")), lambda M: M @ torch.ones(3)]
     uses += [lambda M: js.sampled_matmul(M, torch.ones(3, 1), torch.ones(3, 1))]
     for use in uses:
-        getattr(matrix := js.as_csr(A.copy()), name)[1] = value
+        matrix = js.as_csr(A.copy())
+        getattr(matrix, name)[1] = value
         with pytest.raises(ValueError, match="changed after as_csr"):
             use(matrix)
 
@@ -254,7 +263,8 @@ def test_the_loader_gives_matrices(options):
 
 
 def test_torch_load_takes_a_sound_matrix_only(tmp_path):
-    torch.save(matrix := js.as_csr(A.copy()), tmp_path / "sound")
+    matrix = js.as_csr(A.copy())
+    torch.save(matrix, tmp_path / "sound")
     assert_array_equal(checked(torch.load(tmp_path / "sound")), A.toarray())
     matrix.indices[0] = 9
     torch.save(matrix, tmp_path / "broken")
@@ -265,8 +275,10 @@ def test_torch_load_takes_a_sound_matrix_only(tmp_path):
 def test_pinning_pins_every_array(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone().share_memory_())
     monkeypatch.setattr(torch.Tensor, "is_pinned", torch.Tensor.is_shared)
-    (pinned,) = torch.utils.data._utils.pin_memory.pin_memory([matrix := js.as_csr(A)])
-    assert (matrix.is_pinned(), pinned.is_pinned()) == (False, True)
+    matrix = js.as_csr(A)
+    (pinned,) = torch.utils.data._utils.pin_memory.pin_memory([matrix])
+    assert not matrix.is_pinned()
+    assert pinned.is_pinned()
     assert_array_equal(checked(pinned), A.toarray())
 
 
@@ -290,7 +302,8 @@ def test_gradients_are_never_dropped_in_silence():
     trained = torch.tensor(A.toarray()).to_sparse().requires_grad_()
     with pytest.warns(UserWarning, match="from_coo"):
         matrix = js.as_csr(trained)
-    matrix = matrix.with_values(values := torch.ones(3, requires_grad=True))
+    values = torch.ones(3, requires_grad=True)
+    matrix = matrix.with_values(values)
     with pytest.warns(UserWarning, match="gradients do not flow"):
         js.SparseDataset(matrix)
     for layout in "coo", "csr", "dense", "matrix":

@@ -1,7 +1,5 @@
 """Building, filtering, adding, reducing and sampling matrices, against dense torch and SciPy."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -13,7 +11,7 @@ from torch.testing import assert_close
 import jitsparse as js
 from jitsparse._csr import advice, lazy
 from jitsparse._data import field
-from tests.support import A, dense, random_csr
+from tests.support import A, dense, random_csr, traced_memory
 
 from_coo = js.CSRMatrix.from_coo
 
@@ -45,38 +43,47 @@ def random_matrix(generator, device, shape=(7, 40)):
 def test_random_programs_match_dense_in_values_and_gradients(device, threads):
     for seed in range(15):
         generator = torch.Generator().manual_seed(seed)
-        leaves, ours, theirs = map(
-            list, zip(*(random_matrix(generator, device) for _ in "ab"), strict=True)
-        )
+        leaves, ours, theirs = [], [], []
+        for _ in range(2):
+            values, matrix, array = random_matrix(generator, device)
+            leaves.append(values)
+            ours.append(matrix)
+            theirs.append(array)
         weights = torch.rand(7, 40, generator=generator, dtype=torch.float64).to(device)
         for step in torch.randint(len(STEPS), (5,), generator=generator):
-            for own in ours, theirs:
-                own.append(STEPS[step](own[-1], own[seed % len(own)], weights))
+            for results in ours, theirs:
+                earlier = results[seed % len(results)]
+                results.append(STEPS[step](results[-1], earlier, weights))
         assert_close(dense(ours[-1].to_torch()), dense(theirs[-1]))
-        totals = ((x.to_dense() * weights).sum() for x in (ours[-1], theirs[-1]))
-        assert_close(*(torch.autograd.grad(t, leaves, materialize_grads=True) for t in totals))
+        gradients = []
+        for result in ours[-1], theirs[-1]:
+            total = (result.to_dense() * weights).sum()
+            gradients.append(torch.autograd.grad(total, leaves, materialize_grads=True))
+        assert_close(*gradients)
 
 
 @pytest.mark.parametrize("duplicates", ["sum", "max", "last"])
 @pytest.mark.parametrize("shape", [(3, 50), (200, 7), (2, 2**40)])
 def test_from_coo_matches_a_dict(shape, duplicates, device, threads):
-    rng, expected = np.random.default_rng(0), {}
-    rows, columns = rng.integers(0, shape[0], 400), rng.choice(rng.integers(0, shape[1], 60), 400)
+    rng = np.random.default_rng(0)
+    expected = {}
+    rows = rng.integers(0, shape[0], 400)
+    columns = rng.choice(rng.integers(0, shape[1], 60), 400)
     values = rng.integers(-9, 9, 400)
-    combine = {"sum": sum, "max": max, "last": lambda own: own[-1]}[duplicates]
+    combine = {"sum": sum, "max": max, "last": lambda repeats: repeats[-1]}[duplicates]
     for *place, value in zip(rows.tolist(), columns.tolist(), values.tolist(), strict=True):
         expected.setdefault(tuple(place), []).append(value)
-    arrays = (torch.tensor(own, device=device) for own in (rows, columns, values))
+    arrays = (torch.tensor(array, device=device) for array in (rows, columns, values))
     matrix = from_coo(*arrays, shape, duplicates=duplicates)
-    found = zip(
-        *(own.tolist() for own in (matrix.row_indices(), matrix.indices, matrix.values)),
-        strict=True,
-    )
-    assert list(found) == [(*place, combine(own)) for place, own in sorted(expected.items())]
+    places = sorted(expected)
+    assert matrix.row_indices().tolist() == [row for row, _ in places]
+    assert matrix.indices.tolist() == [column for _, column in places]
+    assert matrix.values.tolist() == [combine(expected[place]) for place in places]
 
 
-def test_the_defaults_of_from_coo_and_the_gradients_of_repeats():
-    assert (from_coo([], []).shape, from_coo([2], [0]).dtype) == ((0, 0), torch.float32)
+def test_from_coo_has_its_defaults_and_sends_gradients_to_the_repeats_that_count():
+    assert from_coo([], []).shape == (0, 0)
+    assert from_coo([2], [0]).dtype == torch.float32
     values = torch.tensor([5.0, 7, 6], requires_grad=True)
     for duplicates, expected in ("sum", [1, 1, 1]), ("max", [0, 1, 0]), ("last", [0, 0, 1]):
         total = from_coo([0] * 3, [1] * 3, values, duplicates=duplicates).sum()
@@ -91,7 +98,7 @@ def test_repeats_never_wrap(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.uint64, torch.bfloat16], ids=str)
-def test_types_that_torch_hardly_computes_in(dtype, device):
+def test_types_that_torch_hardly_computes_in_work_too(dtype, device):
     X, Y = (js.as_csr(random_csr(seed), dtype=dtype, device=device) for seed in (0, 1))
     x, y = dense(X.to_dense()), dense(Y.to_dense())
     assert_array_equal(dense((X + Y).to_dense()), dense(torch.tensor(x + y).to(dtype)))
@@ -105,7 +112,9 @@ def test_types_that_torch_hardly_computes_in(dtype, device):
 def test_reductions_match_dense(device, threads):
     array = torch.tensor(random_csr(3).toarray()).double()
     array[::2] *= -1
-    array[:, 7], array[5], array[9, 9] = -3, 4, torch.nan
+    array[:, 7] = -3
+    array[5] = 4
+    array[9, 9] = torch.nan
     matrix = js.as_csr(array, device=device)
     for dim in 0, 1, -1, None:
         for name in "sum", "mean", "var", "amax", "amin":
@@ -124,21 +133,20 @@ def test_equal_extremes_share_their_gradient_with_the_zeros():
 
 
 @pytest.mark.parametrize("dim", [0, 1, None])
-def test_the_variance_beside_a_large_mean(dim, device):
+def test_the_variance_stays_accurate_beside_a_large_mean(dim, device):
     array = 1e9 + torch.rand(
         30, 30, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
     )
-    found = js.as_csr(array, device=device).var(dim, correction=0).cpu()
-    assert_close(found, (array - 1e9).var(dim, correction=0), rtol=1e-9, atol=0)
+    actual = js.as_csr(array, device=device).var(dim, correction=0).cpu()
+    assert_close(actual, (array - 1e9).var(dim, correction=0), rtol=1e-9, atol=0)
 
 
 def test_lookups_match_scipy(device, threads):
-    X, rng = random_csr(4, 30, 300), np.random.default_rng(0)
-    rows, columns, matrix = (
-        rng.integers(-30, 30, 999),
-        rng.integers(-300, 300, 999),
-        js.as_csr(X, device=device),
-    )
+    X = random_csr(4, 30, 300)
+    rng = np.random.default_rng(0)
+    rows = rng.integers(-30, 30, 999)
+    columns = rng.integers(-300, 300, 999)
+    matrix = js.as_csr(X, device=device)
     assert_array_equal(matrix[rows, columns].cpu(), X[rows, columns])
     assert_array_equal(matrix[[4], columns].cpu(), X[[4], columns])
     assert (matrix * 0 != 0)[[0], [0]].tolist() == [False]
@@ -167,36 +175,40 @@ def test_reducing_products_match_torch(reduce, device, threads):
         S = source.with_values(values.detach()).to_torch().requires_grad_()
         expected = torch.sparse.mm(S, B, reduce)
         for_S, for_B = torch.autograd.grad(expected, (S, B), grad)
-        given = [own.to(device) for own in (values, B)]
-        found = js.matmul(source.to(device).with_values(given[0]), given[1], reduce=reduce)
-        ours = [own.cpu() for own in (found, *torch.autograd.grad(found, given, grad.to(device)))]
+        our_values = values.to(device)
+        our_B = B.to(device)
+        product = js.matmul(source.to(device).with_values(our_values), our_B, reduce=reduce)
+        gradients = torch.autograd.grad(product, (our_values, our_B), grad.to(device))
+        ours = [tensor.cpu() for tensor in (product, *gradients)]
         assert_close(ours, (expected, for_S.values(), for_B), atol=1e-3, rtol=1e-4)
     assert_close(js.matmul(S.detach().to_sparse_csc(), B, reduce=reduce), expected)
     unknown = torch.tensor([torch.nan, 0, 1], device=device)
-    found = js.matmul(js.as_csr(A, device=device), unknown, reduce=reduce)
-    assert found.isnan().tolist() == [True, False, False]
+    actual = js.matmul(js.as_csr(A, device=device), unknown, reduce=reduce)
+    assert actual.isnan().tolist() == [True, False, False]
 
 
 @pytest.mark.parametrize("columns", [slice(1, None), slice(None, None, -3), [5, 2**24 - 1]])
 def test_columns_of_a_wide_matrix_cost_nothing_for_its_width(columns):
     matrix = from_coo([0, 0], [3, 2**24 - 1])
     js.as_csr(A)[:, :1]
-    tracemalloc.start()
-    found, peak = matrix[:, columns], tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert (found.to_scipy() != matrix.to_scipy()[:, columns]).nnz == 0
-    assert peak < 2**23
+    with traced_memory() as usage:
+        actual = matrix[:, columns]
+    assert (actual.to_scipy() != matrix.to_scipy()[:, columns]).nnz == 0
+    assert usage.peak < 2**23
 
 
 @pytest.mark.filterwarnings("error:this reads all")
 def test_a_lazy_matrix_works_a_block_at_a_time(tmp_path, monkeypatch):
     X = random_csr(6, 90, 50)
     js.save(js.SparseDataset(X), tmp_path / "a.npz", compact=True)
-    stored, rows, columns = js.load(tmp_path / "a.npz"), np.arange(90)[::-2], np.arange(49, 3, -1)
+    stored = js.load(tmp_path / "a.npz")
+    rows = np.arange(90)[::-2]
+    columns = np.arange(49, 3, -1)
     for module, name in (field, "BLOCK_BYTES"), (lazy, "LARGE"), (lazy, "KEPT"):
         monkeypatch.setattr(module, name, 900)
     for view, source in (stored, X), (stored.select(rows, columns), X[rows][:, columns]):
-        ours, whole = view.fields[0], js.as_csr(source)
+        ours = view.fields[0]
+        whole = js.as_csr(source)
         B = torch.rand(whole.shape[1], 3, requires_grad=True)
         uses = [
             lambda M: (M.indptr, M.nnz, M.float().shape, M[3, 4], M[[9, 0, 9], [1, 2, 3]]),
@@ -270,7 +282,9 @@ def test_what_is_refused_says_what_to_write(call, message):
 
 def test_a_matrix_is_still_an_ordinary_object():
     matrix = js.as_csr(A)
-    assert ({matrix: 1}[matrix], bool(matrix), matrix in [None, matrix]) == (1, True, True)
+    assert {matrix: 1}[matrix] == 1
+    assert bool(matrix)
+    assert matrix in [None, matrix]
     assert not any(hasattr(matrix, name) for name in advice.INSTEAD)
 
 
@@ -279,7 +293,10 @@ def test_a_matrix_is_still_an_ordinary_object():
 def test_arrays_that_were_broken_raise(name, value):
     uses = [lambda M: M + M, lambda M: M > 0, lambda M: M.amax(int(name == "indptr"))]
     uses += [lambda M: M.sample(2), lambda M: js.matmul(M, torch.ones(3), reduce="amax")]
-    for use in uses + [lambda M: M[0, 0]] * (name == "indptr"):
-        getattr(matrix := js.as_csr(A.copy()), name)[1] = value
+    if name == "indptr":
+        uses.append(lambda M: M[0, 0])
+    for use in uses:
+        matrix = js.as_csr(A.copy())
+        getattr(matrix, name)[1] = value
         with pytest.raises(ValueError, match="changed after as_csr"):
             use(matrix)
