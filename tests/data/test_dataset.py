@@ -33,11 +33,14 @@ def test_a_sample_holds_real_tensors(device):
     sample = js.SparseDataset(js.as_csr(A, device=device), [4, 5, 6], ["a", "b", "c"])[-1]
     x, y, name = sample
     assert isinstance(sample, tuple)
-    assert (dense(x).tolist(), y.item(), y.device, name) == ([0, 3, 0], 6, device, "c")
+    assert dense(x).tolist() == [0, 3, 0]
+    assert y.item() == 6
+    assert y.device == device
+    assert name == "c"
     assert pickle.loads(pickle.dumps(sample))[2] == "c"
 
 
-def test_every_kind_of_field():
+def test_every_kind_of_field_is_read_by_position():
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"n": [1, 2, 3], "s": list("abc"), "b": [True, False, True]}, [2, 0, 1])
     frozen = np.arange(6.0).reshape(3, 2)
@@ -75,13 +78,15 @@ def test_dense_fields_keep_their_dtype(dtype):
     dataset = js.SparseDataset(A, values[:3], values[::2], values.reshape(3, 2))
     _, *batch = next(iter(js.SparseLoader(dataset, 3, dtype=torch.float64)))
     for field, expected in zip(batch, dataset.fields[1:], strict=True):
-        assert (field.dtype, field.tolist()) == (dtype, expected.tolist())
+        assert field.dtype == dtype
+        assert field.tolist() == expected.tolist()
 
 
 def test_results_are_copies():
     dataset = js.SparseDataset(A.copy(), np.ones((3, 2)))
     for x, y in dataset[0], dataset[:]:
-        x.values().zero_(), y.zero_()
+        x.values().zero_()
+        y.zero_()
     assert [dense(field).sum() for field in dataset[:]] == [6, 6]
 
 
@@ -89,7 +94,7 @@ def test_a_dok_matrix_is_a_field_and_not_a_mapping():
     assert_array_equal(dense(js.SparseDataset(A.todok())[:][0]), A.toarray())
 
 
-def test_bad_datasets():
+def test_bad_fields_and_rows_are_refused():
     with pytest.raises(ValueError, match="field 0 has 3, field 1 has 2"):
         js.SparseDataset(A, [1, 2])
     with pytest.raises(ValueError, match="at least one field"):
@@ -116,7 +121,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("loader", [DataLoader, js.SparseLoader])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_torch_wrappers(loader, wrapper):
+def test_subsets_and_concatenations_give_their_own_rows(loader, wrapper):
     dataset, expected = WRAPPERS[wrapper]()
     seen = []
     for x, y, names in loader(dataset, batch_size=7, shuffle=True):
@@ -136,16 +141,23 @@ def test_concatenated_types_are_promoted_in_every_batch():
     assert {field.dtype for batch in js.SparseLoader(both, 2) for field in batch} == {torch.float64}
 
 
-def test_stack_dataset_and_lists_of_lists():
+def test_a_stack_dataset_keeps_lists_of_lists_as_they_are():
     named = js.SparseDataset({"x": A, "tokens": [[1], [2, 3], []]})
     batch, other = next(iter(DataLoader(StackDataset(named, range(3)), 3)))
     assert_array_equal(dense(batch["x"]), A.toarray())
-    assert (batch["tokens"], other.tolist()) == ([[1], [2, 3], []], [0, 1, 2])
+    assert batch["tokens"] == [[1], [2, 3], []]
+    assert other.tolist() == [0, 1, 2]
 
 
 def test_a_plain_loader_gathers_a_batch_at_once(monkeypatch):
-    sizes, read = [], Table.read
-    monkeypatch.setattr(Table, "read", lambda *a: sizes.append(len(a[1])) or read(*a))
+    sizes = []
+    read = Table.read
+
+    def noting_read(table, rows, request):
+        sizes.append(len(rows))
+        return read(table, rows, request)
+
+    monkeypatch.setattr(Table, "read", noting_read)
     assert len(list(DataLoader(Subset(numbered(), range(40)), 20))) == 2
     assert sizes == [20, 20]
 
@@ -184,13 +196,16 @@ ROWS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", ROWS)
-def test_collating_samples_of_other_datasets(kind, layout):
+def test_sparse_rows_of_other_datasets_are_collated(kind, layout):
     samples = [{"x": ROWS[kind](i), "more": (i, NAMES[i], 0.5)} for i in range(9)]
     batch = pickle.loads(pickle.dumps(js.SparseCollate(layout, dtype=torch.float64)))(samples)
-    assert (batch["x"].layout, batch["x"].dtype) == (LAYOUTS[layout], torch.float64)
+    assert batch["x"].layout == LAYOUTS[layout]
+    assert batch["x"].dtype == torch.float64
     assert_array_equal(dense(batch["x"]), X[:9].toarray())
     numbers, names, halves = batch["more"]
-    assert (numbers.tolist(), names, halves.tolist()) == ([*range(9)], NAMES[:9], [0.5] * 9)
+    assert numbers.tolist() == [*range(9)]
+    assert names == NAMES[:9]
+    assert halves.tolist() == [0.5] * 9
 
 
 def test_collated_rows_are_validated():
@@ -213,7 +228,9 @@ def test_transform_runs_once_and_nested_results_move():
     collate = js.SparseCollate("dense", device="meta", transform=transform)
     batch = next(iter(DataLoader(numbered(), 5, collate_fn=collate)))
     assert calls == ["cpu"]
-    assert (batch["pair"].x.is_meta, batch["pair"].name, batch["boxes"][0].y.is_meta) == (1, "n", 1)
+    assert batch["pair"].x.is_meta
+    assert batch["pair"].name == "n"
+    assert batch["boxes"][0].y.is_meta
 
 
 class Reversed(js.SparseDataset):
@@ -228,8 +245,8 @@ class ReversedSubset(Subset):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_subclass_keeps_its_own_batches(workers):
-    own = Reversed(A, [0, 1, 2])
-    for dataset in own, Subset(own, range(3)), ReversedSubset(numbered(), range(3)):
+    backwards = Reversed(A, [0, 1, 2])
+    for dataset in backwards, Subset(backwards, range(3)), ReversedSubset(numbered(), range(3)):
         assert next(iter(js.SparseLoader(dataset, 3, num_workers=workers)))[1].tolist() == [2, 1, 0]
 
 

@@ -109,7 +109,8 @@ def test_a_replaced_field_keeps_its_categories_only_if_they_fit():
 def test_classes_that_fit_no_one_field_are_not_given_to_the_one_that_is_left(tmp_path):
     dataset = js.SparseDataset({"X": A, "type": [0, 1, 0], "age": [1, 0, 1]})
     dataset.classes = ["B", "T"]
-    js.save(dataset, path := tmp_path / "a.npz")
+    path = tmp_path / "a.npz"
+    js.save(dataset, path)
     assert js.load(path).classes == ["B", "T"]
     assert js.load(path, labels="age").classes is None
     assert dataset.select(fields=["X", "age"]).classes is None

@@ -19,7 +19,8 @@ GENES = [f"g{i:02}" for i in range(30)]
 
 
 def random_cells(rng):
-    n, genes = int(rng.integers(1, 12)), rng.permutation(GENES)[:25]
+    n = int(rng.integers(1, 12))
+    genes = rng.permutation(GENES)[:25]
     kinds = pd.Categorical(rng.choice(["T", "B", "NK", None], n), rng.permutation(["T", "B", "NK"]))
     X, spliced = (sp.csr_matrix(random_csr(rng.integers(99), n, 25)) for _ in "ab")
     names = [f"{rng.integers(10**9)}" for _ in range(n)]
@@ -37,23 +38,26 @@ def plain(column):
 
 
 def check(dataset, expected):
-    found = dataset.to_anndata()
-    assert type(found.X) is sp.csr_matrix
-    assert_array_equal(found.X.toarray(), expected.X.toarray())
-    assert_array_equal(found.layers["spliced"].toarray(), expected.layers["spliced"].toarray())
-    assert_array_equal(found.obsm["pca"], expected.obsm["pca"])
-    for ours, theirs in (found.obs, expected.obs), (found.var, expected.var):
-        assert (list(ours.index), set(ours)) == (list(theirs.index), set(theirs))
+    exported = dataset.to_anndata()
+    assert type(exported.X) is sp.csr_matrix
+    assert_array_equal(exported.X.toarray(), expected.X.toarray())
+    assert_array_equal(exported.layers["spliced"].toarray(), expected.layers["spliced"].toarray())
+    assert_array_equal(exported.obsm["pca"], expected.obsm["pca"])
+    for ours, theirs in (exported.obs, expected.obs), (exported.var, expected.var):
+        assert list(ours.index) == list(theirs.index)
+        assert set(ours) == set(theirs)
         assert all(plain(ours[name]) == plain(theirs[name]) for name in theirs)
 
 
 def select(rng, dataset, cells, _):
-    rows, genes = rng.integers(len(cells), size=7), rng.permutation(cells.var_names)[:-1]
+    rows = rng.integers(len(cells), size=7)
+    genes = rng.permutation(cells.var_names)[:-1]
     return dataset.select(rows, genes), cells[rows, genes].copy()
 
 
 def join(rng, dataset, cells, _):
-    other, how = random_cells(rng), rng.choice(["inner", "outer"])
+    other = random_cells(rng)
+    how = rng.choice(["inner", "outer"])
     joined = anndata.concat([cells, other], join=how)
     joined.var = cells.var.combine_first(other.var).loc[joined.var_names]
     return js.concat([dataset, js.from_anndata(other, fields=FIELDS)], join=how), joined
@@ -80,11 +84,9 @@ def reindex(rng, dataset, cells, _):
 
 
 def store(rng, dataset, cells, folder):
-    js.save(
-        dataset,
-        path := folder / f"{rng.integers(10**9)}.npz",
-        **{str(rng.choice(["compact", "packed"])): rng.random() < 0.7},
-    )
+    path = folder / f"{rng.integers(10**9)}.npz"
+    storage = str(rng.choice(["compact", "packed"]))
+    js.save(dataset, path, **{storage: rng.random() < 0.7})
     return js.load(path, fields=FIELDS if rng.random() < 0.5 else None), cells
 
 
@@ -117,7 +119,8 @@ def test_convert_keeps_everything(parts, tmp_path):
     assert main(["convert", *paths, *options]) == 0
     expected = anndata.concat(parts, join="outer", label="file")
     expected.var = parts["a"].var.combine_first(parts["b"].var)
-    check(atlas := js.load(paths[-1]), expected)
+    atlas = js.load(paths[-1])
+    check(atlas, expected)
     measured = [expected.var_names.isin(cells.var_names) for cells in parts.values()]
     assert_array_equal(atlas.column_data["measured"].T, measured)
     assert list(js.load(paths[-1], fields=["obs/file", "spliced"]).fields) == ["file", "spliced"]
@@ -126,7 +129,8 @@ def test_convert_keeps_everything(parts, tmp_path):
 def test_an_outer_conversion_fills_in_a_field_but_not_a_typo(parts, tmp_path):
     del parts["a"].obs["type"]
     parts["a"].write_h5ad(tmp_path / "a.h5ad")
-    files, out = {name.upper(): tmp_path / f"{name}.h5ad" for name in parts}, tmp_path / "all.npz"
+    files = {name.upper(): tmp_path / f"{name}.h5ad" for name in parts}
+    out = tmp_path / "all.npz"
     with pytest.raises(ValueError, match="none of the inputs has 'obs/typo'"):
         js.convert(files, out, join="outer", fields=["X", "obs/typo"])
     with pytest.warns(UserWarning, match=r"a\.h5ad has no 'obs/type'"):
@@ -152,14 +156,15 @@ def test_strings_that_all_lack_join_with_categories(parts):
         ({"fields": ["obsm/pca", "obs/*"]}, "both get the key 'pca'"),
     ],
 )
-def test_bad_fields(options, cause, parts):
+def test_fields_that_cannot_be_met_are_refused(options, cause, parts):
     parts["a"].obs["pca"] = 1
     with pytest.raises(ValueError, match=cause):
         js.from_anndata(parts["a"], **options)
 
 
 def test_pandas_is_not_read_by_position_against_its_names(parts):
-    dataset, cells = js.from_anndata(parts["a"], fields=["X"]), parts["a"]
+    dataset = js.from_anndata(parts["a"], fields=["X"])
+    cells = parts["a"]
     assert dataset.with_fields(d=cells.obs["depth"]).fields["d"].tolist() == [*cells.obs["depth"]]
     with pytest.raises(ValueError, match="differs from row_names"):
         dataset.with_fields(d=cells.obs["depth"][::-1])
@@ -168,7 +173,7 @@ def test_pandas_is_not_read_by_position_against_its_names(parts):
 
 
 @needs_data
-def test_real_count_folders_and_10x_files():
+def test_fields_of_real_count_folders_and_10x_files_agree():
     folder = DATA / "starsolo" / "Velocyto"
     both = js.load(folder, fields=["spliced", "layers/unspliced"]).select(columns=slice(9, 0, -1))
     for name, matrix in both.fields.items():
