@@ -72,7 +72,8 @@ def test_any_flipped_bit_of_a_packed_row_names_the_file_and_the_row(layout, colu
     ],
 )
 def test_a_damaged_member_is_not_copied_into_a_new_file(member, options, tmp_path):
-    path, output = saved(tmp_path, **options), tmp_path / "out.npz"
+    path = saved(tmp_path, **options)
+    output = tmp_path / "out.npz"
     start, array = start_of(path, member)
     flip(path, start + len(array) // 2 * array.itemsize)
     for copy in (

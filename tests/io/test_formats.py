@@ -3,7 +3,6 @@ import gzip
 import lzma
 import shutil
 import sys
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.testing import assert_array_equal
 import jitsparse as js
 from jitsparse._io import text
 from jitsparse._io.entry_lines import count_entries
-from tests.support import DATA, A, needs_data, random_csr
+from tests.support import DATA, A, needs_data, random_csr, traced_memory
 
 h5py = pytest.importorskip("h5py")
 datasets = pytest.importorskip("sklearn.datasets")
@@ -31,9 +30,8 @@ def array(dataset, field=0):
 @pytest.fixture
 def write(tmp_path):
     def write(content, name="file"):
-        (path := tmp_path / name).write_bytes(
-            content.encode() if isinstance(content, str) else content
-        )
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
     return write
@@ -48,18 +46,16 @@ def anndata():
 @pytest.mark.parametrize(
     "name", ["bcsstk13", "karate", "lp_afiro", "west0067", "../cora/adjacency"]
 )
-def test_real_matrix_market_files(name):
-    expected, dataset = (
-        scipy.io.mmread(DATA / "mtx" / f"{name}.mtx", spmatrix=False),
-        js.load(DATA / "mtx" / f"{name}.mtx"),
-    )
+def test_real_matrix_market_files_match_scipy(name):
+    expected = scipy.io.mmread(DATA / "mtx" / f"{name}.mtx", spmatrix=False)
+    dataset = js.load(DATA / "mtx" / f"{name}.mtx")
     assert dataset.fields[0].nnz == expected.nnz
     assert_array_equal(array(dataset), expected.toarray(), strict=True)
 
 
 @needs_data
 @pytest.mark.parametrize("split", ["train", "test"])
-def test_real_svmlight_files(split):
+def test_real_svmlight_files_match_scikit_learn(split):
     X, y = datasets.load_svmlight_file(DATA / f"agaricus.{split}.svm", zero_based=True)
     dataset = js.load(DATA / f"agaricus.{split}.svm")
     assert_array_equal(array(dataset), X.toarray(), strict=True)
@@ -67,11 +63,12 @@ def test_real_svmlight_files(split):
 
 
 @needs_data
-def test_real_npz_and_10x_files():
+def test_real_npz_and_10x_files_match_scipy():
     path = DATA / "cora" / "features.npz"
     assert_array_equal(array(js.load(path)), sp.load_npz(path).toarray())
     expected = scipy.io.mmread(DATA / "10x_v3_mtx" / "matrix.mtx.gz", spmatrix=False).T.toarray()
-    assert (expected.shape, np.count_nonzero(expected)) == ((1107, 507), 23_866)
+    assert expected.shape == (1107, 507)
+    assert np.count_nonzero(expected) == 23_866
     for name in "10x_v3_mtx", "10x_v3.h5":
         assert_array_equal(array(js.load(DATA / name)), expected)
 
@@ -86,7 +83,7 @@ def test_real_npz_and_10x_files():
         ("pbmc_small_csr", "groups", None),
     ],
 )
-def test_real_h5ad_files(name, labels, layer, anndata):
+def test_real_h5ad_files_match_anndata(name, labels, layer, anndata):
     expected = anndata.read_h5ad(DATA / f"{name}.h5ad")
     dataset = js.load(DATA / f"{name}.h5ad", labels=labels, layer=layer)
     assert_array_equal(
@@ -96,7 +93,7 @@ def test_real_h5ad_files(name, labels, layer, anndata):
 
 
 @pytest.mark.parametrize("store", [sp.csr_matrix, sp.csc_matrix, sp.csr_matrix.toarray])
-def test_h5ad_layers_and_labels(store, tmp_path, anndata):
+def test_layers_and_labels_of_an_h5ad_are_read_or_listed(store, tmp_path, anndata):
     import pandas as pd
 
     obs = {
@@ -108,7 +105,8 @@ def test_h5ad_layers_and_labels(store, tmp_path, anndata):
     X = store(sp.csr_matrix(A))
     cells = anndata.AnnData(X, pd.DataFrame(obs, list("xyz")), layers={"double": 2 * X})
     cells.raw = anndata.AnnData(3 * X)
-    cells.write_h5ad(path := tmp_path / "CELLS.H5AD", compression="gzip")
+    path = tmp_path / "CELLS.H5AD"
+    cells.write_h5ad(path, compression="gzip")
     for layer, factor in (None, 1), ("double", 2), ("raw", 3):
         assert_array_equal(array(js.load(path, layer=layer)), factor * A.toarray())
     expected = {
@@ -136,28 +134,31 @@ def write_group(path, name, matrix, **attributes):
         group["shape"] = matrix.shape
 
 
-def test_h5ad_of_version_0_7(tmp_path, anndata):
-    write_group(
-        path := tmp_path / "old.h5ad", "X", A, **{"encoding-type": "csr_matrix", "shape": A.shape}
-    )
+def test_an_h5ad_of_version_0_7_keeps_its_categories(tmp_path, anndata):
+    path = tmp_path / "old.h5ad"
+    write_group(path, "X", A, **{"encoding-type": "csr_matrix", "shape": A.shape})
     with h5py.File(path, "a") as file:
         file["obs/kind"], file["obs/__categories/kind"] = [1, 0, 1], ["B", "T"]
-        file["obs/_index"], old = ["x", "y", "z"], {"encoding-version": "0.1.0"}
+        file["obs/_index"] = ["x", "y", "z"]
+        old = {"encoding-version": "0.1.0"}
         file["obs"].attrs.update(old | {"encoding-type": "dataframe", "_index": "_index"})
         file["obs"].attrs["column-order"] = ["kind"]
         file["obs/kind"].attrs["categories"] = file["obs/__categories/kind"].ref
         file["obs/__categories/kind"].attrs["ordered"] = False
     dataset = js.load(path, labels="kind")
-    assert (dataset.fields[1].tolist(), dataset.classes) == ([1, 0, 1], ["B", "T"])
+    assert dataset.fields[1].tolist() == [1, 0, 1]
+    assert dataset.classes == ["B", "T"]
 
 
-def test_10x_version_2(tmp_path, write):
-    write_group(path := tmp_path / "v2.h5", "hg19", A[:, :2].T.tocsc())
+def test_files_of_cell_ranger_2_are_read(tmp_path, write):
+    path = tmp_path / "v2.h5"
+    write_group(path, "hg19", A[:, :2].T.tocsc())
     assert_array_equal(array(js.load(path)), A.toarray()[:, :2])
     write_group(path, "mm10", A)
     with pytest.raises(ValueError, match="hg19"):
         js.load(path)
-    write(MTX, "GSM1_MATRIX.MTX"), write("a\tA\r\nb\tB\r\nc\tC", "GSM1_genes.tsv")
+    write(MTX, "GSM1_MATRIX.MTX")
+    write("a\tA\r\nb\tB\r\nc\tC", "GSM1_genes.tsv")
     assert_array_equal(array(js.load(tmp_path)), A.toarray().T)
     write("x\n", "GSM1_barcodes.tsv")
     with pytest.raises(ValueError, match=r"barcodes\.tsv has 1 lines"):
@@ -186,7 +187,7 @@ HABITS = {
 
 
 @pytest.mark.parametrize("habit", HABITS)
-def test_text_as_people_save_it(habit, write):
+def test_text_as_people_save_it_gives_the_clean_result(habit, write):
     assert_array_equal(array(js.load(write(HABITS[habit](MTX), "A.MTX"))), A.toarray())
     dataset = js.load(write(HABITS[habit](SVM)))
     assert_array_equal(array(dataset), A.toarray())
@@ -195,7 +196,7 @@ def test_text_as_people_save_it(habit, write):
 
 @pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric"])
 @pytest.mark.parametrize("store", [np.array, sp.coo_array])
-def test_matrix_market_kinds(symmetry, store, tmp_path):
+def test_each_symmetry_and_format_of_matrix_market_is_read(symmetry, store, tmp_path):
     X = random_csr(0, 9, 9, np.int64).toarray()
     X = {"general": X, "symmetric": X + X.T, "skew-symmetric": X - X.T}[symmetry]
     scipy.io.mmwrite(tmp_path / "x.mtx", store(X), symmetry=symmetry)
@@ -215,7 +216,7 @@ def test_the_index_base_is_never_guessed(write):
         js.load(path, zero_based="auto")
 
 
-def test_svmlight_labels(write):
+def test_svmlight_labels_may_be_several_or_fractions(write):
     assert array(js.load(write("0,2 1:1\n 1:1\n1,1 qid:3 4:1 0:1")), 1).tolist() == [
         [1, 0, 1],
         [0, 0, 0],
@@ -255,12 +256,12 @@ def test_svmlight_labels(write):
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
-def test_bad_files(content, options, cause, write):
+def test_a_bad_file_is_named_with_its_fault(content, options, cause, write):
     with pytest.raises(ValueError, match=f"bad.data: .*{cause}"):
         js.load(write(content, "bad.data"), **options)
 
 
-def test_bad_archives(tmp_path):
+def test_a_bad_archive_is_named_with_its_fault(tmp_path):
     path = tmp_path / "bad.npz"
     np.savez(path, format=np.array([print], object))
     with pytest.raises(ValueError, match=r"bad\.npz.*pickled"):
@@ -281,14 +282,14 @@ def test_bad_archives(tmp_path):
 
 @needs_data
 @pytest.mark.parametrize("name", ["10x_v3.h5", "pbmc_small_csr.h5ad", "cora/features.npz"])
-def test_cut_off_binary_files(name, tmp_path):
+def test_a_binary_file_that_was_cut_off_is_refused(name, tmp_path):
     with open(shutil.copyfile(DATA / name, tmp_path / "cut"), "r+b") as file:
         file.truncate(40_000)
     with pytest.raises(ValueError, match=r"cannot read .*cut"):
         js.load(tmp_path / "cut")
 
 
-def test_missing_files_and_packages(tmp_path, write, monkeypatch):
+def test_a_missing_file_or_package_is_named(tmp_path, write, monkeypatch):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         js.load(tmp_path / "nowhere")
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
@@ -334,26 +335,28 @@ def fill(folder, files):
 def test_count_folders_are_cells_by_genes(layout, tmp_path):
     dataset = js.load(fill(tmp_path, FOLDERS[layout]))
     assert array(dataset).tolist() == [[5, 0, 0], [0, 0, 7]]
-    assert (dataset.row_names, dataset.column_names) == ([*"xy"], [*"abc"])
+    assert dataset.row_names == [*"xy"]
+    assert dataset.column_names == [*"abc"]
 
 
 def test_a_geo_prefix_chooses_a_sample(tmp_path):
     for sample in "12":
-        own = FOLDERS["Cell Ranger"].items()
-        fill(tmp_path, {f"GSM{sample}_{k}.gz": v.replace("7", sample) for k, v in own})
+        for name, content in FOLDERS["Cell Ranger"].items():
+            fill(tmp_path, {f"GSM{sample}_{name}.gz": content.replace("7", sample)})
     assert array(js.load(tmp_path / "GSM2_")).tolist() == [[5, 0, 0], [0, 0, 2]]
     with pytest.raises(ValueError, match=r"GSM2_matrix.*prefix"):
         js.load(tmp_path)
 
 
-def test_peaks_and_feature_types(tmp_path):
+def test_feature_types_can_be_chosen_and_peaks_are_named(tmp_path):
     files = FOLDERS["Cell Ranger"] | {
         "features.tsv": FEATURES.replace("B\tGene Expression", "B\tAntibody")
     }
     with pytest.warns(UserWarning, match="feature_type"):
         assert js.load(fill(tmp_path, files)).column_names == [*"abc"]
     genes = js.load(tmp_path, feature_type="Gene Expression")
-    assert (array(genes).tolist(), genes.column_names) == ([[5, 0], [0, 7]], [*"ac"])
+    assert array(genes).tolist() == [[5, 0], [0, 7]]
+    assert genes.column_names == [*"ac"]
     with pytest.raises(ValueError, match="Antibody"):
         js.load(tmp_path, feature_type="Peaks")
     (tmp_path / "features.tsv").unlink()
@@ -374,16 +377,18 @@ def test_an_orientation_that_cannot_be_told_is_not_guessed_in_silence(tmp_path):
 
 @needs_data
 @pytest.mark.filterwarnings("ignore")
-def test_real_genomes_names_and_zarr(anndata):
+def test_real_genomes_names_and_zarr_stores_match_their_references(anndata):
+    path = DATA / "10x_two_genomes.h5"
     with pytest.raises(ValueError, match=r"layer=.*another_genome.*hg19_chr21"):
-        js.load(path := DATA / "10x_two_genomes.h5")
+        js.load(path)
     dataset = js.load(path, layer="hg19_chr21")
     with h5py.File(path) as file:
         arrays = (file["hg19_chr21"][name][()] for name in ("data", "indices", "indptr"))
         assert_array_equal(array(dataset), sp.csc_array(tuple(arrays), (343, 12)).T.toarray())
     assert dataset.column_names[0] == "DSCAM"
     folder, h5 = js.load(DATA / "10x_v3_mtx"), js.load(DATA / "10x_v3.h5")
-    assert (folder.row_names, folder.column_names) == (h5.row_names, h5.column_names)
+    assert folder.row_names == h5.row_names
+    assert folder.column_names == h5.column_names
     path = DATA / "anndata_0.7.8.zarr.zip"
     expected = anndata.read_zarr(pytest.importorskip("zarr").storage.ZipStore(path))
     dataset = js.load(path, labels="obs_cat")
@@ -398,7 +403,7 @@ def test_a_missing_hdf5_filter_is_named(tmp_path, anndata):
         js.load(path)
 
 
-def test_extreme_classification(write):
+def test_an_extreme_classification_header_gives_the_widths(write):
     dataset = js.load(write("3 5 4\n0,2 0:1.5 3:2\n 1:4\n1 2:0.5\n"))
     assert array(dataset).tolist() == [[1.5, 0, 0, 2, 0], [0, 4, 0, 0, 0], [0, 0, 0.5, 0, 0]]
     assert array(dataset, 1).tolist() == [[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0]]
@@ -413,37 +418,35 @@ def test_multi_label_shards_join_with_one_that_has_single_labels(write, tmp_path
 
 
 @pytest.mark.parametrize(("format", "sizes"), [("array", "0 5"), ("coordinate", "0 5 0")])
-def test_a_matrix_market_file_of_no_rows(format, sizes, tmp_path):
+def test_a_matrix_market_file_may_have_no_rows(format, sizes, tmp_path):
     (tmp_path / "a.mtx").write_text(f"%%MatrixMarket matrix {format} real general\n{sizes}\n")
     assert js.load(tmp_path / "a.mtx").fields[0].shape == (0, 5)
 
 
 def test_text_that_outgrows_its_header_is_refused_early(write):
     head, body = (gzip.compress(t.encode()) for t in (MTX[: MTX.index("1 1 1")], "1 1 1\n" * 10**6))
-    tracemalloc.start()
-    with pytest.raises(ValueError, match="promises 3 entries, but the file holds more"):
+    message = "promises 3 entries, but the file holds more"
+    with traced_memory() as usage, pytest.raises(ValueError, match=message):
         js.load(write(head + body * 500))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 100e6
+    assert usage.peak < 100e6
 
 
-def test_text_in_many_chunks(write, monkeypatch):
+def test_text_gives_the_same_in_many_chunks(write, monkeypatch):
     monkeypatch.setattr(text, "CHUNK", 1)
     for habit in HABITS:
-        test_text_as_people_save_it(habit, write)
+        test_text_as_people_save_it_gives_the_clean_result(habit, write)
     path = write(GENES_BY_CELLS.replace("7", "1e+05"))
     assert array(js.load(path)).tolist() == [[5, 0], [0, 0], [0, 100_000]]
 
 
 def test_the_entry_grammar_is_that_of_pythons_numbers():
-    rng, pieces = np.random.default_rng(0), [*"01.eE-+, d", "nan", "Inf", "inity"]
+    rng = np.random.default_rng(0)
+    pieces = [*"01.eE-+, d", "nan", "Inf", "inity"]
     for _ in range(3000):
         word = "".join(rng.choice(pieces, rng.integers(1, 6)))
         try:
             good = float(word) is not None and not word.strip().startswith("+")
         except ValueError:
             good = False
-        assert count_entries(f"1 2 {word}\n\n".encode(), ("index", "index", "real")) == (
-            good or None
-        )
+        count = count_entries(f"1 2 {word}\n\n".encode(), ("index", "index", "real"))
+        assert count == (1 if good else None)

@@ -57,18 +57,20 @@ def test_a_stray_space_or_an_empty_id_loses_no_gene(tmp_path):
     assert dataset.column_names == [*"Abc"]
 
 
-def test_kallisto_prefixes_and_alevin_fry(tmp_path):
+def test_kallistos_prefixes_and_alevin_frys_lists_name_the_cells(tmp_path):
     files = FOLDERS["kallisto"] | {"cells_x_genes.barcodes.prefix.txt": "AA\nCC\n"}
     assert js.load(fill(tmp_path, files)).row_names == ["AAx", "CCy"]
     files = {".mtx": PARSE["count_matrix.mtx"], "_rows.txt": "x\ny", "_cols.txt": "a\nb\nc"}
     dataset = js.load(fill(tmp_path, {f"fry/quants_mat{k}": v for k, v in files.items()}) / "fry")
-    assert (dataset.row_names, dataset.column_names) == ([*"xy"], [*"abc"])
+    assert dataset.row_names == [*"xy"]
+    assert dataset.column_names == [*"abc"]
     assert array(dataset).tolist() == [[5, 0, 0], [0, 0, 7]]
 
 
-def test_an_empty_row_in_scikit_learns_dump(tmp_path):
+def test_an_empty_row_in_scikit_learns_dump_is_kept_or_refused(tmp_path):
     dump = pytest.importorskip("sklearn.datasets").dump_svmlight_file
-    dump(A, np.array([[1, 1], [0, 0], [0, 1]]), path := str(tmp_path / "a"), multilabel=True)
+    path = str(tmp_path / "a")
+    dump(A, np.array([[1, 1], [0, 0], [0, 1]]), path, multilabel=True)
     assert_array_equal(array(js.load(path)), A.toarray())
     dump(A, np.array([[1, 0], [0, 0], [0, 1]]), path, multilabel=True)
     with pytest.raises(ValueError, match="line 2 is one space"):
@@ -116,7 +118,8 @@ def test_a_full_disk_is_blamed_on_the_output(h5ad, monkeypatch):
 
 
 def test_a_directory_that_hides_members_is_noticed(h5ad):
-    js.convert(h5ad, path := h5ad.with_name("a.npz"))
+    path = h5ad.with_name("a.npz")
+    js.convert(h5ad, path)
     whole = bytearray(path.read_bytes())
     entry = whole.rindex(b"PK\x01\x02", 0, whole.rindex(b"column_names_offsets"))
     whole[whole.rindex(b"PK\x01\x02", 0, entry) + 33] ^= 0x40  # the length of a comment
@@ -126,27 +129,30 @@ def test_a_directory_that_hides_members_is_noticed(h5ad):
         js.load(path)
 
 
-def test_levels_as_seuratdisk_writes_them(h5ad):
+def test_levels_as_seuratdisk_writes_them_are_categories(h5ad):
     paths = h5ad, shutil.copyfile(h5ad, h5ad.with_name("b.h5ad"))
     for path, levels in zip(paths, (["B", "T"], ["NK", "T"]), strict=True):
         with h5py.File(path, "r+") as file:
-            file["obs/type"], file["obs/__categories/type"] = np.int32([0, 1, -(2**31)]), levels
+            file["obs/type"] = np.int32([0, 1, -(2**31)])
+            file["obs/__categories/type"] = levels
             file["obs"].attrs.update({"column-order": "type", "encoding-version": "0.1.0"})
     joined = js.concat([js.load(path, labels="type") for path in paths])
     names = [[*joined.classes, None][code] for code in joined[:][1]]
     assert names == ["B", "T", None, "NK", "T", None]
 
 
-def test_a_user_block_and_a_var_without_attributes(h5ad):
+def test_a_user_block_and_a_var_without_attributes_are_read(h5ad):
     with (
         h5py.File(h5ad) as old,
         h5py.File(new := h5ad.with_name("b"), "w", userblock_size=2048) as file,
     ):
         for name in "X", "obs":
             old.copy(name, file)
-        file["var/_index"], file["var/symbol"] = [*"abc"], np.array([*"ABC"], "S1")
+        file["var/_index"] = [*"abc"]
+        file["var/symbol"] = np.array([*"ABC"], "S1")
     dataset = js.load(new)
-    assert (dataset.column_names, list(dataset.column_data["symbol"])) == ([*"abc"], [*"ABC"])
+    assert dataset.column_names == [*"abc"]
+    assert list(dataset.column_data["symbol"]) == [*"ABC"]
 
 
 def test_names_that_are_missing_or_only_numbers_are_warned_about(h5ad):
@@ -169,7 +175,8 @@ def test_an_unknown_encoding_names_the_file(place, h5ad):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(zarr.__version__ < "3", reason="writes with zarr 3")
 def test_zarr_members_are_opened_only_when_needed_and_sized_first(tmp_path):
-    cells().write_zarr(path := tmp_path / "a.zarr")
+    path = tmp_path / "a.zarr"
+    cells().write_zarr(path)
     (path / "uns" / "odd").mkdir()
     for mark in ".zarray", "zarr.json":
         (path / "uns" / "odd" / mark).write_text('{"zarr_format": 2, "dtype": "hologram"}')
@@ -186,7 +193,8 @@ def test_zarr_members_are_opened_only_when_needed_and_sized_first(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_lost_chunk_of_indices_is_noticed(tmp_path):
-    anndata.AnnData(sp.csr_matrix(random_csr(0))).write_zarr(path := tmp_path / "a.zarr")
+    path = tmp_path / "a.zarr"
+    anndata.AnnData(sp.csr_matrix(random_csr(0))).write_zarr(path)
     for chunk in (path / "X" / "indices").rglob("0"):
         chunk.unlink()
     with pytest.raises(ValueError, match="a chunk seems to be lost"):
@@ -194,9 +202,10 @@ def test_a_lost_chunk_of_indices_is_noticed(tmp_path):
 
 
 @needs_data
-def test_a_modality_of_a_mudata():
+def test_a_modality_of_a_mudata_can_be_chosen():
+    path = DATA / "mudata_0.4.1.h5mu"
     with pytest.raises(ValueError, match=r"layer=: \['mod/mod1', 'mod/mod2'\]"):
-        js.load(path := DATA / "mudata_0.4.1.h5mu")
+        js.load(path)
     with h5py.File(path) as file:
         expected = anndata.io.read_elem(file["mod/mod2"])
     dataset = js.load(path, layer="mod/mod2", fields=["X"])
@@ -205,8 +214,9 @@ def test_a_modality_of_a_mudata():
     assert js.load(path, layer="mod/mod1").fields[0].shape == (100, 20)
 
 
-def test_dask_chunks():
-    dask, X = pytest.importorskip("dask.array"), sp.csr_matrix(random_csr(0))
+def test_a_dask_array_is_read_by_chunks():
+    dask = pytest.importorskip("dask.array")
+    X = sp.csr_matrix(random_csr(0))
     lazy = anndata.AnnData(dask.from_array(X, (15, -1), asarray=False))
     assert_array_equal(array(js.from_anndata(lazy)), X.toarray())
 
@@ -214,7 +224,8 @@ def test_dask_chunks():
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"fletcher32": True}, {"dtype": ">f4"}])
 def test_chunks_inflate_as_h5py_reads_them(options, h5ad, monkeypatch):
     monkeypatch.setattr(contents, "BLOCK_ENTRIES", 170)
-    anndata.AnnData(sp.csr_matrix(X := random_csr(0))).write_h5ad(h5ad)
+    X = random_csr(0)
+    anndata.AnnData(sp.csr_matrix(X)).write_h5ad(h5ad)
     X.data[:64] = 7
     with h5py.File(h5ad, "r+") as file:
         del file["X/data"]
@@ -238,7 +249,8 @@ def test_a_genome_is_chosen_from_the_one_matrix_of_cell_ranger_3(tmp_path):
         file.create_group("matrix").update(arrays | names)
         file["matrix/features/genome"] = ["hg19", "mm10", "mm10"]
     mouse = js.load(path, layer="mm10")
-    assert (array(mouse).tolist(), mouse.column_names) == ([[2, 0], [0, 3]], ["b", "c"])
+    assert array(mouse).tolist() == [[2, 0], [0, 3]]
+    assert mouse.column_names == ["b", "c"]
     with pytest.raises(ValueError, match=r"genomes with layer=: \['hg19', 'mm10'\]"):
         js.load(path, layer="rat")
 
@@ -259,7 +271,8 @@ def test_labels_in_a_mudatas_shared_obs_are_found_by_cell_name(tmp_path):
 @pytest.mark.skipif(zarr.__version__ < "3", reason="writes with zarr 3")
 @pytest.mark.parametrize("place", ["uns/odd", "layers/odd", "obs/odd"])
 def test_a_zarr_array_of_an_unknown_type_matters_only_if_it_is_read(place, tmp_path):
-    cells().write_zarr(path := tmp_path / "a.zarr")
+    path = tmp_path / "a.zarr"
+    cells().write_zarr(path)
     zarr.open_group(path, use_consolidated=False).create_array(place, shape=(3,), dtype="u2")
     zarr.consolidate_metadata(path)
     for file in path.rglob("*"):

@@ -4,7 +4,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -16,7 +15,18 @@ from numpy.testing import assert_array_equal
 import jitsparse as js
 from jitsparse._cli import main
 from jitsparse._io import archive, contents
-from tests.support import DATA, DTYPES, LAYOUTS, ROOT, A, dense, needs_data, needs_posix, random_csr
+from tests.support import (
+    DATA,
+    DTYPES,
+    LAYOUTS,
+    ROOT,
+    A,
+    dense,
+    needs_data,
+    needs_posix,
+    random_csr,
+    traced_memory,
+)
 
 X = random_csr(0, 500)
 
@@ -46,18 +56,21 @@ def every_kind(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_everything_saved_comes_back(dtype, path):
-    js.save(dataset := every_kind(dtype), path)
+    dataset = every_kind(dtype)
+    js.save(dataset, path)
     loaded = js.load(path)
-    assert (plain(loaded[[2, 0, 2]]), loaded.classes) == (plain(dataset[[2, 0, 2]]), ["a", "b"])
+    assert plain(loaded[[2, 0, 2]]) == plain(dataset[[2, 0, 2]])
+    assert loaded.classes == ["a", "b"]
     assert_array_equal(sp.load_npz(path).toarray(), dense(dataset[:]["x"]))
 
 
 def test_what_version_1_stored_still_opens():
     loaded = js.load(ROOT / "tests" / "stored" / "version1.npz")
-    assert (plain(loaded[:]), loaded.classes) == (plain(every_kind(torch.bfloat16)[:]), ["a", "b"])
+    assert plain(loaded[:]) == plain(every_kind(torch.bfloat16)[:])
+    assert loaded.classes == ["a", "b"]
 
 
-def test_empty_datasets(path):
+def test_an_empty_dataset_keeps_its_shapes(path):
     js.save(js.SparseDataset(X[:0], np.zeros((0, 2))), path)
     assert [field.shape for field in js.load(path).fields] == [(0, 60), (0, 2)]
 
@@ -103,7 +116,8 @@ def test_a_damaged_index_raises(name, value, path, monkeypatch):
 @pytest.mark.slow
 def test_no_damaged_byte_goes_unnoticed_in_a_small_file(path):
     js.save(js.SparseDataset({"x": A, "y": [4, 5, 6]}), path)
-    whole, expected = path.read_bytes(), plain(js.load(path)[:])
+    whole = path.read_bytes()
+    expected = plain(js.load(path)[:])
     for position in range(len(whole)):
         path.write_bytes(whole[:position] + bytes([whole[position] ^ 0x10]) + whole[position + 1 :])
         try:
@@ -176,10 +190,8 @@ def test_convert_widens_svmlight(tmp_path):
     (tmp_path / "b").write_text("0,2 3:4")
     assert run(tmp_path / "a", tmp_path / "b", tmp_path / "out.npz", "--one-based") == 0
     x, y = js.load(tmp_path / "out.npz")[:]
-    assert (dense(x).tolist(), dense(y).tolist()) == (
-        [[2, 0, 0], [0, 0, 4]],
-        [[1, 1, 0], [1, 0, 1]],
-    )
+    assert dense(x).tolist() == [[2, 0, 0], [0, 0, 4]]
+    assert dense(y).tolist() == [[1, 1, 0], [1, 0, 1]]
 
 
 @needs_data
@@ -192,8 +204,10 @@ def test_convert_joins_both_10x_formats(tmp_path, monkeypatch):
 
 
 def test_convert_leaves_nothing_but_its_output(path):
-    sp.save_npz(source := path.with_name("scipy.npz"), X)
-    js.convert([source, source], output := path.with_name("out.npz"))
+    source = path.with_name("scipy.npz")
+    sp.save_npz(source, X)
+    output = path.with_name("out.npz")
+    js.convert([source, source], output)
     assert set(path.parent.iterdir()) == {path, source, output}
 
 
@@ -205,9 +219,11 @@ def test_windows_says_why_it_cannot_replace_a_mapped_file(path):
 
 
 def test_convert_refuses_what_would_lose_data(path, capsys):
-    before, other = path.read_bytes(), path.with_name("other.npz")
+    before = path.read_bytes()
+    other = path.with_name("other.npz")
     js.save(js.SparseDataset(A, [0, 1, 2]), other)
-    sp.save_npz(unlabelled := path.with_name("unlabelled.npz"), X)
+    unlabelled = path.with_name("unlabelled.npz")
+    sp.save_npz(unlabelled, X)
     for arguments, message in [
         ((other, path), "--force"),
         ((path, other, path, "--force"), "3 columns, but an earlier file has 60"),
@@ -247,15 +263,13 @@ def test_equal_lists_of_names_are_held_once(join, path):
     js.save(dataset, path)
 
     def peak_of(count):
-        tracemalloc.start()
-        if join == "concat":
-            js.concat(map(js.load, [path] * count), source="sample")
-        else:
-            samples = dict.fromkeys(map(str, range(count)), path)
-            js.convert(samples, path.with_name("out.npz"), force=True, source="sample")
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak
+        with traced_memory() as usage:
+            if join == "concat":
+                js.concat(map(js.load, [path] * count), source="sample")
+            else:
+                samples = dict.fromkeys(map(str, range(count)), path)
+                js.convert(samples, path.with_name("out.npz"), force=True, source="sample")
+        return usage.peak
 
     peak_of(2)  # compiles
     assert peak_of(42) - peak_of(2) < 40 * 30_000  # a file's own names take 700,000 bytes
