@@ -34,7 +34,10 @@ def plain():
     with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
         spy = mock.Mock(wraps=dist.broadcast_object_list)
         with mock.patch.object(dist, "broadcast_object_list", spy):
-            yield "as if on NCCL", epochs(js.SparseLoader(numbered(96), 8, True, distributed=True))
+            yield (
+                "as if on NCCL",
+                epochs(js.SparseLoader(numbered(96), 8, shuffle=True, distributed=True)),
+            )
         assert spy.call_args.kwargs["group"] is not None  # the seed needs no current GPU
     yield "groups", epochs(grouped(distributed=True))
     weights = np.arange(96) % 2
@@ -42,16 +45,20 @@ def plain():
 
 
 def grouped(**options):
-    return js.SparseLoader(numbered(96), 8, True, groups=np.arange(96) % 3, layout="csr", **options)
+    return js.SparseLoader(
+        numbered(96), 8, shuffle=True, groups=np.arange(96) % 3, layout="csr", **options
+    )
 
 
 def with_sparse_gradients():
     """Train on this rank's batches under DDP, and by torch alone on those of both ranks."""
     ours, theirs = models()
-    parallel, optimizer = DistributedDataParallel(ours), js.SparseAdam(ours.parameters(), 0.1)
+    parallel = DistributedDataParallel(ours)
+    optimizer = js.SparseAdam(ours.parameters(), 0.1)
     references = torch_adams(theirs)
     for step in range(20):
-        ours.zero_grad(), theirs.zero_grad()
+        ours.zero_grad()
+        theirs.zero_grad()
         parallel(batch(step + 100 * dist.get_rank())).square().sum().backward()
         (sum(theirs(batch(step + 100 * rank)).square().sum() for rank in range(2)) / 2).backward()
         for stepper in optimizer, *references:
@@ -80,7 +87,8 @@ def with_seedable_sampler():
     from accelerate import Accelerator, DataLoaderConfiguration
 
     configuration = DataLoaderConfiguration(use_seedable_sampler=True)
-    accelerator, seen = Accelerator(cpu=True, dataloader_config=configuration), [[], []]
+    accelerator = Accelerator(cpu=True, dataloader_config=configuration)
+    seen = [[], []]
 
     def make():
         return accelerator.prepare(js.SparseLoader(numbered(96), 8, shuffle=True))
@@ -111,7 +119,9 @@ def with_lightning():
     class Model(lightning.LightningModule):
         def __init__(self, make_loader):
             super().__init__()
-            self.layer, self.seen, self.make_loader = js.SparseLinear(2, 1), [[], []], make_loader
+            self.layer = js.SparseLinear(2, 1)
+            self.seen = [[], []]
+            self.make_loader = make_loader
 
         def train_dataloader(self):
             return self.make_loader()
@@ -137,13 +147,15 @@ def with_lightning():
 
         for in_hook in False, True:
             trainer = lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **quiet)
-            trainer.fit(model := Model(make_loader), None if in_hook else make_loader())
+            model = Model(make_loader)
+            trainer.fit(model, None if in_hook else make_loader())
             yield f"lightning {distributed} {in_hook}", model.seen
         ordered = js.SparseLoader(numbered(96), 8, distributed=distributed)
         yield f"predict {distributed}", [trainer.predict(model, ordered)]
     for in_hook in False, True:
         trainer = lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **quiet)
-        trainer.fit(model := Model(grouped), None if in_hook else grouped())
+        model = Model(grouped)
+        trainer.fit(model, None if in_hook else grouped())
         yield f"groups {in_hook}", model.seen
     yield "groups predict", [trainer.predict(model, grouped())]
 

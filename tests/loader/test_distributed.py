@@ -113,7 +113,8 @@ def test_lightning_resumes_the_loader(stop, tmp_path):
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layer, self.seen = js.SparseLinear(60, 1), []
+            self.layer = js.SparseLinear(60, 1)
+            self.seen = []
 
         def training_step(self, batch, _):
             self.seen.append(batch[1].tolist())
@@ -126,7 +127,8 @@ def test_lightning_resumes_the_loader(stop, tmp_path):
         saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=stop)
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, logger=False, callbacks=saver)
         loader = js.SparseLoader(js.SparseDataset(random_csr(0), range(40)), 16, shuffle=True)
-        trainer.fit(model := Model(), loader, **options)
+        model = Model()
+        trainer.fit(model, loader, **options)
         return model.seen
 
     unbroken = fit()
@@ -157,11 +159,12 @@ def test_lightning_overfits_one_batch(options, in_hook):
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layer, self.seen = js.SparseLinear(60, 1), []
+            self.layer = js.SparseLinear(60, 1)
+            self.seen = []
 
         def train_dataloader(self):
             dataset = js.SparseDataset(random_csr(0), range(40))
-            return js.SparseLoader(dataset, 4, True, layout="csr", **options)
+            return js.SparseLoader(dataset, 4, shuffle=True, layout="csr", **options)
 
         def training_step(self, batch, _):
             self.seen.append((batch[0].layout, batch[1].tolist()))
@@ -170,7 +173,8 @@ def test_lightning_overfits_one_batch(options, in_hook):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    model, quiet = Model(), {"logger": False, "enable_checkpointing": False}
+    model = Model()
+    quiet = {"logger": False, "enable_checkpointing": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, overfit_batches=1, **quiet)
     trainer.fit(model, None if in_hook else model.train_dataloader())
     assert model.seen == [(torch.sparse_csr, [0, 1, 2, 3])] * 2

@@ -1,6 +1,7 @@
 """`groups` and `num_samples`."""
 
 import itertools
+import math
 import zlib
 
 import numpy as np
@@ -37,29 +38,30 @@ def epoch(batches):
 def test_every_batch_comes_from_one_group(options, drop_last):
     batches = loader(groups=torch.from_numpy(CODES), drop_last=drop_last, **options)
     for _ in range(12):
-        found = epoch(batches)
-        rows = np.concatenate(found)
-        assert len(found) == len(batches)
-        assert all(len(set(CODES[own])) == 1 and 0 < len(own) <= 8 for own in found)
+        all_batches = epoch(batches)
+        rows = np.concatenate(all_batches)
+        assert len(all_batches) == len(batches)
+        assert all(len(set(CODES[batch])) == 1 and 0 < len(batch) <= 8 for batch in all_batches)
         assert "weights" not in options or WEIGHTS[rows].all()
         if drop_last:
-            assert set(map(len, found)) == {8}
+            assert set(map(len, all_batches)) == {8}
         else:
             assert len(rows) == options.get("num_samples", N)
         if "weights" not in options:
-            assert np.bincount(rows).max() == -(-options.get("num_samples", N) // N)
+            assert np.bincount(rows).max() == math.ceil(options.get("num_samples", N) / N)
 
 
 @pytest.mark.parametrize("groups", [None, CODES])
 @pytest.mark.parametrize("options", ORDERS)
 def test_resuming_workers_and_the_batch_sampler_give_the_same_batches(options, groups):
     first = loader(groups=groups, **options)
-    shown, expected = list(first.batch_sampler), epoch(first) + epoch(first)
+    shown = list(first.batch_sampler)
+    expected = epoch(first) + epoch(first)
     assert shown == expected[: len(first)]
     first.set_epoch(0)
     head = epoch(itertools.islice(first, 5))
     resumed = loader(
-        groups=groups, seed=9, collate_fn=lambda own: js.SparseCollate()(own), **options
+        groups=groups, seed=9, collate_fn=lambda samples: js.SparseCollate()(samples), **options
     )
     resumed.load_state_dict(first.state_dict())
     assert head + epoch(resumed) + epoch(resumed) == expected
@@ -68,11 +70,13 @@ def test_resuming_workers_and_the_batch_sampler_give_the_same_batches(options, g
 @pytest.mark.parametrize("groups", [None, CODES])
 @pytest.mark.parametrize("options", ORDERS)
 def test_ranks_get_equal_shares(options, groups, monkeypatch):
-    whole, shares = np.concatenate(epoch(loader(groups=groups, **options))), []
+    whole = np.concatenate(epoch(loader(groups=groups, **options)))
+    shares = []
     for rank in range(3):
         monkeypatch.setattr(Shard, "place", Place(rank, world_size=3))
-        shares.append(epoch(own := loader(groups=groups, distributed=True, **options)))
-        assert len(shares[-1]) == len(own) == len(shares[0])
+        shard = loader(groups=groups, distributed=True, **options)
+        shares.append(epoch(shard))
+        assert len(shares[-1]) == len(shard) == len(shares[0])
         assert groups is None or all(len(set(CODES[rows])) == 1 for rows in shares[-1])
     extra = np.bincount(np.concatenate([*itertools.chain(*shares)])) - np.bincount(whole)
     assert extra.min() == 0
@@ -83,7 +87,7 @@ def test_ranks_get_equal_shares(options, groups, monkeypatch):
 @pytest.mark.parametrize("options", [{"shuffle": True}, {"weights": WEIGHTS}])
 def test_short_epochs_reach_every_row_at_its_rate(options, groups):
     batches = loader(groups=groups, num_samples=60, **options)
-    counts = np.bincount([row for _ in range(400) for (own,) in batches for row in own.tolist()])
+    counts = np.bincount([row for _ in range(400) for (rows,) in batches for row in rows.tolist()])
     weights = options.get("weights", np.ones(N))
     expected = 400 * 60 * weights / weights.sum()
     common = np.bincount(CODES + 1)[CODES + 1] > 5
@@ -97,9 +101,9 @@ def test_num_samples_of_all_rows_changes_nothing(options):
 
 
 def test_groups_are_interleaved_and_keep_their_blocks():
-    found = epoch(loader(n=640, groups=np.arange(640) // 160, shuffle=True, block_size=4))
-    assert np.count_nonzero(np.diff([rows[0] // 160 for rows in found])) > 40
-    assert (np.diff(np.reshape(found, (-1, 4))) == 1).all()
+    batches = epoch(loader(n=640, groups=np.arange(640) // 160, shuffle=True, block_size=4))
+    assert np.count_nonzero(np.diff([rows[0] // 160 for rows in batches])) > 40
+    assert (np.diff(np.reshape(batches, (-1, 4))) == 1).all()
     assert epoch(loader(2, 5, groups=[*"babab"])) == [[0, 2], [1, 3], [4]]
     assert epoch(loader(2, 0, groups=[], shuffle=True)) == []
 
@@ -120,13 +124,14 @@ def test_the_orders_never_change():
         ({"groups": CODES, "sampler": range(3)}, "mutually exclusive"),
     ],
 )
-def test_bad_options(options, cause):
+def test_bad_options_are_refused(options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         loader(**options)
 
 
 def test_other_groups_cannot_resume_within_an_epoch():
-    next(iter(first := loader(groups=CODES)))
+    first = loader(groups=CODES)
+    next(iter(first))
     with pytest.raises(ValueError, match="groups="):
         loader(groups=CODES[::-1]).load_state_dict(first.state_dict())
 

@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -41,9 +42,11 @@ def test_batches_gain_no_axis(layout, device):
     dataset = js.SparseDataset(js.as_csr(A, device=device))
     loader = js.SparseLoader(dataset, 2, layout=layout, dtype=torch.float64)
     assert isinstance(loader, DataLoader)
-    assert (loader.dataset, loader.batch_size, len(loader)) == (dataset, 2, 2)
-    found = [(x.shape, x.layout, x.dtype, x.device) for (x,) in loader]
-    assert found == [((n, 3), LAYOUTS[layout], torch.float64, device) for n in (2, 1)]
+    assert loader.dataset == dataset
+    assert loader.batch_size == 2
+    assert len(loader) == 2
+    actual = [(x.shape, x.layout, x.dtype, x.device) for (x,) in loader]
+    assert actual == [((n, 3), LAYOUTS[layout], torch.float64, device) for n in (2, 1)]
 
 
 def test_each_epoch_is_a_new_permutation():
@@ -88,7 +91,7 @@ def test_workers_give_the_same_epochs(start, workers, persistent):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument")
-def test_workers_and_pinning_in_every_layout(layout):
+def test_workers_and_pinning_give_the_same_batches_in_every_layout(layout):
     expected = epoch(js.SparseLoader(DATASET, 8))
     options = {"num_workers": 1, "pin_memory": True}
     assert epoch(js.SparseLoader(DATASET, 8, layout=layout, **options)) == expected
@@ -97,7 +100,8 @@ def test_workers_and_pinning_in_every_layout(layout):
 
 def test_an_abandoned_epoch_does_not_leak_into_the_next():
     loader, plain = shuffled(seed=0, num_workers=1, persistent_workers=True), shuffled(seed=0)
-    next(iter(loader)), next(iter(plain))
+    next(iter(loader))
+    next(iter(plain))
     assert epoch(loader) == epoch(plain)
 
 
@@ -115,10 +119,11 @@ def test_a_subset_may_change_between_epochs():
     loader = js.SparseLoader(subset, 2, shuffle=True)
     assert sorted(rows(loader)) == [3, 4]
     subset.indices = [9, 8, 7]
-    assert (len(loader), sorted(rows(loader))) == (2, [7, 8, 9])
+    assert len(loader) == 2
+    assert sorted(rows(loader)) == [7, 8, 9]
 
 
-def test_dataloader_options():
+def test_the_options_of_a_dataloader_apply():
     assert [len(batch) for batch in epoch(shuffled(drop_last=True))] == [8] * 6
     assert epoch(js.SparseLoader(DATASET, 2, sampler=[4, 4, -1])) == [[4, 4], [49]]
     assert epoch(js.SparseLoader(DATASET, batch_sampler=[[1], torch.tensor([3, 2])])) == [
@@ -147,7 +152,7 @@ def test_dataloader_options():
         ({"distributed": True}, RuntimeError, "init_process_group"),
     ],
 )
-def test_bad_options(options, error, message):
+def test_bad_options_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         list(js.SparseLoader(DATASET, **options))
 
@@ -166,7 +171,7 @@ def test_rows_are_drawn_by_weight(block_size):
     np.testing.assert_allclose(counts / counts.sum(), WEIGHTS / WEIGHTS.sum(), rtol=0.12)
 
 
-def test_weights_past_torchs_limit():
+def test_there_may_be_more_weights_than_torch_allows():
     weights = np.zeros(2**24 + 2, np.float32)
     weights[-1] = 1
     loader = js.SparseLoader(range(len(weights)), 4, weights=weights)
@@ -207,18 +212,20 @@ def test_resuming_replays_nothing_and_ends_with_the_same_weights():
                 optimizer.zero_grad()
                 (model(x)[:, 0] - y).square().mean().backward()
                 optimizer.step()
-                if not (steps := steps - 1):
+                steps -= 1
+                if not steps:
                     break
 
     unbroken, broken = torch.nn.Linear(60, 1), torch.nn.Linear(60, 1)
     broken.load_state_dict(unbroken.state_dict())
     train(unbroken, shuffled(seed=5), 20)
-    train(broken, stopped := shuffled(seed=5), 10)
-    fetched = []
-    resumed = shuffled(transform=lambda batch: fetched.append(1) or batch)
+    stopped = shuffled(seed=5)
+    train(broken, stopped, 10)
+    transform = mock.Mock(wraps=tuple)
+    resumed = shuffled(transform=transform)
     resumed.load_state_dict(stopped.state_dict())
     train(broken, resumed, 10)
-    assert len(fetched) == 10
+    assert transform.call_count == 10
     assert torch.equal(broken.weight, unbroken.weight)
 
 
@@ -255,13 +262,14 @@ def test_a_state_that_would_give_other_batches_is_refused():
         loader.load_state_dict(loader.state_dict() | {"version": 2})
 
 
-def test_resuming_the_users_sampler():
+def test_a_users_sampler_resumes_only_if_it_repeats_its_order():
     def make(seed):
         sampler = RandomSampler(DATASET, generator=torch.Generator().manual_seed(seed))
         return js.SparseLoader(DATASET, 8, sampler=sampler)
 
     loader, same, other = make(0), make(0), make(1)
-    next(batches := iter(loader))
+    batches = iter(loader)
+    next(batches)
     same.load_state_dict(loader.state_dict())
     other.load_state_dict(loader.state_dict())
     assert epoch(same) == epoch(batches)

@@ -5,6 +5,7 @@ import itertools
 import json
 import pickle
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from jitsparse._loader import plan
 from jitsparse._loader.order import Order
 from jitsparse._ops import rows as gathering
 from tests.loader.test_loader import DATASET, X, epoch, rows, shuffled
-from tests.support import ROOT, dense, random_csr
+from tests.support import ROOT, dense, random_csr, traced_memory
 
 
 def test_looking_at_the_sampler_changes_nothing():
@@ -28,15 +29,16 @@ def test_looking_at_the_sampler_changes_nothing():
         assert seen == rows(loader) == rows(plain)
 
 
-@pytest.mark.parametrize("own", [True, False])
-def test_an_iterator_runs_the_epoch_it_was_made_for(own):
+@pytest.mark.parametrize("has_our_order", [True, False])
+def test_an_iterator_runs_the_epoch_it_was_made_for(has_our_order):
     def make():
         sampler = DistributedSampler(DATASET, 1, 0)
-        return shuffled(seed=0) if own else js.SparseLoader(DATASET, 8, sampler=sampler)
+        return shuffled(seed=0) if has_our_order else js.SparseLoader(DATASET, 8, sampler=sampler)
 
     loader, first, fifth = make(), make(), make()
     batches = iter(loader)
-    loader.set_epoch(5), fifth.set_epoch(5)
+    loader.set_epoch(5)
+    fifth.set_epoch(5)
     assert epoch(batches) == epoch(first)
     assert epoch(loader) == epoch(fifth)
 
@@ -55,13 +57,14 @@ def test_a_peek_disturbs_neither_a_pass_nor_its_state(options):
     seen = epoch(itertools.islice(batches, 2))
     next(iter(loader))
     seen += epoch([next(batches)])
-    assert (loader.state_dict()["epoch"], loader.state_dict()["done"]) == (0, 3)
+    assert loader.state_dict()["epoch"] == 0
+    assert loader.state_dict()["done"] == 3
     assert seen + epoch(batches) == epoch(shuffled(seed=0))
 
 
 @pytest.mark.parametrize("stop", [0, 2])
 @pytest.mark.parametrize("told", [True, False])
-def test_resuming_a_distributed_sampler(told, stop):
+def test_a_distributed_sampler_resumes_in_its_own_epoch(told, stop):
     loader, resumed = (
         js.SparseLoader(DATASET, 8, sampler=DistributedSampler(DATASET, 1, 0)) for _ in range(2)
     )
@@ -104,30 +107,28 @@ def test_the_order_of_a_huge_dataset_is_not_listed():
     ("options", "most"),
     [({}, 0.1), ({"shuffle": True}, 5), ({"shuffle": True, "block_size": 2}, 5)],
 )
-def test_the_memory_of_an_order(options, most):
+def test_an_order_takes_a_few_bytes_a_row(options, most):
     size = 10**7
     Order(9, **options).epoch(9, 0, 0)
-    tracemalloc.start()
-    try:
+    with traced_memory() as usage:
         Order(size, **options).epoch(size, 0, 0)(0, 1000)
-        assert tracemalloc.get_traced_memory()[1] < most * size
-    finally:
-        tracemalloc.stop()
+    assert usage.peak < most * size
 
 
 def test_orders_are_those_of_release_0_1():
     for case in json.loads((ROOT / "tests" / "stored" / "orders1.json").read_text()):
         size, expected = case.pop("size"), case.pop("rows")
         where = [case.pop(name) for name in ("seed", "epoch", "rank", "ranks")]
-        found, middle = Order(size, **case).epoch(size, *where), len(expected) // 3
-        assert [*found(0, middle), *found(middle, len(expected))] == expected
+        rows_between = Order(size, **case).epoch(size, *where)
+        middle = len(expected) // 3
+        assert [*rows_between(0, middle), *rows_between(middle, len(expected))] == expected
 
 
 def test_a_buffer_mixes_a_sorted_file():
     donors = js.SparseDataset(np.arange(24_000) // 2000)
 
     def donors_a_batch(**options):
-        loader = js.SparseLoader(donors, 128, True, seed=0, block_size=64, **options)
+        loader = js.SparseLoader(donors, 128, shuffle=True, seed=0, block_size=64, **options)
         return np.mean([len(batch.unique()) for (batch,) in loader])
 
     assert donors_a_batch() < 2.5
@@ -152,7 +153,7 @@ def test_a_buffer_shuffles_only_within_windows_of_whole_blocks(weights):
         ({"buffer_size": 8, "batch_sampler": [[0]]}, ValueError, "exclusive with .*buffer_size"),
     ],
 )
-def test_bad_buffers(options, error, message):
+def test_bad_buffers_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         js.SparseLoader(DATASET, **options)
 
@@ -180,7 +181,8 @@ def random_dataset(rng, folder, depth=2):
     labels = shown.astype(rng.choice(["int32", "int64"]))
     dataset = js.SparseDataset(X[shown].astype(rng.choice(["float32", "int32"])), labels)
     if kind == "mapped":
-        js.save(dataset, path := folder / f"{rng.integers(2**62)}.npz")
+        path = folder / f"{rng.integers(2**62)}.npz"
+        js.save(dataset, path)
         dataset = js.load(path)
     return dataset, shown
 
@@ -214,7 +216,8 @@ def test_any_options_give_the_same_batches_with_workers_and_after_a_resume(
     seen = [rows(make(rank, seed=seed)) for rank in range(ranks)]
     if options["weights"] is None and not options["drop_last"]:
         visits = np.bincount(np.concatenate(seen), minlength=50) - np.bincount(shown, minlength=50)
-        assert (visits.min() >= 0, visits.sum()) == (True, -len(shown) % ranks)
+        assert visits.min() >= 0
+        assert visits.sum() == -len(shown) % ranks
 
     rank = int(rng.integers(ranks))
     plain, working = make(rank, seed=seed), make(rank, seed=seed, num_workers=2)
@@ -237,17 +240,16 @@ def test_groups_of_batches_match_scipy(layout, device, threads, monkeypatch):
         js.SparseDataset(js.as_csr(x, device=device), np.arange(x.shape[0])) for x in sources
     )
     for size in 1, 7, 500:
-        assert len(rows(js.SparseLoader(both, size, True, layout=layout))) == 200
+        assert len(rows(js.SparseLoader(both, size, shuffle=True, layout=layout))) == 200
 
 
 def test_dense_fields_and_transforms_wait_for_delivery():
     for labels in np.zeros(50), torch.zeros(50), torch.zeros(50, 2):
-        calls = []
-        loader = js.SparseLoader(
-            js.SparseDataset(X, labels), 5, transform=lambda b, calls=calls: calls.append(1) or b
-        )
+        transform = mock.Mock(wraps=tuple)
+        loader = js.SparseLoader(js.SparseDataset(X, labels), 5, transform=transform)
         for step, (_, y) in enumerate(loader):
-            assert (y.unique().tolist(), len(calls)) == ([step], step + 1)
+            assert y.unique().tolist() == [step]
+            assert transform.call_count == step + 1
             labels += 1
 
 
@@ -271,11 +273,12 @@ def test_arrays_may_move_to_shared_memory_within_a_pass():
         batches = iter(js.SparseLoader(ConcatDataset(members), 8, shuffle=True))
         seen = rows([next(batches)])
         for matrix, labels in (member.fields for member in members):
-            matrix.to_torch().values().share_memory_(), labels.share_memory_()
+            matrix.to_torch().values().share_memory_()
+            labels.share_memory_()
         assert sorted(seen + rows(batches)) == sorted([*range(50)] * 2)
 
 
-def test_joined_dense_fields_of_every_kind():
+def test_dense_fields_of_every_kind_can_be_joined():
     table = torch.arange(24.0).reshape(4, 2, 3)
     trained = table.clone().requires_grad_()
     parts = [table, table.long(), table.mT.contiguous().mT, trained, table.repeat(2, 1, 1)[::2]]
@@ -288,20 +291,18 @@ def test_joined_dense_fields_of_every_kind():
 
 @pytest.mark.parametrize("layout", ["coo", "dense"])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_without_batching(layout, workers):
+def test_without_batching_samples_are_those_of_a_dataloader(layout, workers):
     options = {"batch_size": None, "num_workers": workers}
     for sampler in None, BatchSampler(range(50), 20, False):
         ours = js.SparseLoader(DATASET, layout=layout, dtype=torch.int8, sampler=sampler, **options)
         theirs = DataLoader(DATASET, sampler=sampler, **options)
         assert len(ours) == len(theirs)
         for (x, y), (expected, label) in zip(ours, theirs, strict=True):
-            assert (x.dtype, x.is_sparse, y.tolist()) == (
-                torch.int8,
-                layout == "coo",
-                label.tolist(),
-            )
+            assert x.dtype == torch.int8
+            assert x.is_sparse == (layout == "coo")
+            assert y.tolist() == label.tolist()
             assert_array_equal(dense(x), dense(expected))
-    order = [int(y) for _, y in js.SparseLoader(DATASET, None, True, seed=0)]
+    order = [int(y) for _, y in js.SparseLoader(DATASET, None, shuffle=True, seed=0)]
     assert order == rows(shuffled(seed=0))
 
 
