@@ -100,7 +100,8 @@ def table(name):
     for target, *operands in cases:
         y = mp.mpf(target or 0)
         point = [mp.sign(x) * FAR if math.isinf(x) else mp.mpf(x) for x in operands]
-        loss, slopes = reference(y, *point), []
+        loss = reference(y, *point)
+        slopes = []
         for index in range(len(point)):
             moved = [*point[:index], point[index] + step, *point[index + 1 :]]
             slopes.append(float((reference(y, *moved) - loss) / step))
@@ -129,8 +130,8 @@ def arguments_of(cases, dtype, device):
 def assert_matches(losses, slopes, cases, expected):
     """Compare all losses, and the slopes of those that are finite."""
     tolerance = 3e-5 if losses.dtype is torch.float32 else 1e-8
-    found = torch.cat([losses[:, None], *slopes], 1).detach().cpu().double().numpy()
-    for case, ours, theirs in zip(cases, found, expected, strict=True):
+    actual = torch.cat([losses[:, None], *slopes], 1).detach().cpu().double().numpy()
+    for case, ours, theirs in zip(cases, actual, expected, strict=True):
         compared = slice(None) if math.isfinite(theirs[0]) else slice(1)
         # A slope is the difference of terms that are as large as the loss or the count.
         scale = max(case[0] or 0, np.abs(theirs[np.isfinite(theirs)]).max(initial=1))

@@ -29,13 +29,13 @@ def batch(step, device="cpu", dtype=torch.float64):
 
 def models(device="cpu", sparse=True, dtype=torch.float64):
     """Return our model and torch's, drawn from the same seed."""
-    found = []
+    both = []
     for kind, options in (js.SparseEmbeddingBag, {}), (TorchBag, {"mode": "sum"}):
         torch.manual_seed(0)
         layers = kind(300, 9, sparse=sparse, **options), nn.Tanh(), nn.Linear(9, 2)
-        found.append(nn.Sequential(*layers).to(device, dtype))
-    assert_close(*(model.state_dict() for model in found), rtol=0, atol=0)
-    return found
+        both.append(nn.Sequential(*layers).to(device, dtype))
+    assert_close(*(model.state_dict() for model in both), rtol=0, atol=0)
+    return both
 
 
 def train(model, optimizers, steps, accumulated=1, schedulers=()):
@@ -50,7 +50,8 @@ def train(model, optimizers, steps, accumulated=1, schedulers=()):
 
 
 def torch_adams(model, **options):
-    first, rest = model[0].parameters(), model[2].parameters()
+    first = model[0].parameters()
+    rest = model[2].parameters()
     return [optim.SparseAdam(first, 0.1, **options), optim.Adam(rest, 0.1, **options)]
 
 
@@ -72,7 +73,7 @@ def test_twenty_steps_match_torch(name, accumulated, device, threads):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_twenty_steps_under_autocast(sparse):
+def test_twenty_steps_under_autocast_match_torch(sparse):
     with torch.autocast("cpu", cache_enabled=False):
         results = [
             train(model, [optim.SGD(model.parameters(), 0.01)], range(20))
@@ -91,24 +92,27 @@ def test_dense_gradients_get_adams_update(device):
 def test_the_gradient_is_coalesced_and_holds_the_touched_rows(kind, device):
     if (kind, device.type) == ("scipy", "cuda"):
         pytest.skip("SciPy matrices live on the host")
-    x, layer = batch(0, device), models(device)[0][0]
+    x = batch(0, device)
+    layer = models(device)[0][0]
     array = x.to_dense()[0] if kind == "vector" else x.to_dense()
-    given = {
+    sparse = {
         "matrix": lambda: x,
         "csr": array.to_sparse_csr,
         "csc": array.to_sparse_csc,
         "scipy": x.to_scipy,
     }.get(kind, array.to_sparse)()
     (expected,) = torch.autograd.grad((array @ layer.weight).square().sum(), layer.weight)
-    layer(given).square().sum().backward()
+    layer(sparse).square().sum().backward()
     grad = layer.weight.grad
-    assert (grad.is_coalesced(), grad.sparse_dim()) == (True, 1)
+    assert grad.is_coalesced()
+    assert grad.sparse_dim() == 1
     assert grad.indices()[0].tolist() == array.view(-1, 300).any(0).nonzero()[:, 0].tolist()
     assert_close(grad.to_dense(), expected)
 
 
-def test_unsorted_rows_and_gradients_of_the_values(device):
-    layer, values = models(device)[0][0], torch.rand(4, device=device).double().requires_grad_()
+def test_unsorted_rows_get_torchs_gradients_for_values_and_weight(device):
+    layer = models(device)[0][0]
+    values = torch.rand(4, device=device).double().requires_grad_()
     indptr, indices = (torch.tensor(a, device=device) for a in ([0, 3, 4], [299, 2, 299, 2]))
     x = torch.sparse_csr_tensor(indptr, indices, values, (2, 300), check_invariants=False)
     expected = nn.functional.embedding_bag(
@@ -122,7 +126,8 @@ def test_unsorted_rows_and_gradients_of_the_values(device):
 
 @pytest.mark.parametrize("sparse", [True, False])
 def test_a_bag_starts_from_pretrained_vectors(sparse, device):
-    vectors, x = torch.randn(300, 9, dtype=torch.float64).to(device), batch(0, device)
+    vectors = torch.randn(300, 9, dtype=torch.float64).to(device)
+    x = batch(0, device)
     assert not js.SparseEmbeddingBag.from_pretrained(vectors).weight.requires_grad
     ours = js.SparseEmbeddingBag.from_pretrained(vectors, freeze=False, sparse=sparse)
     theirs = TorchBag.from_pretrained(vectors, freeze=False, mode="sum")
@@ -144,7 +149,7 @@ def test_the_gradient_costs_nothing_for_untouched_columns():
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_an_embeddings_repeated_rows_in_any_type_and_layout(dtype, device, threads):
+def test_repeated_rows_get_torchs_update_in_any_type_and_layout(dtype, device, threads):
     start = torch.randn(7, 30, device=device).to(dtype).T
     ours, theirs = nn.Parameter(start.clone()), nn.Parameter(start.double().contiguous())
     plain = nn.Parameter(start.contiguous())
@@ -163,7 +168,7 @@ def test_an_embeddings_repeated_rows_in_any_type_and_layout(dtype, device, threa
     assert_close([ours, plain], [theirs.to(dtype)] * 2, rtol=tolerance, atol=tolerance)
 
 
-def test_groups_schedulers_and_a_saved_state():
+def test_groups_schedulers_and_a_saved_state_work_as_in_torch():
     def make(model):
         groups = [{"params": model[0].parameters(), "lr": 0.3, "betas": (0.5, 0.9)}]
         with pytest.warns(UserWarning, match="as in Adam"):
@@ -172,7 +177,8 @@ def test_groups_schedulers_and_a_saved_state():
             )
         return optimizer, optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
-    (ours, theirs), file = models(), io.BytesIO()
+    ours, theirs = models()
+    file = io.BytesIO()
     references = [
         optim.SparseAdam(theirs[0].parameters(), 0.3, (0.5, 0.9)),
         optim.Adam(theirs[2].parameters(), weight_decay=0.1),
@@ -195,9 +201,10 @@ def test_groups_schedulers_and_a_saved_state():
         (False, lambda weights: optim.AdamW(weights, 0.1, amsgrad=True)),
     ],
 )
-def test_taking_over_torchs_state(sparse, make):
+def test_training_goes_on_from_the_state_of_torchs_optimizers(sparse, make):
     ours, theirs = models(sparse=sparse)
-    reference, optimizer = make(theirs[0].parameters()), js.SparseAdam(ours[0].parameters())
+    reference = make(theirs[0].parameters())
+    optimizer = js.SparseAdam(ours[0].parameters())
     ours.load_state_dict(train(theirs, [reference], range(10)))
     optimizer.load_state_dict(reference.state_dict())
     assert_close(train(ours, [optimizer], range(10, 20)), train(theirs, [reference], range(10, 20)))
@@ -210,7 +217,8 @@ def test_bad_input_names_both_sides_and_changes_nothing():
     with pytest.raises(TypeError, match="sparse batch"):
         js.SparseEmbeddingBag(5, 2)(torch.tensor([[1, 2]]))
     good, bad = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.zeros(3, 3))
-    good.grad, bad.grad = torch.ones(3), torch.eye(3).to_sparse()
+    good.grad = torch.ones(3)
+    bad.grad = torch.eye(3).to_sparse()
     with pytest.raises(ValueError, match=r"amsgrad.*\(3, 3\)"):
         js.SparseAdam([{"params": [good, bad], "amsgrad": True}]).step()
     assert good.tolist() == [0, 0, 0]
@@ -247,7 +255,8 @@ def fit(layer, optimizer, steps):
 
     def closure():
         optimizer.zero_grad()
-        (loss := layer(x).square().sum()).backward()
+        loss = layer(x).square().sum()
+        loss.backward()
         return loss
 
     for _ in range(steps):
@@ -272,7 +281,8 @@ def test_fused_adam_goes_on_in_the_other_layer(kinds):
 
 @pytest.mark.parametrize("way", ["state_dict", "assign", "pickle"])
 def test_a_checkpoint_of_release_0_1_goes_on_training(way):
-    stored, layer = torch.load(STORED / "linear1.pt"), js.SparseLinear(3, 2)
+    stored = torch.load(STORED / "linear1.pt")
+    layer = js.SparseLinear(3, 2)
     assert not stored["optimizer"]["state"][0]["exp_avg"].is_contiguous()
     if way == "pickle":
         layer = torch.load(STORED / "objects1.pt", weights_only=False)["layer"]
@@ -292,16 +302,17 @@ def test_a_checkpoint_of_release_0_1_goes_on_training(way):
         lambda layer: prune.l1_unstructured(layer, "weight", 2),
     ],
 )
-def test_lbfgs_and_reparametrisations(change):
+def test_lbfgs_and_reparametrisations_match_torch(change):
     layers = [change(fused(kind)[0]) for kind in (js.SparseLinear, nn.Linear)]
     results = [fit(layer, optim.LBFGS(layer.parameters(), 0.1, 3), 2) for layer in layers]
     assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_safetensors_torchscript_and_ensembles(tmp_path):
+def test_the_layer_works_with_safetensors_torchscript_and_vmap(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
-    layer, x = js.SparseLinear(3, 2), torch.tensor(A.toarray())
+    layer = js.SparseLinear(3, 2)
+    x = torch.tensor(A.toarray())
     safetensors.save_file(layer.state_dict(), tmp_path / "layer")
     assert_close(safetensors.load_file(tmp_path / "layer"), layer.state_dict())
     assert_close(torch.jit.script(layer)(x), layer(x))
@@ -327,9 +338,10 @@ def test_a_linear_layer_gives_the_same_by_the_dense_way(density, device):
     layer = js.SparseLinear(300, 40, device=device)
     x = js.as_csr(sp.random_array((6, 300), density=density, rng=0, dtype="f"), device=device)
     x = x.with_values(x.values.clone().requires_grad_())
-    given, results = [x.values, *layer.parameters()], (layer(x), layer(x.to_dense()))
+    leaves = [x.values, *layer.parameters()]
+    results = (layer(x), layer(x.to_dense()))
     assert results[0].grad_fn.name().startswith("Addmm") == (density > 0.5)
     assert_close(*results)
-    assert_close(*(torch.autograd.grad(own.square().sum(), given) for own in results))
+    assert_close(*(torch.autograd.grad(result.square().sum(), leaves) for result in results))
     with pytest.raises(TypeError, match="one floating type"):
         layer(x.double())

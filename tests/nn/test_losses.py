@@ -1,7 +1,5 @@
 """The losses and `topk`, against dense torch in float64."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import torch
@@ -12,7 +10,7 @@ from torch.testing import assert_close
 import jitsparse as js
 from jitsparse._ops.losses import portable
 from jitsparse._runtime import backends
-from tests.support import A, random_csr
+from tests.support import A, largest_first, random_csr, traced_memory
 
 
 def negative_binomial(log_mean, target, log_theta, zero_logits=None):
@@ -55,9 +53,9 @@ def inputs(name, n_rows=9, width=50, spread=30.0):
     ranges = [(-spread, spread), (-9.3 * spread / 30, 13.9 * spread / 30), (-spread, spread)]
     shapes = [target.shape[-ndim:] for ndim in (2, *LOSSES[name][2])]
     operands = [
-        torch.empty(shape).uniform_(*own) for shape, own in zip(shapes, ranges, strict=False)
+        torch.empty(shape).uniform_(*bounds) for shape, bounds in zip(shapes, ranges, strict=False)
     ]
-    return target, [own.double().requires_grad_() for own in operands]
+    return target, [operand.double().requires_grad_() for operand in operands]
 
 
 def by_row(name, target, x, *others):
@@ -78,39 +76,46 @@ def test_values_and_gradients_match_dense(name, dtype, device, set_threads, monk
     ):
         set_threads(parts)
         target, operands = inputs(name, *shape, spread)
-        given, grad = [own.to(device, dtype) for own in operands], torch.rand(shape[0]).double()
-        found = LOSSES[name][0](given[0], target.to(device), *given[1:], reduction="rows")
+        our_operands = [operand.to(device, dtype) for operand in operands]
+        grad = torch.rand(shape[0]).double()
+        actual = LOSSES[name][0](
+            our_operands[0], target.to(device), *our_operands[1:], reduction="rows"
+        )
         expected = by_row(name, target, *operands)
-        assert found.dtype == dtype
-        assert_close(found.cpu().double(), expected, rtol=tolerance, atol=tolerance)
-        grads = torch.autograd.grad(found, given, grad.to(device, dtype))
+        assert actual.dtype == dtype
+        assert_close(actual.cpu().double(), expected, rtol=tolerance, atol=tolerance)
+        grads = torch.autograd.grad(actual, our_operands, grad.to(device, dtype))
         for ours, theirs in zip(grads, torch.autograd.grad(expected, operands, grad), strict=True):
             scale = 1 + theirs.abs().amax(-1, keepdim=True) / 100
             assert_close(ours.cpu() / scale, theirs / scale, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("log_theta", [-95, -9, -0.1, 0, 0.1, 14, 60])
-def test_each_small_count_at_any_dispersion(log_theta):
+def test_each_small_count_is_accurate_at_any_dispersion(log_theta):
     counts = torch.arange(12.0)[:, None]
-    x, t = (torch.full((12, 1), own, requires_grad=True) for own in (1.0, float(log_theta)))
-    found = js.losses.negative_binomial_nll_loss(x, js.as_csr(counts), t, reduction="rows")
-    theta, steps = t.double().exp(), torch.arange(12)
-    ways = ((theta + steps) / (steps + 1)).log().where(steps < counts, 0).sum(1, True)
-    odds, softplus = (x - t.double()), lambda z: -functional.logsigmoid(-z)
-    expected = (theta * softplus(odds) + counts * softplus(-odds) - ways)[:, 0]
-    assert_close(found, expected.float(), rtol=1e-5, atol=1e-4)
-    grads = (torch.autograd.grad(own.sum(), [x, t]) for own in (found, expected))
+    x, t = (torch.full((12, 1), value, requires_grad=True) for value in (1.0, float(log_theta)))
+    actual = js.losses.negative_binomial_nll_loss(x, js.as_csr(counts), t, reduction="rows")
+    theta = t.double().exp()
+    steps = torch.arange(12)
+    log_ratios = ((theta + steps) / (steps + 1)).log()
+    log_coefficient = log_ratios.where(steps < counts, 0).sum(1, keepdim=True)
+    log_odds = x - t.double()
+    log_powers = theta * functional.logsigmoid(-log_odds) + counts * functional.logsigmoid(log_odds)
+    expected = -(log_coefficient + log_powers)[:, 0]
+    assert_close(actual, expected.float(), rtol=1e-5, atol=1e-4)
+    grads = (torch.autograd.grad(losses.sum(), [x, t]) for losses in (actual, expected))
     assert_close(*grads, rtol=1e-5, atol=1e-5)
 
 
 @each_loss
-def test_reductions_other_targets_and_autocast(name):
+def test_reductions_other_targets_and_autocast_match_dense(name):
     target, operands = inputs(name, spread=2)
-    (ours, theirs, _), (x, *others) = LOSSES[name], [own.float() for own in operands]
+    ours, theirs, _ = LOSSES[name]
+    x, *others = [operand.float() for operand in operands]
     expected = theirs(operands[0], target.to_dense(), *operands[1:]).float()
     assert_close(ours(x, target.to_scipy(), *others), expected.mean())
     assert_close(ours(x, target.to_torch(), *others, reduction="sum"), expected.sum())
-    empty = [own[:0] if own.ndim == 2 else own for own in (x, *others)]
+    empty = [operand[:0] if operand.ndim == 2 else operand for operand in (x, *others)]
     assert ours(empty[0], target[:0], *empty[1:], reduction="sum") == 0
     if name in ("cross_entropy", "by column"):
         with torch.autocast("cpu"):
@@ -123,24 +128,24 @@ def test_reductions_other_targets_and_autocast(name):
 def test_nan_comes_through_in_its_row_only(name, device):
     _, operands = inputs(name, 3, 3, 2)
     for place in (0, 0), (0, 1), (1, 1):  # at an entry, beside one, and in an empty row
-        x, *others = [own.detach().float().to(device).requires_grad_() for own in operands]
+        x, *others = [operand.detach().float().to(device).requires_grad_() for operand in operands]
         x.data[place] = torch.nan
-        found = LOSSES[name][0](x, js.as_csr(A, device=device), *others, reduction="rows")
-        assert found.isnan().nonzero().tolist() == [[place[0]]]
-        assert torch.autograd.grad(found.sum(), x)[0][place].isnan()
+        actual = LOSSES[name][0](x, js.as_csr(A, device=device), *others, reduction="rows")
+        assert actual.isnan().nonzero().tolist() == [[place[0]]]
+        assert torch.autograd.grad(actual.sum(), x)[0][place].isnan()
     unknown = js.as_csr(A * np.nan, device=device)
     assert LOSSES[name][0](torch.ones_like(x), unknown, *others).isnan()
 
 
 @each_loss
-def test_second_derivatives_and_torch_func(name):
+def test_second_derivatives_and_torch_func_match_dense(name):
     target, operands = inputs(name, 3, 4, 2)
 
     def loss(x, *others):
         return LOSSES[name][0](x, target, *others, reduction="rows")
 
     assert torch.autograd.gradgradcheck(loss, operands)
-    dense = torch.func.jacrev(lambda *given: by_row(name, target, *given))
+    dense = torch.func.jacrev(lambda *operands: by_row(name, target, *operands))
     assert_close(torch.func.jacfwd(loss)(*operands), dense(*operands))
 
 
@@ -160,33 +165,33 @@ def test_each_loss_compiles_whole(name):
     compiled = torch.compile(LOSSES[name][0], fullgraph=True, backend="aot_eager")
     results = [loss(x, target, *others) for loss in (compiled, LOSSES[name][0])]
     assert_close(*results)
-    assert_close(*(torch.autograd.grad(own, [x, *others]) for own in results))
+    assert_close(*(torch.autograd.grad(result, [x, *others]) for result in results))
 
 
 def test_only_the_gradient_is_as_large_as_the_input():
     target, operands = inputs("by column", 200, 20_000)
-    x, theta = (own.detach().float().requires_grad_() for own in operands)
+    x, theta = (operand.detach().float().requires_grad_() for operand in operands)
     target = target.float()
     for _ in range(2):
-        tracemalloc.start()
-        js.losses.negative_binomial_nll_loss(x, target, theta).backward()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert peak < 1.3 * x.nbytes
+        with traced_memory() as usage:
+            js.losses.negative_binomial_nll_loss(x, target, theta).backward()
+    assert usage.peak < 1.3 * x.nbytes
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_topk_matches_a_stable_sort(dtype, device, threads):
-    rng, excluded = np.random.default_rng(0), random_csr(0, 12, 300)
+    rng = np.random.default_rng(0)
+    excluded = random_csr(0, 12, 300)
     pool = [*rng.standard_normal(60), np.nan, -np.inf, np.inf, 0, -0.0]
     scores = torch.tensor(rng.choice(pool, excluded.shape)).to(device, dtype)
     for k in 0, 1, 20, 301:
         values, columns = js.topk(scores, k, exclude=js.as_csr(excluded, device=device))
-        for row, own in enumerate(scores.tolist()):
-            free = np.flatnonzero(excluded[[row]].toarray() == 0).tolist()
-            best = sorted(free, key=lambda j, s=own: (0, 0) if s[j] != s[j] else (1, -s[j]))[:k]
+        for row, row_scores in enumerate(scores.tolist()):
+            allowed = np.flatnonzero(excluded[[row]].toarray() == 0).tolist()
+            ranked = sorted((largest_first(row_scores[column]), column) for column in allowed)
+            best = [column for _, column in ranked[:k]]
             assert columns[row].tolist() == best + [-1] * (k - len(best))
-            expected = [own[j] for j in best] + [-np.inf] * (k - len(best))
+            expected = [row_scores[column] for column in best] + [-np.inf] * (k - len(best))
             np.testing.assert_array_equal(values[row].tolist(), expected)
 
 
@@ -195,7 +200,7 @@ def test_topk_without_exclusions_is_torchs_and_compiles():
     for function in js.topk, torch.compile(js.topk, fullgraph=True, backend="eager"):
         results = function(scores, 7), tuple(scores.topk(7))
         assert_close(*results)
-        assert_close(*(torch.autograd.grad(own[0].sum(), scores) for own in results))
+        assert_close(*(torch.autograd.grad(result[0].sum(), scores) for result in results))
     assert js.topk(torch.ones(1, 0), 1)[1].tolist() == [[-1]]
 
 
@@ -217,7 +222,7 @@ def test_topk_without_exclusions_is_torchs_and_compiles():
         (lambda x, M: js.topk(x, 1, exclude=M[:2]), ValueError, "shape of scores"),
     ],
 )
-def test_bad_input(call, error, message):
+def test_bad_input_is_refused_with_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(3, 3), js.as_csr(A))
 
@@ -233,7 +238,8 @@ def test_a_vaes_step_never_waits_for_the_gpu(log):
 
 
 def test_a_negative_count_on_the_gpu_raises_by_the_next_call(gpu):
-    counts, x = js.as_csr(A, device=gpu), torch.ones(3, 3, device=gpu)
+    counts = js.as_csr(A, device=gpu)
+    x = torch.ones(3, 3, device=gpu)
 
     def compute_and_go_on():
         js.losses.poisson_nll_loss(x, -counts).item()  # the GPU has got this far
@@ -254,7 +260,8 @@ def test_a_portable_loss_takes_a_gpus_batch_whole_if_memory_allows(has_room, log
 
     def count_launches(n_rows):
         source = random_csr(0, n_rows)
-        counts, x = js.as_csr(source, device="cuda"), torch.zeros(n_rows, 60, device="cuda")
+        counts = js.as_csr(source, device="cuda")
+        x = torch.zeros(n_rows, 60, device="cuda")
         log.clear()
         total = js.losses.mse_loss(x.requires_grad_(), counts, reduction="sum")
         total.backward()

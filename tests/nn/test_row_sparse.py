@@ -18,9 +18,10 @@ def test_a_sampled_product_has_the_dense_gradient_in_its_own_rows(device, thread
     left, right = (torch.randn(n, 5, device=device, requires_grad=True) for n in X.shape)
     (for_left, for_right), expected = (
         torch.autograd.grad(
-            js.sampled_matmul(pattern, left, right, sparse_grad=own).square().sum(), (left, right)
+            js.sampled_matmul(pattern, left, right, sparse_grad=is_sparse).square().sum(),
+            (left, right),
         )
-        for own in (True, False)
+        for is_sparse in (True, False)
     )
     assert for_right.indices()[0].tolist() == sorted(set(pattern.indices.tolist()))
     assert_close((for_left, for_right.to_dense()), expected)
@@ -32,15 +33,19 @@ def test_a_sampled_product_under_autocast_keeps_the_weights_type():
     right = nn.Parameter(torch.randn(30, 5))
     with torch.autocast("cpu"):
         js.sampled_matmul(X, torch.randn(8, 5).bfloat16(), right, sparse_grad=True).sum().backward()
-    assert (right.grad.is_sparse, right.grad.dtype) == (True, torch.float32)
+    assert right.grad.is_sparse
+    assert right.grad.dtype == torch.float32
 
 
 @pytest.mark.parametrize("source", [js.as_csr(X), X.tocsc(), js.as_csr(X).to_torch().to_sparse()])
 def test_the_mean_divides_by_the_number_of_entries(source):
-    layer, array = js.SparseEmbeddingBag(30, 4, mode="mean"), torch.tensor(X.toarray())
+    layer = js.SparseEmbeddingBag(30, 4, mode="mean")
+    array = torch.tensor(X.toarray())
     results = layer(source), array @ layer.weight / array.count_nonzero(1).clamp(min=1)[:, None]
     assert_close(*results, atol=1e-4, rtol=1e-5)
-    assert_close(*(torch.autograd.grad(own.sum(), layer.weight)[0].to_dense() for own in results))
+    assert_close(
+        *(torch.autograd.grad(result.sum(), layer.weight)[0].to_dense() for result in results)
+    )
 
 
 def test_decay_is_adamws_on_the_touched_rows(device):
@@ -74,13 +79,15 @@ def test_float16_takes_sound_steps_also_after_a_checkpoint(is_sparse, device):
 
 
 @pytest.mark.parametrize("start", [torch.ones(4, 5), torch.ones(5, 4).T])
-def test_a_gradient_that_is_sparse_in_every_dimension(start, device):
+def test_a_gradient_that_is_sparse_in_every_dimension_gets_torchs_update(start, device):
     weights = [nn.Parameter(start.clone().to(device)) for _ in range(2)]
-    for optimizer, weight in zip((js.SparseAdam, torch.optim.SparseAdam), weights, strict=True):
-        own = optimizer([weight], 0.1)
+    for optimizer_class, weight in zip(
+        (js.SparseAdam, torch.optim.SparseAdam), weights, strict=True
+    ):
+        optimizer = optimizer_class([weight], 0.1)
         for seed in range(3):
             weight.grad = torch.tensor(random_csr(seed, 4, 5).toarray(), device=device).to_sparse()
-            own.step()
+            optimizer.step()
     assert_close(*weights)
 
 
@@ -90,7 +97,8 @@ def test_clipping_matches_torchs_on_dense_gradients(norm_type, max_norm):
     repeated = torch.sparse_coo_tensor([[2, 0, 2]], torch.randn(3, 2), (4, 2))
     ours, theirs = ([nn.Parameter(torch.ones(4, 2)) for _ in range(4)] for _ in "ab")
     for i, grad in enumerate([repeated, torch.randn(4, 2), torch.zeros(4, 2).to_sparse(1)]):
-        ours[i].grad, theirs[i].grad = grad.clone(), grad.to_dense().clone()
+        ours[i].grad = grad.clone()
+        theirs[i].grad = grad.to_dense().clone()
     norm = js.clip_grad_norm_(iter(ours), max_norm, norm_type)
     assert_close(norm, nn.utils.clip_grad_norm_(theirs, max_norm, norm_type))
     assert_close([p.grad.to_dense() for p in ours[:3]], [p.grad for p in theirs[:3]])
@@ -113,9 +121,10 @@ def test_a_whole_step_runs_compiled(kind, layout):
     torch.compiler.reset()
     x = (X / 99).astype("float32")
     x = x if layout == "scipy" else js.select_rows(x, slice(None), layout=layout)
-    model, results = nn.ModuleList([kind(30, 4), nn.Embedding(30, 4), nn.Linear(4, 30)]), []
+    model = nn.ModuleList([kind(30, 4), nn.Embedding(30, 4), nn.Linear(4, 30)])
+    results = []
     for function in step, torch.compile(step, backend="aot_eager"):
-        own = copy.deepcopy(model)
-        optimizer = js.SparseAdam(own.parameters(), 0.1, weight_decay=0.1)
-        results.append([[function(own, optimizer, x) for _ in range(3)], own.state_dict()])
+        trained = copy.deepcopy(model)
+        optimizer = js.SparseAdam(trained.parameters(), 0.1, weight_decay=0.1)
+        results.append([[function(trained, optimizer, x) for _ in range(3)], trained.state_dict()])
     assert_close(*results)
