@@ -27,12 +27,14 @@ def counting(request, monkeypatch):
 
 
 @replacing
-def test_matches_itertools(replace, device, threads, counting):
+def test_combinations_match_itertools(replace, device, threads, counting):
     rng = random.Random(0)
     for n, r in itertools.product(range(10), range(1, 8)):
         x = torch.tensor([rng.randrange(5) for _ in range(n)], dtype=torch.int64, device=device)
-        expected, found = listed(x.tolist(), r, replace), js.combinations(x, r, replace)
-        assert (found.shape, found.tolist()) == ((len(expected), r), expected)
+        expected = listed(x.tolist(), r, replace)
+        actual = js.combinations(x, r, replace)
+        assert actual.shape == (len(expected), r)
+        assert actual.tolist() == expected
         start, stop = sorted(rng.randint(0, len(expected)) for _ in range(2))
         assert (
             js.combinations(x, r, replace, start=start, stop=stop).tolist() == expected[start:stop]
@@ -41,7 +43,7 @@ def test_matches_itertools(replace, device, threads, counting):
 
 @pytest.mark.parametrize("replace", [False, True])
 @pytest.mark.parametrize("tail_bytes", [0, 2000, 20_000, 10**6])
-def test_long_combinations_with_endings_of_any_length(
+def test_long_combinations_match_itertools_with_tails_of_any_length(
     tail_bytes, replace, device, threads, monkeypatch
 ):
     monkeypatch.setattr(cpu, "TAIL_BYTES", tail_bytes)
@@ -58,14 +60,16 @@ def test_long_combinations_with_endings_of_any_length(
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64, torch.complex128], ids=str)
-def test_every_dtype(dtype, device):
+def test_every_dtype_is_kept(dtype, device):
     x = torch.arange(14, device=device).to(dtype)[::2]
-    found = js.combinations(x, 3)
-    assert (found.dtype, found.device, found.tolist()) == (dtype, device, listed(x.tolist(), 3))
+    actual = js.combinations(x, 3)
+    assert actual.dtype == dtype
+    assert actual.device == device
+    assert actual.tolist() == listed(x.tolist(), 3)
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])
-def test_any_dimension(dim, device, threads):
+def test_items_may_lie_along_any_dimension(dim, device, threads):
     x = torch.arange(120, device=device).view(6, 5, 4).permute(2, 0, 1)
     index = torch.tensor(listed(range(x.shape[dim]), 3), device=device)[1:]
     expected = x.index_select(dim, index.ravel()).unflatten(dim, index.shape)
@@ -83,7 +87,7 @@ def test_edges_match_torch(device):
 
 
 @replacing
-def test_gradients(replace, device, monkeypatch):
+def test_gradients_are_right_and_save_no_tensor(replace, device, monkeypatch):
     monkeypatch.setattr(jitsparse._ops.combinations.operators, "BACKWARD_CHUNK", 20)
     x = torch.ones(3, device=device, requires_grad=True)
     result = js.combinations(x, 2, replace)
@@ -112,7 +116,8 @@ def python_rank(combination, n):
 )
 @replacing
 def test_rank_and_unrank_are_exact(n, r, replace, device, counting):
-    count, rng = math.comb(n, r), random.Random(n)
+    count = math.comb(n, r)
+    rng = random.Random(n)
     ranks = [0, count - 1, *(rng.randrange(count) for _ in range(20))]
     items = n - r + 1 if replace else n
     indices = js.unrank_combinations(torch.tensor(ranks, device=device), items, r, replace)
@@ -122,7 +127,7 @@ def test_rank_and_unrank_are_exact(n, r, replace, device, counting):
     assert js.rank_combinations(indices, items, replace).tolist() == ranks
 
 
-def test_shapes_of_ranks():
+def test_ranks_keep_their_shape():
     assert js.unrank_combinations(5, 5, 3).tolist() == [0, 3, 4]
     assert js.unrank_combinations(np.zeros((2, 3), np.uint8), 5, 2).shape == (2, 3, 2)
     assert js.unrank_combinations([], 2, 3).shape == (0, 3)
@@ -132,13 +137,15 @@ def test_shapes_of_ranks():
 
 
 @replacing
-def test_streaming_and_the_dataset(replace, device):
+def test_streaming_and_the_dataset_match_itertools(replace, device):
     x = torch.arange(10, 17, device=device)
     expected = listed(x.tolist(), 3, replace)
     batches = list(js.iter_combinations(x, 3, replace, batch_size=8))
-    assert ({len(b) for b in batches[:-1]}, torch.cat(batches).tolist()) == ({8}, expected)
+    assert {len(b) for b in batches[:-1]} == {8}
+    assert torch.cat(batches).tolist() == expected
     dataset = js.CombinationsDataset(x, 3, replace)
-    assert (len(dataset), dataset[-1].tolist()) == (len(expected), expected[-1])
+    assert len(dataset) == len(expected)
+    assert dataset[-1].tolist() == expected[-1]
     assert torch.cat(list(DataLoader(dataset, 8))).tolist() == expected
     assert next(js.iter_combinations(torch.arange(60), 30, batch_size=2))[1, -1] == 30
 
@@ -164,12 +171,12 @@ def test_streaming_and_the_dataset(replace, device):
         (lambda: js.rank_combinations([0, 1, 2], 2), ValueError, "not one of"),
     ],
 )
-def test_bad_input(call, error, message):
+def test_bad_input_is_refused_with_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
 
 
 @pytest.mark.parametrize("row", [[1, 1], [2, 1], [-1, 2], [0, 5], [-(2**63), 2**63 - 1]])
-def test_indices_that_are_no_combination(row, device):
+def test_indices_that_are_no_combination_are_refused(row, device):
     with pytest.raises(ValueError, match=r"not one of the combinations of 2 from 5"):
         js.rank_combinations(torch.tensor([[0, 1], row], device=device), 5)

@@ -33,7 +33,8 @@ def loader_on(home, layout="matrix", **options):
 def check(batches):
     assert sum(len(y) for _, y in batches) == 50
     for x, y in batches:
-        assert (x.device.type, y.device.type) == ("cuda", "cuda")
+        assert x.device.type == "cuda"
+        assert y.device.type == "cuda"
         x = x.to_torch() if isinstance(x, js.CSRMatrix) else x
         assert_array_equal(dense(x), X[y.cpu().numpy()].toarray())
 
@@ -97,7 +98,8 @@ def test_a_resident_batch_is_one_launch_for_each_field(layout, log, monkeypatch)
 @each_layout
 @pytest.mark.parametrize("transform", [None, tuple])
 def test_a_streamed_batch_is_sent_ahead_and_never_waited_for(layout, transform, log):
-    loader, batches = loader_on("cpu", layout, transform=transform), []
+    loader = loader_on("cpu", layout, transform=transform)
+    batches = []
     arrays = 4 if transform is None else {"dense": 2, "coo": 3}.get(layout, 4)
     for done, batch in enumerate(loader, 1):
         batches.append(batch)
@@ -114,7 +116,8 @@ def test_a_streamed_batch_is_sent_ahead_and_never_waited_for(layout, transform, 
 
 def step(log, layer, loader, prepare=lambda x: x):
     """Return the waits of a second step, its loading included."""
-    optimizer, batches = js.SparseAdam(layer.parameters()), iter(loader)
+    optimizer = js.SparseAdam(layer.parameters())
+    batches = iter(loader)
     for _ in range(2):
         log.clear()
         optimizer.zero_grad()
@@ -125,7 +128,7 @@ def step(log, layer, loader, prepare=lambda x: x):
 
 @pytest.mark.parametrize("home", ["cuda", "cpu"])
 @pytest.mark.parametrize(("layout", "waits"), [("matrix", 0), ("csr", 2), ("coo", 3)])
-def test_the_waits_of_a_linear_step(home, layout, waits, log):
+def test_a_linear_step_waits_only_to_check_torchs_layouts(home, layout, waits, log):
     layer = js.SparseLinear(60, 8, device="cuda")
     assert len(step(log, layer, loader_on(home, layout))) == waits
 
@@ -149,7 +152,10 @@ def test_choosing_columns_waits_once_and_all_else_never(kind, log):
 
     def prepare(x):
         x = x[:, columns] * (1e4 / (1 + x.sum(1)))[:, None] / (1 + x.sum())
-        x.to_dense(), x.to_padded(9, order="value"), x.T.sum(0), x.row_indices()
+        x.to_dense()
+        x.to_padded(9, order="value")
+        x.T.sum(0)
+        x.row_indices()
         return x.with_values(x.values.log1p())
 
     assert len(step(log, js.SparseLinear(30, 8, device="cuda"), loader_on("cuda"), prepare)) == 1
@@ -190,7 +196,8 @@ def test_combinations_upload_their_table_once_and_go_back_in_few_steps(log):
 
 
 def test_a_launch_selects_its_device_through_torch(log, monkeypatch):
-    selected, select = [], torch.cuda.device
+    selected = []
+    select = torch.cuda.device
     monkeypatch.setattr(torch.cuda, "device", lambda d: selected.append(d) or select(d))
     js.unique(torch.ones(3, device="cuda"))
     assert selected == [0] * len(log.names("launch")) != []
@@ -202,7 +209,8 @@ def test_a_launch_selects_its_device_through_torch(log, monkeypatch):
 def test_the_host_does_not_size_batches_by_the_users_own_array(gpu):
     source = A.copy()
     source.data[0] = 0
-    dataset, expected = js.SparseDataset(js.as_csr(source, device=gpu)), source.toarray()
+    dataset = js.SparseDataset(js.as_csr(source, device=gpu))
+    expected = source.toarray()
     source.eliminate_zeros()
     assert_array_equal(dense(next(iter(js.SparseLoader(dataset, 3)))[0]), expected)
 
@@ -215,16 +223,17 @@ def test_batches_follow_a_write_into_indptr(gpu):
 
 
 def test_a_cuda_graph_gets_nothing_kept_and_never_waits(log, monkeypatch):
-    matrix, x = js.as_csr(A, device="cuda"), torch.ones(3, 2, device="cuda", requires_grad=True)
+    matrix = js.as_csr(A, device="cuda")
+    x = torch.ones(3, 2, device="cuda", requires_grad=True)
     matrix.indices[0] = 0
     (matrix @ x).sum().backward()
     matrix.indices.data[0] = 1  # as a replay's input changes
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     for _ in range(2):
         log.clear()
-        (found,) = torch.autograd.grad((matrix @ x).sum(), x)
+        (actual,) = torch.autograd.grad((matrix @ x).sum(), x)
         assert log.names("wait") == []
-        assert found[:, 0].tolist() == [0, 4, 2]
+        assert actual[:, 0].tolist() == [0, 4, 2]
         matrix.indices[0] = 1
     with pytest.raises(RuntimeError, match="within a CUDA graph"):
         matrix[[0]]
@@ -236,7 +245,8 @@ def test_operators_that_wait_stay_out_of_cuda_graphs():
 
 
 def test_a_batch_on_another_stream_is_uploaded_there(log):
-    batches, other = iter(loader_on("cuda")), torch.cuda.Stream()
+    batches = iter(loader_on("cuda"))
+    other = torch.cuda.Stream()
     first = next(batches)
     with torch.cuda.stream(other):
         log.clear()
@@ -254,7 +264,7 @@ def test_row_sums_are_one_launch(log):
     assert_array_equal(sums.cpu(), X.sum(1))
 
 
-def test_row_sums_of_any_length(gpu):
+def test_rows_of_any_length_are_summed(gpu):
     for dtype in np.float32, np.int16:
         source = random_csr(1, 9, 100, dtype)
         assert_array_equal(js.as_csr(source, device=gpu).sum(1).cpu(), source.sum(1))
@@ -327,7 +337,7 @@ def test_a_sort_too_long_for_torch_is_refused(use, gpu, monkeypatch):
 
 
 @each_layout
-def test_pinning_that_turns_tuples_into_lists(layout, gpu, monkeypatch):
+def test_batches_survive_pinning_that_turns_tuples_into_lists(layout, gpu, monkeypatch):
     def read_as_torch_2_8(*arguments, read=workers.Workers.fetch):
         return (list(pin_memory.pin_memory(batch)) for batch in read(*arguments))
 
@@ -337,7 +347,7 @@ def test_pinning_that_turns_tuples_into_lists(layout, gpu, monkeypatch):
 
 
 @each_layout
-def test_views_and_joins_of_a_resident_matrix(layout, gpu):
+def test_views_and_joins_of_a_resident_matrix_give_its_rows(layout, gpu):
     halves = []
     for rows, columns in (np.arange(25), np.arange(60)), (np.arange(25, 50), np.arange(60)[::-1]):
         halves.append(js.SparseDataset(js.as_csr(X[rows][:, columns], device=gpu), rows))
@@ -360,7 +370,7 @@ def test_whatever_a_transform_returns_arrives(gpu):
     assert tensors[1].requires_grad
 
 
-def test_joined_labels_and_a_sampler_on_the_gpu(gpu):
+def test_joined_labels_follow_a_sampler_on_the_gpu(gpu):
     halves = range(25), range(25, 50)
     parts = [js.SparseDataset(js.as_csr(X[rows], device=gpu), rows) for rows in halves]
     check(list(js.SparseLoader(js.concat(parts), 8, sampler=range(49, -1, -1), device=gpu)))
@@ -371,7 +381,8 @@ def test_unsorted_entries_are_sorted_and_summed_on_the_gpu(make, gpu):
     source = make([0, 3, 4], [2, 0, 2, 1], [1.0, 2, 3, 4], check_invariants=False)
     expected = np.array([[2, 0, 4], [0, 4, 0]])
     matrix = js.as_csr(source.to(gpu))
-    assert (matrix.nnz, matrix.device) == (3, gpu)
+    assert matrix.nnz == 3
+    assert matrix.device == gpu
     assert_array_equal(
         dense(matrix.cpu().cuda().to_torch()), expected if matrix.shape[0] == 2 else expected.T
     )
@@ -404,7 +415,8 @@ def test_cupy_arrays_cross_without_copies():
 
 @needs_gpu
 def test_work_runs_on_the_current_stream():
-    matrix, x = js.as_csr(A, device="cuda"), torch.zeros(3, device="cuda")
+    matrix = js.as_csr(A, device="cuda")
+    x = torch.zeros(3, device="cuda")
     js.matmul(matrix, x)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -416,7 +428,8 @@ def test_work_runs_on_the_current_stream():
 @each_layout
 @pytest.mark.parametrize("home", ["cuda", "cpu"])
 def test_torch_sees_no_wait_in_loading_and_a_linear_step(layout, home):
-    loader, layer = loader_on(home, layout), js.SparseLinear(60, 8, device="cuda")
+    loader = loader_on(home, layout)
+    layer = js.SparseLinear(60, 8, device="cuda")
     for mode in "default", "error":  # the first pass compiles
         torch.cuda.set_sync_debug_mode(mode)
         try:
@@ -441,7 +454,7 @@ def test_leaving_the_loop_early_leaks_nothing(count):
 
 
 @needs_gpu
-def test_results_past_32_bits():
+def test_results_may_have_more_elements_than_32_bits_count():
     n = 50_000
     items = torch.arange(n, device="cuda").to(torch.uint8)
     pairs = js.combinations(items)
@@ -472,26 +485,28 @@ def gradient(matrix, x):
 
 @needs_gpu
 def test_a_cuda_graph_is_replayed_on_new_indices():
-    first, second = (js.as_csr(own, device="cuda") for own in (X, X[:, ::-1]))
-    x, graph = torch.rand(60, 8, device="cuda", requires_grad=True), torch.cuda.CUDAGraph()
+    first, second = (js.as_csr(source, device="cuda") for source in (X, X[:, ::-1]))
+    x = torch.rand(60, 8, device="cuda", requires_grad=True)
+    graph = torch.cuda.CUDAGraph()
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         gradient(first, x)
     with torch.cuda.graph(graph, stream=side):
-        found = gradient(first, x)
-    first.indices.copy_(second.indices), first.values.copy_(second.values)
+        actual = gradient(first, x)
+    first.indices.copy_(second.indices)
+    first.values.copy_(second.values)
     graph.replay()
-    torch.testing.assert_close(found, gradient(second, x))
+    torch.testing.assert_close(actual, gradient(second, x))
 
 
 @needs_gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_compiled_step_on_a_gpu(mode):
+def test_a_compiled_step_on_a_gpu_matches_the_eager_one(mode):
     torch.compiler.reset()
     compiled = torch.compile(lambda A, x: (A @ x).square().sum(), fullgraph=True, mode=mode)
     x = torch.rand(60, 8, device="cuda", requires_grad=True)
-    for own in [X, X[:, ::-1]] * 3:
-        matrix = js.as_csr(own, device="cuda")
-        (found,) = torch.autograd.grad(compiled(matrix, x), x)
-        torch.testing.assert_close(found, gradient(matrix, x))
+    for source in [X, X[:, ::-1]] * 3:
+        matrix = js.as_csr(source, device="cuda")
+        (actual,) = torch.autograd.grad(compiled(matrix, x), x)
+        torch.testing.assert_close(actual, gradient(matrix, x))

@@ -44,7 +44,7 @@ def instantiations(name, template):
         bound["Sum"] = torch.promote_types(bound.get("Real", torch.float32), torch.float32)
         bound["Moment"] = moment_dtype(bound.get("Real", torch.float32))
         bound |= {"Loss": LOSS_TYPES[i % len(LOSS_TYPES)]}
-        bound |= {own: FLOATS[(i + k) % len(FLOATS)] for k, own in enumerate("XAB")}
+        bound |= {operand: FLOATS[(i + k) % len(FLOATS)] for k, operand in enumerate("XAB")}
         yield f"{name}<{', '.join(cuda.c_type(bound[p]) for p in template)}>" if template else name
 
 
@@ -120,7 +120,8 @@ def test_negative_floats_wrap_instead_of_saturating(target, compile_as_cupy):
 
 
 def test_the_launcher_checks_every_argument(gpu):
-    launch, longs = kernels_of("unique").launch, torch.zeros(4, dtype=torch.int64, device=gpu)
+    launch = kernels_of("unique").launch
+    longs = torch.zeros(4, dtype=torch.int64, device=gpu)
     with pytest.raises(TypeError, match=r"takes int64\* where it was given int32\*"):
         launch("encode", 4, longs, 4, 0, 0, 0, longs.int())
     with pytest.raises(TypeError, match=r"takes int64 where it was given int64\*"):
@@ -152,6 +153,7 @@ def test_the_sanitizers_notice_one_element_past_a_view(sanitizing):
         with emulator.emulated() as gpu:
             kernels.launch("decode", 6, torch.zeros(99).char().to(gpu)[:5], 6, 0, 0, 0)
     """
-    command, environment = [sys.executable, "-c", code], os.environ | sanitizing
+    command = [sys.executable, "-c", code]
+    environment = os.environ | sanitizing
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
     assert "heap-buffer-overflow" in done.stderr

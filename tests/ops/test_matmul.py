@@ -50,13 +50,14 @@ def test_every_width_matches_dense_float64(dtype, device, threads):
         expected = densify(indptr, indices, exact[0], shape) @ exact[1]
         inputs = values.requires_grad_(), dense.requires_grad_()
         result = js.matmul(csr(indptr, indices, values, shape), dense)
-        found = result, *torch.autograd.grad(result, inputs, grad)
+        actual = result, *torch.autograd.grad(result, inputs, grad)
         wanted = expected, *torch.autograd.grad(expected, exact, grad.double())
-        assert_close(found, [x.to(dtype) for x in wanted], rtol=0, atol=0)
+        assert_close(actual, [x.to(dtype) for x in wanted], rtol=0, atol=0)
 
 
 def shuffled_coo(X):
-    coo, order = X.tocoo(), np.random.default_rng(0).permutation(X.nnz)
+    coo = X.tocoo()
+    order = np.random.default_rng(0).permutation(X.nnz)
     indices = np.tile(np.stack(coo.coords)[:, order], 2)
     return torch.sparse_coo_tensor(
         indices, np.tile(coo.data[order] / 2, 2), X.shape, check_invariants=True
@@ -76,44 +77,48 @@ OPERANDS = {
 
 
 @pytest.mark.parametrize("kind", OPERANDS)
-def test_every_operand_and_stride(kind, device, threads):
+def test_every_operand_and_stride_matches_dense(kind, device, threads):
     X = random_csr(0, 40, 600)
-    sparse, reference = OPERANDS[kind](X), torch.tensor(X.toarray(), device=device)
+    sparse = OPERANDS[kind](X)
+    reference = torch.tensor(X.toarray(), device=device)
     if device.type == "cuda" and kind.startswith("scipy"):
         pytest.skip("SciPy matrices live on the host")
     sparse = sparse if kind.startswith("scipy") else sparse.to(device)
     base = torch.randint(-3, 4, (10, 1200), device=device).float().requires_grad_()
     for dense in base.T[::2], base[0, :600], base[0, :1].expand(600, 3), base.view(600, -1):
-        ours, theirs = js.matmul(sparse, dense), reference @ dense
+        ours = js.matmul(sparse, dense)
+        theirs = reference @ dense
         assert_close(ours, theirs)
         assert_close(*(torch.autograd.grad(x.sum(), base) for x in (ours, theirs)))
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (3, 4)])
 @pytest.mark.parametrize("layout", ["coo", "csr"])
-def test_no_entries(shape, layout, device, threads):
+def test_a_matrix_without_entries_gives_zeros(shape, layout, device, threads):
     sparse = js.select_rows(
         js.as_csr(sp.csr_array(shape), device=device), slice(None), layout=layout
     )
     dense = torch.ones(shape[1], 2, dtype=torch.float64, device=device, requires_grad=True)
     result = js.matmul(sparse, dense)
     result.sum().backward()
-    assert (result.tolist(), dense.grad.tolist()) == ([[0, 0]] * shape[0], [[0, 0]] * shape[1])
+    assert result.tolist() == [[0, 0]] * shape[0]
+    assert dense.grad.tolist() == [[0, 0]] * shape[1]
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-def test_known_gradients(layout, device):
+def test_gradients_are_those_worked_out_by_hand(layout, device):
     sparse = torch.tensor(A.toarray(), device=device).to_sparse(layout=layout).requires_grad_()
     dense = B.to(device).T.contiguous().T.requires_grad_()
     loss = js.matmul(sparse, dense).sum()
     for_sparse, for_dense = torch.autograd.grad(loss, (sparse, dense), create_graph=True)
-    assert (for_sparse.layout, for_sparse.values().tolist()) == (layout, [3, 11, 7])
+    assert for_sparse.layout == layout
+    assert for_sparse.values().tolist() == [3, 11, 7]
     assert for_dense.tolist() == [[1, 1], [3, 3], [2, 2]]
     assert torch.autograd.grad(for_dense.square().sum(), sparse)[0].values().tolist() == [4, 8, 12]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_gradcheck(transposed, device):
+def test_first_and_second_derivatives_pass_gradcheck(transposed, device):
     indptr, indices = (torch.tensor(a, device=device) for a in ([0, 3, 3, 5], [2, 0, 2, 1, 3]))
     build = torch.sparse_csc_tensor if transposed else torch.sparse_csr_tensor
     shape = (4, 3) if transposed else (3, 4)
@@ -127,7 +132,7 @@ def test_gradcheck(transposed, device):
     assert torch.autograd.gradgradcheck(product, inputs)
 
 
-def test_gradcheck_of_uncoalesced_coo():
+def test_an_uncoalesced_coo_tensor_passes_gradcheck():
     def product(values):
         indices = [[1, 0, 1], [2, 0, 2]]
         return js.matmul(
@@ -140,7 +145,8 @@ def test_gradcheck_of_uncoalesced_coo():
 
 
 def test_backward_allocates_nothing_of_rows_by_columns(device):
-    n, values = 200_000, torch.ones(3, device=device, requires_grad=True)
+    n = 200_000
+    values = torch.ones(3, device=device, requires_grad=True)
     sparse = csr(torch.tensor([0] + [3] * n), torch.arange(3), values, (n, n))
     js.matmul(sparse, torch.ones(n, 2, device=device)).sum().backward()
     assert values.grad.tolist() == [2, 2, 2]
@@ -149,7 +155,8 @@ def test_backward_allocates_nothing_of_rows_by_columns(device):
 def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads, monkeypatch):
     set_threads(2)
     source = torch.tensor(A.toarray(), device=device).to_sparse_csr()
-    matrix, dense = js.as_csr(source), B.to(device, copy=True).requires_grad_()
+    matrix = js.as_csr(source)
+    dense = B.to(device, copy=True).requires_grad_()
     js.matmul(matrix, dense).sum().backward()
     monkeypatch.setattr(pattern, "transposed_structure", None)
     source.values().mul_(2)
@@ -157,39 +164,44 @@ def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads,
     assert grad.tolist() == [[2, 2], [6, 6], [4, 4]]
 
 
-def test_threads_that_split_both_the_entries_and_the_width(set_threads):
+def test_threads_may_split_both_the_entries_and_the_width(set_threads):
     set_threads(4)
-    X, dense = random_csr(0), torch.zeros(60, 131, requires_grad=True)
+    X = random_csr(0)
+    dense = torch.zeros(60, 131, requires_grad=True)
     grad = torch.randint(-3, 4, (40, 131)).float()
     js.matmul(X, dense).backward(grad)
     assert torch.equal(dense.grad, torch.tensor(X.T @ grad.numpy()))
 
 
 @pytest.mark.parametrize(("width", "offset"), [(1, 0), (3, 0), (8, 0), (8, 1), (40, 0)])
-def test_every_path_of_the_kernels(width, offset, device):
+def test_every_path_of_the_kernels_matches_scipy(width, offset, device):
     """Rows short and long, and operands that can be read as vectors or cannot."""
     X = random_csr(1, 12, 700)
     flat = torch.arange(700 * width + offset, device=device) % 5.0
-    right, matrix = flat[offset:].view(700, width), js.as_csr(X, device=device)
+    right = flat[offset:].view(700, width)
+    matrix = js.as_csr(X, device=device)
     expected = X @ right.cpu().numpy()
-    assert (left := js.matmul(matrix, right)).tolist() == expected.tolist()
+    left = js.matmul(matrix, right)
+    assert left.tolist() == expected.tolist()
     sampled = (expected % 3 @ right.cpu().numpy().T)[X.nonzero()]
     assert js.sampled_matmul(matrix, left % 3, right).values.tolist() == sampled.tolist()
 
 
-def test_a_gradient_that_has_no_memory(device):
+def test_a_gradient_that_has_no_memory_reads_as_zeros(device):
     dense = B.to(device, copy=True).requires_grad_()
     result = js.matmul(js.as_csr(A, device=device), dense)
     result.sgn().sum().backward()  # torch passes on a tensor that is only flagged as zero
     assert dense.grad.tolist() == [[0, 0]] * 3
 
 
-def test_autocast(device):
-    matrix, dense = js.as_csr(A, device=device), B.to(device, copy=True).requires_grad_()
+def test_autocast_applies_as_to_a_dense_product(device):
+    matrix = js.as_csr(A, device=device)
+    dense = B.to(device, copy=True).requires_grad_()
     with torch.autocast(device.type, torch.bfloat16):
         result = js.matmul(matrix, dense)
     result.sum().backward()
-    assert (result.dtype, result.tolist()) == (torch.bfloat16, [[11, 14], [0, 0], [9, 12]])
+    assert result.dtype == torch.bfloat16
+    assert result.tolist() == [[11, 14], [0, 0], [9, 12]]
     assert dense.grad.tolist() == [[1, 1], [3, 3], [2, 2]]
 
 
@@ -212,8 +224,10 @@ def test_the_vector_code_compiles_for_other_processors(cpu):
 
     arguments = (index, index, halves[0]), halves, (0, 0), (0, 0), halves, 0
     multiply = numba.njit(_nrt=False)(_multiply.py_func)  # Numba's reference counts are per host
-    multiply.compile(signature := tuple(map(numba.typeof, arguments)))
-    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+    signature = tuple(map(numba.typeof, arguments))
+    multiply.compile(signature)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     architecture, model = cpu.split()
     try:
         target = llvm.Target.from_triple(f"{architecture}-linux-gnu")
@@ -221,7 +235,8 @@ def test_the_vector_code_compiles_for_other_processors(cpu):
         pytest.skip(f"this LLVM has no {architecture} back end")
     machine = target.create_target_machine(model)
     module = llvm.parse_assembly(multiply.inspect_llvm(signature))
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.triple = target.triple
+    module.data_layout = str(machine.target_data)
     assembly = machine.emit_assembly(module)
     assert {"haswell": "vfmadd", "x86-64": "mulps", "generic": "fmla"}[model] in assembly
     assert "hf2" not in assembly  # no library routine for 16-bit floats
@@ -282,8 +297,8 @@ def test_sparse_linear_is_linear(bias, device):
     ours.load_state_dict(theirs.state_dict())
     assert ours.weight.is_contiguous()
     x = torch.tensor(random_csr(0).toarray(), device=device).double()
-    for given, plain in (x.to_sparse(), x), (js.as_csr(x), x), (x, x), (x[1].to_sparse(), x[1]):
-        results = ours(given), theirs(plain)
+    for sparse, plain in (x.to_sparse(), x), (js.as_csr(x), x), (x, x), (x[1].to_sparse(), x[1]):
+        results = ours(sparse), theirs(plain)
         assert_close(*results)
         grads = [
             torch.autograd.grad(r.square().sum(), list(m.parameters()))
@@ -298,9 +313,9 @@ def test_a_model_runs_under_torch_compile():
         model = torch.nn.Sequential(js.SparseLinear(5, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
         compiled = torch.compile(model, backend="aot_eager")
         x = torch.randn(3, 5)
-        for given in x.to_sparse(), x.to_sparse_csr(), js.as_csr(x), x:
+        for batch in x.to_sparse(), x.to_sparse_csr(), js.as_csr(x), x:
             model.zero_grad()
-            (result := compiled(given)).sum().backward()
+            (result := compiled(batch)).sum().backward()
             (expected,) = torch.autograd.grad(model(x).sum(), model[0].weight)
             print(result.allclose(model(x), atol=1e-6))
             print(model[0].weight.grad.allclose(expected, atol=1e-6))
@@ -347,7 +362,8 @@ def test_blocked_products_match_dense_and_give_way_to_unsorted_rows(
     set_threads(parts)
     monkeypatch.setattr(blocked, "pays", lambda *_, **__: True)
     monkeypatch.setattr(blocked, "SUMMED_ROWS", 5)
-    finished, run = [], blocked._run
+    finished = []
+    run = blocked._run
     monkeypatch.setattr(blocked, "_run", lambda *a: finished.append(run(*a)) or finished[-1])
     X = js.as_csr(random_csr(0, 12, 1100), dtype=dtype)
     ascending = X.indptr, X.indices.long(), X.values % 3, X.shape
@@ -355,11 +371,12 @@ def test_blocked_products_match_dense_and_give_way_to_unsorted_rows(
         for width, by_column in itertools.product([1, 64, 100, 192], [False, True]):
             dense = torch.randint(-3, 4, (width, 1100)).to(dtype).T
             dense = (dense if by_column else dense.contiguous()).requires_grad_()
-            grad, array = torch.randint(-3, 4, (12, width)).to(dtype), densify(*arrays).double()
+            grad = torch.randint(-3, 4, (12, width)).to(dtype)
+            array = densify(*arrays).double()
             result = js.matmul(csr(*arrays), dense)
             assert torch.equal(result, (array @ dense.double()).to(dtype))
-            (found,) = torch.autograd.grad(result, dense, grad)
-            assert torch.equal(found, (array.T @ grad.double()).to(dtype))
+            (actual,) = torch.autograd.grad(result, dense, grad)
+            assert torch.equal(actual, (array.T @ grad.double()).to(dtype))
             assert finished[-2:] == [is_sorted] * 2
     for column in -1, 1100:
         with pytest.raises(ValueError, match=f"column index {column}"):
@@ -368,15 +385,15 @@ def test_blocked_products_match_dense_and_give_way_to_unsorted_rows(
 
 @pytest.mark.parametrize("width", [1, 3, 4, 9])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_few_entries_times_a_weight_that_is_stored_by_column(width, dtype, threads):
+def test_few_entries_times_a_weight_stored_by_column_match_scipy(width, dtype, threads):
     source = random_csr(width, 3, 50).sign()
     weight = torch.randint(-2, 3, (width, 50)).to(dtype).requires_grad_()
     grad = torch.randint(-2, 3, (3, width)).to(dtype)
     result = js.matmul(js.as_csr(source, dtype=dtype), weight.T)
-    (found,) = torch.autograd.grad(result, weight, grad)
+    (actual,) = torch.autograd.grad(result, weight, grad)
     assert result.tolist() == (source @ weight.detach().double().numpy().T).tolist()
-    assert found.tolist() == (grad.double().numpy().T @ source).tolist()
-    assert found.is_contiguous()
+    assert actual.tolist() == (grad.double().numpy().T @ source).tolist()
+    assert actual.is_contiguous()
 
 
 @pytest.mark.parametrize("by_column", [False, True])

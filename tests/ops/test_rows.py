@@ -5,27 +5,32 @@ import torch
 from numpy.testing import assert_array_equal
 
 import jitsparse as js
+from jitsparse._csr import wrap_trusted
 from jitsparse._ops.rows import cpu
+from jitsparse._ops.structure import Csr
 from jitsparse._runtime import memory
 from tests.support import DTYPES, LAYOUTS, A, dense, random_csr
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("index", [np.int32, np.int64])
-def test_matches_scipy(layout, index, device, threads):
+def test_chosen_rows_match_scipy(layout, index, device, threads):
     for seed in range(20):
-        X, rng = random_csr(seed), np.random.default_rng(seed)
+        X = random_csr(seed)
+        rng = np.random.default_rng(seed)
         X.indices, X.indptr = X.indices.astype(index), X.indptr.astype(index)
         rows = rng.integers(-40, 40, rng.integers(0, 70))
         batch = js.select_rows(js.as_csr(X, device=device), rows, layout=layout)
-        assert (batch.layout, batch.device) == (LAYOUTS[layout], device)
+        assert batch.layout == LAYOUTS[layout]
+        assert batch.device == device
         assert_array_equal(dense(batch), X[rows].toarray())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_dtype(layout, dtype, device):
-    X, rows = random_csr(0), [5, 3, 3, 39, 0, 11, 12]
+def test_every_dtype_is_kept(layout, dtype, device):
+    X = random_csr(0)
+    rows = [5, 3, 3, 39, 0, 11, 12]
     matrix = js.as_csr(X, dtype=dtype, device=device)
     batch = js.select_rows(matrix, rows, layout=layout)
     assert batch.dtype == dtype
@@ -63,9 +68,10 @@ def test_every_16_bit_float_converts_exactly(half, device):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
-def test_paths_for_large_batches(layout, dtype, threads, monkeypatch):
+def test_the_paths_for_large_batches_match_scipy(layout, dtype, threads, monkeypatch):
     monkeypatch.setattr(memory, "LARGE", 0)
-    X, rows = random_csr(3, 30, 201), np.random.default_rng(0).integers(0, 30, 50)
+    X = random_csr(3, 30, 201)
+    rows = np.random.default_rng(0).integers(0, 30, 50)
     batch = js.select_rows(X, rows, layout=layout, dtype=dtype)
     assert_array_equal(dense(batch), X[rows].toarray())
 
@@ -83,7 +89,8 @@ def test_only_dropped_batches_are_recycled(cached_row, dtype, threads, monkeypat
     def batch(first):
         return js.select_rows(X, range(first, first + 9), layout="dense", dtype=dtype)
 
-    view, dropped = batch(0).numpy()[1:], batch(9)
+    view = batch(0).numpy()[1:]
+    dropped = batch(9)
     address = dropped.fill_(7).data_ptr()
     del dropped
     second, third = batch(18), batch(27)
@@ -112,7 +119,7 @@ def test_only_dropped_batches_are_recycled(cached_row, dtype, threads, monkeypat
         (range(0), []),
     ],
 )
-def test_ways_to_name_rows(rows, expected):
+def test_rows_can_be_named_in_every_usual_way(rows, expected):
     assert_array_equal(dense(js.select_rows(A, rows)), A.toarray()[expected])
 
 
@@ -132,12 +139,12 @@ def test_ways_to_name_rows(rows, expected):
         (1, TypeError, "rows must be"),
     ],
 )
-def test_bad_rows(rows, error, message, device):
+def test_bad_rows_are_refused(rows, error, message, device):
     with pytest.raises(error, match=message):
         js.select_rows(js.as_csr(A, device=device), rows)
 
 
-def test_bad_layout_and_dtype():
+def test_a_bad_layout_or_dtype_is_refused():
     with pytest.raises(ValueError, match="'csc'"):
         js.select_rows(A, [0], layout="csc")
     with pytest.raises(TypeError, match="dtype"):
@@ -155,18 +162,18 @@ def test_a_huge_dense_batch_raises_with_its_size():
         js.select_rows(sp.csr_array((2, 10**12)), [0, 1], layout="dense")
 
 
-def test_columns_past_32_bits(device):
+def test_columns_past_32_bits_are_kept(device):
     X = sp.csr_array(([5.0], [2**40], [0, 1]), shape=(1, 2**41))
     assert js.select_rows(js.as_csr(X, device=device), [0]).indices().tolist() == [[0], [2**40]]
 
 
-def test_entries_past_32_bits():
+def test_entries_past_32_bits_are_reached():
     # Untouched pages cost nothing, so the first row stays unwritten and is never read.
     n = 2**31 + 5
     indices, values = np.zeros(n + 2, np.int32), np.zeros(n + 2, np.uint8)
     indices[n:], values[n:] = [1, 3], [7, 9]
     arrays = map(torch.from_numpy, (np.array([0, n, n + 2]), indices, values))
-    matrix = js.CSRMatrix._wrap(*arrays, (2, 4))
+    matrix = wrap_trusted(Csr(*arrays, n_columns=4))
     for layout in LAYOUTS:
         assert dense(js.select_rows(matrix, [1], layout=layout)).tolist() == [[0, 7, 0, 9]]
 

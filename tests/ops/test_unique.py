@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from jitsparse._ops.unique import bitmap, counting, cpu, cuda, hashing, ordered,
 from tests.support import DTYPES, FLOATS
 
 nan, inf = float("nan"), float("inf")
+EVERYTHING = {"return_inverse": True, "return_counts": True}
 
 
 def as_numpy(tensor):
@@ -18,14 +21,14 @@ def as_numpy(tensor):
 
 def check(x, dim=None, equal_nan=False):
     """Compare every result with NumPy's."""
-    found = js.unique(x, True, True, True, dim, return_index=True, equal_nan=equal_nan)
+    actual = js.unique(x, **EVERYTHING, dim=dim, return_index=True, equal_nan=equal_nan)
     values, index, inverse, counts = np.unique(
-        as_numpy(x), True, True, True, dim, equal_nan=equal_nan
+        as_numpy(x), **EVERYTHING, return_index=True, axis=dim, equal_nan=equal_nan
     )
-    assert [t.dtype for t in found] == [x.dtype, *[torch.int64] * 3]
-    assert {t.device for t in found} == {x.device}
+    assert [t.dtype for t in actual] == [x.dtype, *[torch.int64] * 3]
+    assert {t.device for t in actual} == {x.device}
     inverse = inverse.reshape(x.shape if dim is None else -1)
-    for ours, theirs in zip(found, (values, inverse, counts, index), strict=True):
+    for ours, theirs in zip(actual, (values, inverse, counts, index), strict=True):
         assert_array_equal(as_numpy(ours), theirs, strict=True)
 
 
@@ -88,21 +91,21 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_each_method(shape, large, threads, monkeypatch):
+def test_each_method_serves_its_keys_and_matches_numpy(shape, large, threads, monkeypatch):
     method, make = SHAPES[shape]
-    calls, original = [], method.unique
-    monkeypatch.setattr(method, "unique", lambda *args: calls.append(1) or original(*args))
+    spy = mock.Mock(wraps=method.unique)
+    monkeypatch.setattr(method, "unique", spy)
     for seed in range(3):
         x = torch.tensor(make(np.random.default_rng(seed), 20_001))
         check(x)
         assert torch.equal(js.unique(x), torch.unique(x))
         for option in ({"return_inverse": True}, {"return_counts": True}):
             assert all(map(torch.equal, js.unique(x, **option), torch.unique(x, **option)))
-    assert calls
+    assert spy.called
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_each_shape_on_each_back_end(shape, large, device):
+def test_each_shape_matches_numpy_on_each_back_end(shape, large, device):
     x = torch.tensor(SHAPES[shape][1](np.random.default_rng(0), 5000), device=device)
     check(x)
     assert torch.equal(js.unique(x), torch.unique(x))
@@ -124,7 +127,7 @@ def test_keys_that_all_collide_spill_to_the_sort():
 @pytest.mark.parametrize("name", ["ids-1e5", "hashed", "distinct", "Zipf"])
 def test_real_sizes_match_torch(name):
     x = torch.from_numpy(workloads.keys(name, 300_000))
-    assert all(map(torch.equal, js.unique(x, True, True, True), torch.unique(x, True, True, True)))
+    assert all(map(torch.equal, js.unique(x, **EVERYTHING), torch.unique(x, **EVERYTHING)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -136,14 +139,14 @@ def test_slices_match_numpy(dtype, device):
             check(torch.cat([x, x], dim).to(device), dim)
 
 
-def test_long_rows_that_differ_late(device):
+def test_long_rows_that_differ_late_are_told_apart(device):
     rng = np.random.default_rng(0)
     x = torch.tensor(rng.random((300, 200)) < 0.004, device=device).long() << 40
     check(x, 0)
     assert torch.equal(js.unique(x, dim=1), torch.unique(x, dim=1))
 
 
-def test_any_strides_and_arrays(device):
+def test_any_strides_and_arrays_are_taken(device):
     x = draw(torch.float32, 0, 600, 9).to(device).view(20, 30)
     for view in x.T, x[::3, 1::2], x[:, 0], x[:1, 0], x[0, :1].expand(5), x[0, 0], x[:0]:
         check(view)
@@ -152,10 +155,10 @@ def test_any_strides_and_arrays(device):
     assert js.unique(torch.ones(2, requires_grad=True), sorted=False).tolist() == [1]
 
 
-def test_nans_and_zeros(device):
+def test_nans_are_distinct_unless_told_and_both_zeros_are_equal(device):
     def unique(values, **options):
-        found = js.unique(torch.tensor(values, device=device), return_counts=True, **options)
-        return str([tensor.tolist() for tensor in found])
+        actual = js.unique(torch.tensor(values, device=device), return_counts=True, **options)
+        return str([tensor.tolist() for tensor in actual])
 
     assert unique([nan, 4, nan]) == "[[4.0, nan, nan], [1, 1, 1]]"
     assert unique([nan, 4, nan], equal_nan=True) == "[[4.0, nan], [1, 2]]"
@@ -169,7 +172,7 @@ def test_nans_and_zeros(device):
 
 @pytest.mark.parametrize(("shape", "dim"), [((0, 3), 0), ((3, 0), 1), ((0,), 0), ((2, 0), None)])
 def test_empty_inputs_match_torch(shape, dim):
-    ours, theirs = (f(torch.zeros(shape), True, True, True, dim) for f in (js.unique, torch.unique))
+    ours, theirs = (f(torch.zeros(shape), **EVERYTHING, dim=dim) for f in (js.unique, torch.unique))
     assert [t.shape for t in ours] == [t.shape for t in theirs]
 
 
