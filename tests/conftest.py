@@ -17,11 +17,12 @@ REAL_PORTABLE = pytest.param("cuda-portable", marks=pytest.mark.gpu)
 def pytest_collection_modifyitems(items):
     """Leave to `make test-slow` what compiles for a rarer type, or starts another process."""
     for item in items:
-        given = getattr(item, "callspec", None) and item.callspec.params.values()
-        types = {own for own in given or () if isinstance(own, torch.dtype)}
-        starts = "run_code" in item.function.__code__.co_names or "job" in item.fixturenames
-        builds = "log" in item.fixturenames or "emulated" in item.name  # for the stand-in GPU
-        if starts or builds or types - {torch.float32, torch.int64}:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        dtypes = {value for value in parameters if isinstance(value, torch.dtype)}
+        has_rare_dtype = bool(dtypes - {torch.float32, torch.int64})
+        starts_process = "run_code" in item.function.__code__.co_names or "job" in item.fixturenames
+        uses_stand_in = "log" in item.fixturenames or "emulated" in item.name
+        if has_rare_dtype or starts_process or uses_stand_in:
             item.add_marker(pytest.mark.slow)
 
 

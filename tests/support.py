@@ -1,8 +1,13 @@
+"""Inputs and helpers that the tests share."""
+
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,6 +51,23 @@ def dense(tensor):
     return tensor.to_dense().double().numpy()
 
 
+def largest_first(value):
+    """Return the key that sorts numbers in descending order, after NaN."""
+    return (0, 0) if value != value else (1, -value)
+
+
+@contextlib.contextmanager
+def traced_memory():
+    """Yield an object whose `peak` is, after the block, the most bytes that it had allocated."""
+    usage = SimpleNamespace()
+    tracemalloc.start()
+    try:
+        yield usage
+        _, usage.peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+
 def run(*arguments, timeout=300, launcher=(), **environment):
     """Run Python with `arguments`, through any `launcher` command, and return what it printed."""
     done = subprocess.run(
@@ -61,5 +83,6 @@ def run(*arguments, timeout=300, launcher=(), **environment):
 
 
 def run_code(code, **options):
+    """Do `run` on a program that has the usual imports."""
     header = "import numpy as np, scipy.sparse, torch, jitsparse as js\n"
     return run("-c", header + textwrap.dedent(code), **options)

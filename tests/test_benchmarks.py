@@ -69,7 +69,8 @@ def test_the_gpu_check_goes_on_past_failures_and_hangs(tmp_path, monkeypatch, ca
     assert gpu_check.main([str(tmp_path), "--emulate"]) == 1
     verdicts = [step["verdict"] for step in json.loads((tmp_path / "steps.json").read_text())]
     assert verdicts == ["passed", "FAILED", "NOT RUN", "TIMED OUT", "passed"]
-    assert (printed := capsys.readouterr().out) == (tmp_path / "verdict.txt").read_text()
+    printed = capsys.readouterr().out
+    assert (printed) == (tmp_path / "verdict.txt").read_text()
     assert len(printed.splitlines()) == gpu_check.SCREEN
     assert "KeyboardInterrupt" in (tmp_path / "steps.log").read_text()
     assert len(list(tmp_path.iterdir())) == 3

@@ -46,7 +46,8 @@ def test_each_docstring_has_examples_that_hold(name):
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(PUBLIC[name], name, module=False, globs=names):
         runner.run(test)
-    assert (runner.failures, runner.tries > 0) == (0, True)
+    assert runner.failures == 0
+    assert runner.tries > 0
 
 
 @pytest.mark.parametrize("name", sorted(set(PUBLIC) - {"CSRMatrix"}))

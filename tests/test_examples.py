@@ -18,11 +18,13 @@ def accuracy(printed):
 )
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_demo(name, least, tmp_path):
+def test_the_demo_learns_and_times_both_loaders(name, least, tmp_path):
     for module in "sklearn", "anndata":
         pytest.importorskip(module)
-    if (path := DATA / name).suffix == ".h5ad":
-        js.convert(DATA / name, path := tmp_path / "a.npz", fields=["X", "obs/*"], packed=True)
+    path = DATA / name
+    if path.suffix == ".h5ad":
+        path = tmp_path / "a.npz"
+        js.convert(DATA / name, path, fields=["X", "obs/*"], packed=True)
     printed = run("-m", "examples.demo", path)
     assert accuracy(printed) >= least
     assert printed.count("batches a second") == 2
@@ -39,7 +41,7 @@ def test_hashed_text_learns_banking77():
 @needs_data
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
-def test_single_cell(tmp_path):
+def test_cell_types_are_predicted_for_a_file_with_other_genes(tmp_path):
     anndata = pytest.importorskip("anndata")
     cells = anndata.read_h5ad(DATA / "pbmc_two_batches.h5ad")
     new, known = (cells[cells.obs["batch"] == name] for name in cells.obs["batch"].cat.categories)
@@ -87,7 +89,7 @@ def test_the_recommender_beats_popularity():
 
 
 @pytest.mark.slow
-def test_tokenizer():
+def test_a_string_field_is_tokenized_once_a_batch():
     hub = pytest.importorskip("huggingface_hub")
     try:
         hub.hf_hub_download("google-bert/bert-base-cased", "tokenizer.json")
@@ -96,7 +98,7 @@ def test_tokenizer():
     assert "[CLS] Hello [SEP] [PAD]" in run("examples/tokenizer.py")
 
 
-def test_info(capsys):
+def test_the_info_command_prints_what_show_config_does(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"threading layer +(omp|tbb|workqueue)", printed)
@@ -122,7 +124,9 @@ def test_warmup_caches_every_kernel_that_a_job_and_the_check_need():
         dataset, genes = js.SparseDataset(X, np.arange(5000)), torch.randperm(3000)[:500]
         for layer in js.SparseLinear(500, 33), js.SparseEmbeddingBag(500, 33):
             optimizer = js.SparseAdam(layer.parameters())
-            for x, _ in js.SparseLoader(dataset, 1024, True, layout="matrix", dtype=torch.float32):
+            options = {"shuffle": True, "layout": "matrix", "dtype": torch.float32}
+            loader = js.SparseLoader(dataset, 1024, **options)
+            for x, _ in loader:
                 optimizer.zero_grad()
                 layer(x[:, genes] / x.sum(1)[:, None]).sum().backward()
                 optimizer.step()

@@ -19,8 +19,10 @@ def test_what_release_0_1_pickled_still_opens():
     stored = torch.load(STORED / "objects1.pt", weights_only=False)
     assert_array_equal(stored["matrix"].to_scipy().toarray(), A.toarray())
     x, y, names = next(iter(DataLoader(stored["dataset"], 3, collate_fn=stored["collate"])))
-    assert (x.tolist(), x.dtype) == (A.toarray().tolist(), torch.float64)
-    assert (y.tolist(), names) == ([4, 5, 6], ["a", "b", "c"])
+    assert x.tolist() == A.toarray().tolist()
+    assert x.dtype == torch.float64
+    assert y.tolist() == [4, 5, 6]
+    assert names == ["a", "b", "c"]
 
 
 def load_objects(name, mapped_files, state, folder):
@@ -55,29 +57,37 @@ def release_3(request, tmp_path, monkeypatch):
         ("compact", "a-0 a-1 a-2", "abé"),
     ],
 )
-def test_datasets_of_release_0_2(name, rows, columns, stored):
+def test_datasets_of_release_0_2_open_with_their_names(name, rows, columns, stored):
     dataset = stored[name]
     x, types, depths = dataset[:]
-    assert (dense(x).tolist(), x.dtype) == (A.toarray().tolist(), torch.float32)
-    assert (types.tolist(), depths.tolist()) == ([1, 0, 1], [1.5, 2, 3])
-    assert (dataset.row_names, dataset.column_names) == (rows.split(), [*columns])
+    assert dense(x).tolist() == A.toarray().tolist()
+    assert x.dtype == torch.float32
+    assert types.tolist() == [1, 0, 1]
+    assert depths.tolist() == [1.5, 2, 3]
+    assert dataset.row_names == rows.split()
+    assert dataset.column_names == [*columns]
     assert dataset.categories == {"type": ["B", "T"]}
 
 
-def test_a_joined_view_of_release_0_2(stored):
-    view, counts = stored["joined"], [[0, 2, 1], [0, 1, 2], [3, 0, 0], [0, 0, 0]]
+def test_a_joined_view_of_release_0_2_opens(stored):
+    view = stored["joined"]
+    counts = [[0, 2, 1], [0, 1, 2], [3, 0, 0], [0, 0, 0]]
     x, types, depths = view[:]
     assert dense(x).tolist() == stored["joined_matrix"].to_dense().tolist() == counts
-    assert (types.tolist(), depths.tolist()) == ([2, 1, 1, 1], [1.5, 1.5, 3, 3])
+    assert types.tolist() == [2, 1, 1, 1]
+    assert depths.tolist() == [1.5, 1.5, 3, 3]
     assert view.row_names == stored["joined_names"] == ["b0", "a0", "b2", "a2"]
-    assert (view.column_names, view.categories) == ([*"spr"], {"type": [*"BTN"]})
+    assert view.column_names == [*"spr"]
+    assert view.categories == {"type": [*"BTN"]}
 
 
-def test_keyed_datasets_and_samples_of_release_0_2(stored):
+def test_keyed_datasets_and_samples_of_release_0_2_open(stored):
     batch = stored["keyed_view"][:]
-    assert (batch["y"].tolist(), batch["text"]) == ([-1, 0], ["w", "u"])
+    assert batch["y"].tolist() == [-1, 0]
+    assert batch["text"] == ["w", "u"]
     assert stored["keyed"].categories == stored["keyed_view"].categories == {"y": ["T", "B"]}
-    assert (stored["unplaced"].classes, stored["unplaced"].categories) == (["no", "yes"], {})
+    assert stored["unplaced"].classes == ["no", "yes"]
+    assert stored["unplaced"].categories == {}
     assert default_collate([stored["sample"]] * 2)["text"] == ["u", "u"]
     assert stored["collate"]([stored["tuple_sample"]])[0].tolist() == [[1, 0, 2]]
     assert stored["pairs"][:].tolist() == [[0, 1], [0, 2], [1, 2]]
@@ -94,20 +104,23 @@ def test_layers_of_release_0_2_go_on_training(stored):
         optimizer.step()
 
     torch.manual_seed(0)
-    bag, linear = js.SparseEmbeddingBag(3, 2), js.SparseLinear(3, 2)
+    bag = js.SparseEmbeddingBag(3, 2)
+    linear = js.SparseLinear(3, 2)
     unbroken, resumed = (js.SparseAdam(layer.parameters(), 0.1) for layer in (bag, stored["bag"]))
     resumed.load_state_dict(stored["optimizer"])
-    step(bag, unbroken), step(bag, unbroken), step(stored["bag"], resumed)
+    step(bag, unbroken)
+    step(bag, unbroken)
+    step(stored["bag"], resumed)
     torch.testing.assert_close(stored["bag"].weight, bag.weight)
     torch.testing.assert_close(stored["linear"](stored["matrix"]), linear(stored["matrix"]))
 
 
 @pytest.mark.parametrize("name", ["matrix", "lazy_mapped"])
-def test_matrices_of_release_0_3(name, release_3):
+def test_matrices_of_release_0_3_open(name, release_3):
     assert_array_equal(release_3[name].to_dense(), A.toarray())
 
 
-def test_a_packed_dataset_of_release_0_3(release_3):
+def test_a_packed_dataset_of_release_0_3_opens(release_3):
     dataset = release_3["packed"]
     batch = dataset[:]
     assert_array_equal(dense(batch["X"]), A.toarray())
@@ -117,7 +130,7 @@ def test_a_packed_dataset_of_release_0_3(release_3):
     assert dataset.column_data["length"].tolist() == [10, 20, 30]
 
 
-def test_a_joined_view_of_release_0_3(release_3):
+def test_a_joined_view_of_release_0_3_opens(release_3):
     view = release_3["joined"]
     counts = [[1, 2, 0], [0, 1, 2], [0, 0, 3], [0, 0, 0]]
     batch = view[:]
@@ -134,7 +147,7 @@ def test_a_grouped_loader_of_release_0_3_goes_on_with_its_second_epoch(release_3
     assert batches == [[4, 1], [7], [0, 3], [5, 8], [6], [2]]
 
 
-def test_combinations_and_samples_of_release_0_3(release_3):
+def test_combinations_and_samples_of_release_0_3_open(release_3):
     triples = [[10, 20, 30], [10, 20, 40], [10, 30, 40], [20, 30, 40]]
     assert release_3["triples"][:].tolist() == triples
     assert release_3["collate"]([release_3["sample"]])["X"].tolist() == [[1, 0, 2]]

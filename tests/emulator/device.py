@@ -109,7 +109,8 @@ class Memory(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if not all(issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # a CSRMatrix serves it, and its own calls come back here
-        name, kwargs = func.__name__, dict(kwargs or {})
+        name = func.__name__
+        kwargs = dict(kwargs or {})
         name = getattr(func.__self__, "__name__", name) if name == "__get__" else name
         if name in ("device", "is_cuda", "is_cpu") and args and isinstance(args[0], Tensor):
             there = {"device": GPU, "is_cuda": True, "is_cpu": False}
@@ -131,10 +132,12 @@ class Memory(TorchFunctionMode):
 def _compute(name, func, args, kwargs):
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     there, here = ([t for t in inputs if _has(t, "on_gpu") is side] for side in (True, False))
-    pinned, on_gpu = kwargs.pop("pin_memory", False), bool(there)
+    pinned = kwargs.pop("pin_memory", False)
+    on_gpu = bool(there)
     if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":
         target = torch.device(kwargs["device"])
-        kwargs["device"], on_gpu = CPU, target.type == "cuda"
+        kwargs["device"] = CPU
+        on_gpu = target.type == "cuda"
         if name.endswith("tensor"):  # it is made of its arguments
             args = [_to("to", arg, target) if isinstance(arg, Tensor) else arg for arg in args]
             if on_gpu and not inputs:
@@ -253,7 +256,9 @@ def _marking_gradients(outputs):
             if gradient is not None:
                 _mark(gradient, "on_gpu")
 
-    nodes, seen, hooks = [out.grad_fn for out in outputs if _has(out, "on_gpu")], set(), []
+    nodes = [out.grad_fn for out in outputs if _has(out, "on_gpu")]
+    seen = set()
+    hooks = []
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)

@@ -102,18 +102,19 @@ def _build(code, options, name, count):
     library = CACHE / f"{hashlib.sha256(repr((flags, source)).encode()).hexdigest()[:32]}.so"
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        own, plain = library.with_suffix(f".{os.getpid()}"), os.environ | {"LD_PRELOAD": ""}
-        subprocess.run(
-            [COMPILER, *flags, "-o", own], input=source, text=True, check=True, env=plain
-        )
-        own.replace(library)
+        unfinished = library.with_suffix(f".{os.getpid()}")
+        command = [COMPILER, *flags, "-o", unfinished]
+        environment = os.environ | {"LD_PRELOAD": ""}
+        subprocess.run(command, input=source, text=True, check=True, env=environment)
+        unfinished.replace(library)
     return ctypes.CDLL(library).run
 
 
 @contextlib.contextmanager
 def _exact_copies(words):
     """Yield the words with each tensor moved to where its end borders on forbidden memory."""
-    libc, copies = ctypes.CDLL(None), {}
+    libc = ctypes.CDLL(None)
+    copies = {}
     for address, size in {(words[i], size) for i, size in _sizes.items()}:
         block = ctypes.c_void_p()
         libc.posix_memalign(ctypes.byref(block), VECTOR, address % VECTOR + size)

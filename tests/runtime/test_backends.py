@@ -31,7 +31,8 @@ class Results(TorchDispatchMode):
     """Notes the types and sizes of what torch's operations return, within ours too."""
 
     def __init__(self):
-        self.dtypes, self.most = set(), 0
+        self.dtypes = set()
+        self.most = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "jitsparse":
@@ -57,7 +58,8 @@ def test_a_device_without_float64_is_not_asked_for_it(name, monkeypatch):
 
 def test_portable_products_need_no_row_for_each_entry(monkeypatch):
     monkeypatch.setattr(portable, "CHUNK", 1000)
-    matrix, x = js.as_csr(random_csr(0, 60, 60)), torch.ones(60, 100, requires_grad=True)
+    matrix = js.as_csr(random_csr(0, 60, 60))
+    x = torch.ones(60, 100, requires_grad=True)
     matrix = matrix.with_values(matrix.values.requires_grad_())
     with backends.forcing_portable(), Results() as seen:
         js.sampled_matmul(matrix, matrix @ x, x).sum().backward()
@@ -69,7 +71,8 @@ def test_the_check_names_a_wrong_result_and_the_way_round_it(monkeypatch):
         is_wrong = backends.backend_of(device) == "numba" and cpu.parts_for(10**9) > 1
         yield torch.tensor([1.0 + is_wrong])
 
-    lines, calls = [], {"right": _calls.CALLS["combinations"], "wrong": wrong_on_threads}
+    lines = []
+    calls = {"right": _calls.CALLS["combinations"], "wrong": wrong_on_threads}
     monkeypatch.setattr(_check, "CALLS", calls)
     with _check._threads(2):
         assert not _check.check([backends.CPU], lines.append, 8)

@@ -31,7 +31,7 @@ LARGE = """
 
 @pytest.mark.parametrize("layer", ["default", "workqueue"])
 @needs_posix
-def test_forks_and_threads_after_a_parallel_launch(layer):
+def test_forks_and_threads_work_after_a_parallel_launch(layer):
     code = """
         import concurrent.futures, os
         assert total() == 200_000
@@ -51,7 +51,7 @@ def test_forks_and_threads_after_a_parallel_launch(layer):
 
 
 @needs_posix
-def test_a_fork_while_another_thread_compiles():
+def test_a_child_that_is_forked_while_another_thread_compiles_can_compile():
     code = """
         import os, signal, threading, time
         from numba.core.compiler_lock import global_compiler_lock
@@ -88,7 +88,7 @@ def test_importing_compiles_nothing_and_threads_change_nothing():
 
 @pytest.mark.slow
 @needs_posix
-def test_no_writable_cache_folder(tmp_path):
+def test_kernels_compile_without_a_writable_cache(tmp_path):
     package = shutil.copytree(
         Path(js.__file__).parent, tmp_path / "jitsparse", ignore=lambda *_: ["__pycache__"]
     )
@@ -173,7 +173,8 @@ def _note_threads(part: int, parts: int, size: int, out: cpu.Out) -> None:
 @pytest.mark.filterwarnings("ignore:Cannot cache")
 def test_parts_run_on_threads_until_those_lose_time(set_threads):
     set_threads(2)
-    _note_threads(2, 1, out := np.empty(2))
+    out = np.empty(2)
+    _note_threads(2, 1, out)
     assert out[1] == (numba.config.NUMBA_NUM_THREADS > 1) or numba.threading_layer() == "tbb"
     now = time.perf_counter_ns()
     _note_threads.launcher.note(0, now - 2 * threads.MOST_LOSS, now + 10**11)
@@ -207,7 +208,7 @@ def test_threads_share_a_matrix(set_threads):
         assert_array_equal(dense(batch), X[:i].toarray())
 
 
-def test_views_that_dlpack_gets_wrong():
+def test_views_that_dlpack_gets_wrong_keep_their_values():
     negated = torch.tensor([[1 + 2j, 0]]).conj().imag
     assert negated.is_neg()
     assert (
@@ -271,7 +272,8 @@ def test_ctrl_c_never_leaks_the_thread_pool():
 @pytest.mark.slow
 @needs_posix
 def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
-    code, cache = "print(js.as_csr(scipy.sparse.eye_array(2).tocsr()).nnz)", str(tmp_path)
+    code = "print(js.as_csr(scipy.sparse.eye_array(2).tocsr()).nnz)"
+    cache = str(tmp_path)
     for suffix in "nbi", "nbc":
         assert run_code(code, NUMBA_CACHE_DIR=cache).split() == ["2"]
         (file,) = tmp_path.rglob(f"*.{suffix}")
@@ -292,7 +294,9 @@ def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
     ],
 )
 def test_a_kernels_cache_key_covers_what_it_imports_and_no_more(edited, recompiles, monkeypatch):
-    digest, edited, read = compiling.source_digest.__wrapped__, PACKAGE / edited, Path.read_bytes
+    digest = compiling.source_digest.__wrapped__
+    edited = PACKAGE / edited
+    read = Path.read_bytes
     before = digest(rows.__name__)
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == edited))
     assert (digest(rows.__name__) != before) == recompiles
@@ -300,8 +304,8 @@ def test_a_kernels_cache_key_covers_what_it_imports_and_no_more(edited, recompil
 
 def test_every_import_has_the_form_that_cache_keys_follow():
     for path in (*PACKAGE.glob("_ops/**/*.py"), *PACKAGE.glob("_runtime/*.py")):
-        found = re.findall(r"(?m)^\s*(?:from|import) (?:jitsparse|\.)", path.read_text("utf-8"))
-        assert len(found) == len(compiling._IMPORT.findall(path.read_bytes())), path
+        imports = re.findall(r"(?m)^\s*(?:from|import) (?:jitsparse|\.)", path.read_text("utf-8"))
+        assert len(imports) == len(compiling._IMPORT.findall(path.read_bytes())), path
 
 
 def test_a_disabled_jit_is_named():

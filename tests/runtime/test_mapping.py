@@ -91,7 +91,8 @@ def test_a_system_that_refuses_copy_on_write_gets_a_read_only_map(mapped, tmp_pa
 @pytest.fixture
 def prefetched(monkeypatch):
     """Pretend that the disk is busy, and collect the addresses that are prefetched."""
-    addresses, reads = set(), iter(range(10**9))
+    addresses = set()
+    reads = iter(range(10**9))
     prefetch = readahead.prefetch
 
     def note(extents):
@@ -127,12 +128,14 @@ class TestPrefetching:
     ):
         monkeypatch.setattr(plan, "STRETCH_BYTES", 1)
         joined = ConcatDataset([mapped, js.SparseDataset(X, -np.ones(500, int))])
-        for step, (_, y) in enumerate(js.SparseLoader(joined, 20, True, seed=0, **options)):
+        for step, (_, y) in enumerate(js.SparseLoader(joined, 20, shuffle=True, seed=0, **options)):
             assert bytes_of(mapped, y[y >= 0].tolist() or [0]) <= prefetched or (y < 0).all()
             assert step or len(prefetched) < len(bytes_of(mapped, range(500))) / 4
         assert prefetched == bytes_of(mapped, range(500))
 
-    def test_rows_that_are_not_known_ahead(self, mapped, prefetched):
+    def test_rows_that_are_not_known_ahead_are_prefetched_as_they_are_read(
+        self, mapped, prefetched
+    ):
         next(iter(DataLoader(mapped, 30)))
         assert prefetched == bytes_of(mapped, range(30))
 
@@ -146,7 +149,7 @@ class TestPrefetching:
         assert 0 < len(prefetched) < len(bytes_of(mapped, range(500))) / 10
 
 
-def test_a_system_without_prefetching(mapped, prefetched, monkeypatch):
+def test_a_system_without_prefetching_still_reads(mapped, prefetched, monkeypatch):
     monkeypatch.setattr(readahead, "AVAILABLE", False)
     batches = [dense(x) for x, _ in DataLoader(mapped, 64)]
     assert_array_equal(np.vstack(batches), X.toarray())

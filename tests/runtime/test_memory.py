@@ -48,14 +48,16 @@ def test_a_loop_reuses_the_pages_of_a_dropped_result(call, pool):
     expected = call().clone()
     address = call().fill_(-1).data_ptr()
     assert address in {block.ctypes.data for block in pool.idle.values()}
-    assert (again := call()).data_ptr() == address
+    again = call()
+    assert again.data_ptr() == address
     assert torch.equal(again, expected)
 
 
 @pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
 def test_memory_that_can_be_reached_is_not_handed_out(hold):
     first = CALLS["combinations"]()
-    address, holder = first.data_ptr(), hold(first)
+    address = first.data_ptr()
+    holder = hold(first)
     del first
     assert CALLS["combinations"]().data_ptr() != address
     del holder
@@ -75,13 +77,16 @@ def test_new_pages_are_not_taken_beside_many_idle_ones(pool):
     kept, dropped = block(300), block(300)
     del dropped
     other = block(500)
-    assert (idle(pool), len(kept), len(other)) == (0, 300 * MB, 500 * MB)
+    assert idle(pool) == 0
+    assert len(kept) == 300 * MB
+    assert len(other) == 500 * MB
 
 
 def test_threads_never_share_a_block():
     def work(mark):
         for _ in range(200):
-            (mine := block(1)).fill(mark)
+            mine = block(1)
+            mine.fill(mark)
             assert np.all(mine == mark)
 
     with ThreadPoolExecutor(4) as threads:

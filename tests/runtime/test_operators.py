@@ -18,7 +18,8 @@ from jitsparse._csr import arrays_of
 from tests.support import random_csr
 
 M = js.as_csr(random_csr(2, 6, 7, np.float64))
-ROWS, COLUMNS = M.row_indices(), M.indices.long()
+ROWS = M.row_indices()
+COLUMNS = M.indices.long()
 MASK = torch.tensor([True, False, True, True, False, True, True])
 B = torch.linspace(-1, 1, 21, dtype=torch.float64).reshape(7, 3)
 
@@ -121,7 +122,8 @@ each_member = pytest.mark.parametrize("name", MEMBERS)
 
 
 def functions(name, device="cpu"):
-    (ours, theirs), A = MEMBERS[name], M.to(device)
+    ours, theirs = MEMBERS[name]
+    A = M.to(device)
     return lambda values: ours(A.with_values(values)), lambda values: theirs(densely(values))
 
 
@@ -131,8 +133,9 @@ def some_values(*shape):
 
 
 @each_member
-def test_gradcheck(name, device):
-    (ours, theirs), values = functions(name, device), some_values().to(device).requires_grad_()
+def test_each_member_passes_gradcheck(name, device):
+    ours, theirs = functions(name, device)
+    values = some_values().to(device).requires_grad_()
     assert_close(ours(values).cpu(), theirs(values.cpu()))
     options = {"check_batched_grad": False, "fast_mode": True, "nondet_tol": 1e-12}
     assert torch.autograd.gradcheck(ours, values, check_forward_ad=True, **options)
@@ -162,7 +165,7 @@ def test_torch_func_matches_dense(name):
 
 
 @pytest.mark.parametrize("kind", ["matrix", "scipy", "coo"])
-def test_torch_func_over_the_dense_operand(kind):
+def test_torch_func_works_over_the_dense_operand(kind):
     sparse = {"matrix": M, "scipy": M.to_scipy(), "coo": js.select_rows(M, slice(None))}[kind]
     array = M.to_dense()
     for transform in (
@@ -174,10 +177,10 @@ def test_torch_func_over_the_dense_operand(kind):
         assert_close(transform(lambda x: js.matmul(sparse, x)), transform(lambda x: array @ x))
 
 
-def test_unique_under_torch_func():
+def test_unique_works_under_grad_and_refuses_vmap():
     x = torch.tensor([3.0, 1, 3])
-    found = torch.func.grad(lambda x: (x * js.unique(x, return_inverse=True)[1]).sum())(x)
-    assert found.tolist() == [1, 0, 1]
+    actual = torch.func.grad(lambda x: (x * js.unique(x, return_inverse=True)[1]).sum())(x)
+    assert actual.tolist() == [1, 0, 1]
     with pytest.raises(RuntimeError, match="vmap"):
         torch.func.vmap(js.unique)(x[None])
 
@@ -194,7 +197,8 @@ LAZY = js.SparseDataset(M).select().fields[0]
 
 def arguments():
     indptr, indices, values, width = arrays_of(M)
-    values, B_ = values.clone().requires_grad_(), B.clone().requires_grad_()
+    values = values.clone().requires_grad_()
+    B_ = B.clone().requires_grad_()
     matrix = indptr, indices, values, width
     return {
         "product": (*matrix, B_, False, True, True, False),
@@ -238,8 +242,8 @@ def arguments():
 def test_every_operator_passes_opcheck():
     registered = {name for name in torch.ops.jitsparse if not name.startswith("_")}
     assert registered == set(arguments())
-    for name, given in arguments().items():
-        results = torch.library.opcheck(getattr(torch.ops.jitsparse, name).default, given)
+    for name, sample in arguments().items():
+        results = torch.library.opcheck(getattr(torch.ops.jitsparse, name).default, sample)
         assert set(results.values()) == {"SUCCESS"}, name
 
 
@@ -249,7 +253,8 @@ def test_each_member_compiles_whole(name):
     if torch.__version__ < "2.9" and name in ("cat", "functions", "from_coo", "from_csr"):
         pytest.skip("torch 2.8 traces neither -A nor the backward of building a matrix")
     torch.compiler.reset()
-    ours, values = MEMBERS[name][0], some_values().requires_grad_()
+    ours = MEMBERS[name][0]
+    values = some_values().requires_grad_()
     results = [
         f(M.with_values(values))
         for f in (torch.compile(ours, fullgraph=True, backend="aot_eager"), ours)
@@ -262,7 +267,8 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("genes", torch.randperm(60)[:20])
-        self.gains, self.layer = torch.nn.Parameter(torch.rand(20)), js.SparseLinear(20, 3)
+        self.gains = torch.nn.Parameter(torch.rand(20))
+        self.layer = js.SparseLinear(20, 3)
 
     def forward(self, x):
         x = x[:, self.genes] * (100 / x.sum(1))[:, None] * self.gains
@@ -293,7 +299,9 @@ def test_a_model_compiles_once_for_any_number_of_entries(backend):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_model_exports(strict):
-    model, (first, *others), file = Model(), batches(), io.BytesIO()
+    model = Model()
+    first, *others = batches()
+    file = io.BytesIO()
     any_size = {0: torch.export.Dim.DYNAMIC}
     shapes = [[any_size] * 3]
     torch.export.save(
@@ -307,10 +315,17 @@ def test_a_model_exports(strict):
 
 @pytest.mark.parametrize("shape", [(7, 6), (7, 3), (3, 6), (7,), (6,)])
 def test_a_compiled_product_keeps_its_order(shape):
-    x, D = torch.rand(shape, dtype=torch.float64), M.to_dense()
-    orders = [lambda A, x: A @ x] * (shape[0] == 7) + [lambda A, x: x @ A] * (shape[-1] == 6)
-    named = [lambda A, x: torch.matmul(A, x), lambda A, x: torch.matmul(x, A)]
-    for product in orders + named * (len(orders) == 2):
+    x = torch.rand(shape, dtype=torch.float64)
+    D = M.to_dense()
+    orders = []
+    if shape[0] == M.shape[1]:
+        orders.append(lambda A, x: A @ x)
+    if shape[-1] == M.shape[0]:
+        orders.append(lambda A, x: x @ A)
+    named = []
+    if len(orders) == 2:
+        named = [lambda A, x: torch.matmul(A, x), lambda A, x: torch.matmul(x, A)]
+    for product in orders + named:
         torch.compiler.reset()
         whole = len(orders) == 1 or product in named
         assert_close(torch.compile(product, backend="eager", fullgraph=whole)(M, x), product(D, x))
@@ -324,14 +339,15 @@ def test_compiled_operators_do_what_eager_ones_do(name):
         except (TypeError, RuntimeError):
             return "refused"
 
-    apply, operand = getattr(operator, name), torch.full((7,), 50.0)
+    apply = getattr(operator, name)
+    operand = torch.full((7,), 50.0)
     for pair in (M, operand), (operand, M):
         torch.compiler.reset()
         compiled = torch.compile(lambda a, b: apply(a, b), backend="eager", fullgraph=True)
         assert outcome(compiled, *pair) == outcome(apply, *pair)
 
 
-def test_vmap_over_no_items():
+def test_vmap_over_no_items_gives_no_rows():
     assert torch.func.vmap(lambda v: M.with_values(v).sum(1))(some_values(0)).shape == (0, 6)
 
 
@@ -376,19 +392,22 @@ def test_pandas_columns_are_arrays():
 
 @pytest.mark.parametrize("leaf", [False, True])
 def test_a_checkpoint_recomputes_once(leaf, monkeypatch):
-    values, calls = some_values().requires_grad_(), []
+    values = some_values().requires_grad_()
+    calls = []
 
     def segment(x):
         for _ in range(8):
             calls.append(1)
-            given = values if leaf else values / 2
-            A = torch.sparse_csr_tensor(M.indptr, M.indices, given, M.shape, check_invariants=True)
+            entries = values if leaf else values / 2
+            A = torch.sparse_csr_tensor(
+                M.indptr, M.indices, entries, M.shape, check_invariants=True
+            )
             x = torch.cat([js.matmul(A, x), x[:1]]).tanh()
         return x.sum()
 
-    found = torch.autograd.grad(checkpoint(segment, B, use_reentrant=False), values)
+    actual = torch.autograd.grad(checkpoint(segment, B, use_reentrant=False), values)
     assert len(calls) == 16
-    assert_close(found, torch.autograd.grad(segment(B), values))
+    assert_close(actual, torch.autograd.grad(segment(B), values))
     if not leaf:
         monkeypatch.setattr(saved_tensors, "LARGEST_DENSE_GRADIENT", 0)
         with pytest.warns(UserWarning, match="with_values"):
