@@ -17,7 +17,7 @@ from torch import Tensor
 import jitsparse as js
 from benchmarks import losses, training, workloads
 from benchmarks.harness import OURS, no_check, race
-from jitsparse._nn.layers import DENSE_UP_TO
+from jitsparse._csr.functional import DENSE_UP_TO
 from jitsparse._runtime import backends, cuda, memory
 
 ORIGINALS = {"choose_backend": backends.choose_backend, "backend_of": backends.backend_of}

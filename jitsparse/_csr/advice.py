@@ -27,7 +27,6 @@ INSTEAD = {
     "eliminate_zeros": "write A = A.filter(A.values != 0)",
     "transpose": "write A.T",
     "t": "write A.T",
-    "size": "write A.shape, or A.nnz",
     "nonzero": _COO,
     "tocoo": _COO,
     "row": _COO,

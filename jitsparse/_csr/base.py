@@ -1,17 +1,19 @@
 """The arrays and the description of a `CSRMatrix`, on which its other members build."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jitsparse._compat.scipy_solvers import dtype_for_caller
 from jitsparse._compat.torch_private import check_sizes
 from jitsparse._csr.copies import as_copy, unmarked
 from jitsparse._ops import reductions
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
+from jitsparse._runtime.arguments import as_axis
 from jitsparse._runtime.dtypes import check_dtype
 from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand, is_read_only
@@ -24,6 +26,7 @@ class MatrixBase:
     """What the mixins of `CSRMatrix` may use of it."""
 
     _csr: Csr
+    _has_arrays = True  # a lazy matrix has none
     _read_only = False  # the arrays are not ours to write, so torch and SciPy must not either
     _protected: tuple[str, ...] = ()  # the arrays in which a write could kill the process
     _file: str | None = None  # the file that they map; its indices are checked as they are read
@@ -65,13 +68,25 @@ class MatrixBase:
     def ndim(self) -> int:
         return 2
 
+    def dim(self) -> int:
+        """Return 2, the number of dimensions."""
+        return 2
+
+    @overload
+    def size(self, dim: None = None) -> torch.Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        """Return the shape, or its length along one dimension."""
+        return torch.Size(self.shape) if dim is None else self.shape[as_axis(dim, 2)]
+
     @property
     def nnz(self) -> int:
         return self._csr.values.shape[0]
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._csr.values.dtype
+        return dtype_for_caller(self._csr.values.dtype)
 
     @property
     def device(self) -> torch.device:

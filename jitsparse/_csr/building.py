@@ -12,7 +12,7 @@ from jitsparse._ops import reductions
 from jitsparse._ops.entries.coordinates import DUPLICATES, Duplicates, canonical
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.structure.checks import check_compressed
-from jitsparse._runtime.arguments import as_integer, check_shape
+from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer, check_shape
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.dtypes import check_dtype
 from jitsparse._runtime.hints import Numbers
@@ -115,3 +115,16 @@ def as_values(array: Numbers, *indices: Tensor) -> Tensor:
     if not torch.compiler.is_compiling():
         values = resolve_neg_conj(values)
     return values.contiguous()
+
+
+def from_all_elements(dense: Tensor) -> Csr:
+    """Return the matrix that stores every element of a tensor, so that each gets its gradient."""
+    if dense.ndim != 2:
+        raise ValueAndRuntimeError(
+            f"a tensor that is joined to a CSRMatrix needs 2 dimensions; got {tuple(dense.shape)}"
+        )
+    check_dtype(dense.dtype, "the tensor's dtype")
+    n_rows, n_columns = dense.shape
+    indptr = torch.arange(n_rows + 1, device=dense.device) * n_columns
+    indices = torch.arange(n_columns, device=dense.device).repeat(n_rows)
+    return Csr(indptr, indices, dense.flatten().contiguous(), n_columns)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitsparse._csr import functional
 from jitsparse._csr.advice import INSTEAD, instead_of
 from jitsparse._csr.base import MatrixBase
 from jitsparse._runtime.tracing import guard_or_false
@@ -44,6 +45,8 @@ def call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         args = args[::-1] if prefix == "r" else args
     name = _SYNONYMS.get(name, name)
 
+    if name in functional.FUNCTIONS:
+        return functional.FUNCTIONS[name](*args, **kwargs)
     if name in _MEMBERS and args and isinstance(args[0], MatrixBase):
         options = {k: v for k, v in kwargs.items() if k not in _DEFAULTS or v != _DEFAULTS[k]}
         return getattr(args[0], name)(*args[1:], **options)

@@ -25,7 +25,7 @@ from jitsparse._runtime.tracing import guard_or_false, is_plain
 if TYPE_CHECKING:
     from jitsparse._csr.matrix import CSRMatrix
 
-_NUMBERS = int, float, np.number, np.bool_  # Dynamo in torch 2.8 takes no union
+NUMBERS = int, float, np.number, np.bool_  # Dynamo in torch 2.8 takes no union
 
 #: A number, or an array that broadcasts to a matrix's shape.
 Dense: TypeAlias = float | Array
@@ -71,7 +71,7 @@ class Elementwise(MatrixBase):
     def __add__(self, other: "CSRMatrix | float") -> "CSRMatrix":
         if isinstance(other, MatrixBase):
             return self._like(_merged(*self._paired(other)))
-        if not isinstance(other, _NUMBERS):
+        if not isinstance(other, NUMBERS):
             raise DenseResultError(instead_of("A + dense"))
         return self._keeping_zeros("adding a number", torch.add, other)
 
@@ -171,7 +171,7 @@ class Elementwise(MatrixBase):
             rows = matrix.row_indices()
             ours, _ = look_up(*first, rows, matrix.indices)
             theirs, _ = look_up(*second, rows, matrix.indices)
-        elif isinstance(other, _NUMBERS) or hasattr(other, "shape"):
+        elif isinstance(other, NUMBERS) or hasattr(other, "shape"):
             compare_exactly = functools.partial(_compare_exactly, compare)
             _check_zeros(f"A {symbol} s, with this s,", compare_exactly, self.dtype, other)
             matrix = self._loaded()
@@ -187,7 +187,7 @@ class Elementwise(MatrixBase):
 
         Also tell whether the result is such a vector, which is new, and so may be overwritten.
         """
-        if isinstance(operand, _NUMBERS):
+        if isinstance(operand, NUMBERS):
             return operand, False
         tensor = as_operand(operand, "the operand")
         by_row, by_column = self._broadcast_axes(tensor)
@@ -299,7 +299,7 @@ def _check_zeros(
     device = CPU
     arguments: list[object] = []
     for operand in operands:
-        if operand is None or isinstance(operand, _NUMBERS):
+        if operand is None or isinstance(operand, NUMBERS):
             arguments.append(operand)
         else:
             tensor = as_operand(operand, "the operand")

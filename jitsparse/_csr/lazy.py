@@ -1,60 +1,34 @@
 """The `CSRMatrix` that has no arrays of its own, and reads blocks of rows from a source."""
 
+import functools
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jitsparse._compat.scipy_solvers import dtype_for_caller
 from jitsparse._csr import indexing
+from jitsparse._csr.convert import is_sparse
 from jitsparse._csr.copies import as_copy
+from jitsparse._csr.elementwise import NUMBERS, Dense
 from jitsparse._csr.indexing import Index
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, register_container, wrap_trusted
+from jitsparse._csr.sources import COMPARISONS, Computed, RowSource, is_large, read_all
 from jitsparse._ops.matmul import Operand, as_wide, match_operands, multiply, shaped_like
 from jitsparse._ops.rows.stacking import concatenate
 from jitsparse._ops.structure import Csr, lengths_to_indptr
 from jitsparse._ops.structure.rearranging import Arrays
 from jitsparse._runtime.arguments import as_positions, is_scalar
 from jitsparse._runtime.dtypes import as_signed, at_least_float32, index_dtype
-from jitsparse._runtime.interop import from_numpy
+from jitsparse._runtime.interop import as_operand, from_numpy
 from jitsparse._runtime.operators import Call, dynamic_size, operator
+from jitsparse._runtime.tracing import is_plain
 
-LARGE = 256 << 20  # bytes; reading all of a matrix this large into memory is warned about
 KEPT = 16 << 20  # bytes; a larger result is computed twice, first for its size
-
-
-class RowSource(Protocol):
-    """Something that gives blocks of rows. `rows` are checked numbers, and None means all."""
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def nbytes(self) -> int:
-        """At most how many bytes all rows take when they are read."""
-
-    @property
-    def is_mapped(self) -> bool:
-        """Whether the rows lie in a file, so that a pickle need only name that."""
-
-    def read(self, rows: np.ndarray | None = None) -> CSRMatrix:
-        """Return a copy of rows."""
-
-    def blocks(self, rows: np.ndarray | None = None) -> Iterator[CSRMatrix]:
-        """Yield rows in their order, a bounded number of bytes at a time, and at least once."""
-
-    def row_lengths(self) -> Iterator[np.ndarray]:
-        """Yield the number of entries in each row, some rows at a time."""
 
 
 #: A compiled graph takes only tensors, so it knows a source by the number in a *handle*.
@@ -65,8 +39,11 @@ _numbers = itertools.count()
 class LazyMatrix(CSRMatrix):
     """A lazy matrix. Indexing, reductions and products work a block of rows at a time.
 
-    Anything else reads it all. It keeps nothing, so it always shows what its source holds now.
+    Arithmetic on a large one gives another lazy matrix. Anything else reads it all. It keeps
+    nothing, so it always shows what its source holds now.
     """
+
+    _has_arrays = False
 
     def __init__(self, source: RowSource) -> None:
         self.source = source
@@ -85,7 +62,7 @@ class LazyMatrix(CSRMatrix):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._dtype
+        return dtype_for_caller(self._dtype)
 
     @property
     def device(self) -> torch.device:
@@ -127,7 +104,38 @@ class LazyMatrix(CSRMatrix):
 
     def to(self, *args: Any, **kwargs: Any) -> CSRMatrix:
         example = self._example_values()
-        return self if example.to(*args, **kwargs) is example else super().to(*args, **kwargs)
+        converted = example.to(*args, **kwargs)
+        if converted is example:
+            return self
+        if converted.device == self.device and self._should_defer():
+            return self._deferred("to", converted.dtype)
+        return super().to(*args, **kwargs)
+
+    def clamp(self, min: Dense | None = None, max: Dense | None = None) -> CSRMatrix:
+        if self._should_defer(min, max):
+            return self._deferred("clamp", min, max)
+        return super().clamp(min, max)
+
+    def _on_values(self, name: str) -> CSRMatrix:
+        return self._deferred(name) if self._should_defer() else super()._on_values(name)
+
+    def _should_defer(self, *operands: object) -> bool:
+        """Tell whether arithmetic with `operands` should wait until rows are read."""
+        if torch.compiler.is_compiling() or any(map(is_sparse, operands)):
+            return False
+        are_plain = all(is_plain(operand) for operand in operands if isinstance(operand, Tensor))
+        return are_plain and is_large(self.source)
+
+    def _deferred(self, method: str, *operands: object) -> CSRMatrix:
+        """Return the lazy matrix that calls a method on each block of this one."""
+        # A matrix of this shape without entries raises what this one would, and tells the type.
+        empty = arrays_of(self._no_rows())
+        indptr = empty.indptr.new_zeros(self.shape[0] + 1)
+        example = getattr(wrap_trusted(empty._replace(indptr=indptr)), method)(*operands)
+        if example is NotImplemented:
+            return example
+        step = method, tuple(map(_snapshot, operands))
+        return LazyMatrix(Computed(self.source, step, example.dtype))
 
     def _example_values(self) -> Tensor:
         """Return an empty tensor of this matrix's type, on its device."""
@@ -217,6 +225,28 @@ class LazyMatrix(CSRMatrix):
         return shaped_like(dense, lazy_product(self._handle, wide, height, width, transposed))
 
 
+def _deferring(method: str) -> Callable[[LazyMatrix, object], CSRMatrix]:
+    """Return the binary operator of this name for a lazy matrix."""
+    eager = getattr(CSRMatrix, method)
+
+    @functools.wraps(eager)
+    def lazy(self: LazyMatrix, other: object) -> CSRMatrix:
+        return self._deferred(method, other) if self._should_defer(other) else eager(self, other)
+
+    return lazy
+
+
+for _method in "__mul__", "__rmul__", "__truediv__", "__pow__", *COMPARISONS:
+    setattr(LazyMatrix, _method, _deferring(_method))
+
+
+def _snapshot(operand: object) -> object:
+    """Return an operand in a form that a later write to it does not change."""
+    if operand is None or isinstance(operand, (*NUMBERS, torch.dtype)):
+        return operand
+    return as_operand(operand, "the operand").detach().clone()
+
+
 class _Blocks:
     """The arrays of a source's blocks, which can be walked more than once."""
 
@@ -225,18 +255,6 @@ class _Blocks:
 
     def __iter__(self) -> Iterator[Csr]:
         return map(arrays_of, self.source.blocks())
-
-
-def read_all(source: RowSource) -> Csr:
-    """Return all rows of a source, with a warning if they are many."""
-    size = source.nbytes
-    if size > LARGE:
-        warnings.warn(
-            f"this reads all of a lazy matrix into memory, up to {size / 2**30:,.1f} GiB. "
-            "Indexing, reductions, products and loaders do not. To read it on purpose, write A[:]",
-            stacklevel=4,
-        )
-    return arrays_of(source.read())
 
 
 def _fake_product(call: Call) -> Tensor:

@@ -12,6 +12,7 @@ from jitsparse._csr.advice import INSTEAD, instead_of
 from jitsparse._csr.elementwise import Elementwise
 from jitsparse._csr.indexing import Index, Key
 from jitsparse._csr.reductions import Reductions
+from jitsparse._csr.solvers import LinearOperator
 from jitsparse._ops import structure
 from jitsparse._ops.entries.coordinates import Duplicates
 from jitsparse._ops.matmul import Operand, multiply
@@ -38,7 +39,7 @@ _AS_MATRIX = Request("matrix")
 _List = Array | Sequence[int]
 
 
-class CSRMatrix(Elementwise, Reductions):
+class CSRMatrix(Elementwise, Reductions, LinearOperator):
     """A CSR matrix whose rows are sorted and free of duplicates.
 
     Get one from `as_csr`, `from_coo` or `from_csr`, or from a loader with ``layout="matrix"``. It
@@ -264,14 +265,14 @@ class CSRMatrix(Elementwise, Reductions):
         return to_dense(*self._arrays())
 
     def to_padded(
-        self, length: int, *, order: Literal["column", "value"] = "column"
+        self, length: int | None, *, order: Literal["column", "value"] = "column"
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return each row as a sequence of `length` tokens.
 
         Parameters
         ----------
-        length : int
-            Longer rows are cut short.
+        length : int or None
+            Longer rows are cut short. None means the length of the longest row.
         order : {"column", "value"}
             Take a row's entries from its first column on, or from its largest value down, with ties
             by column. NaN counts as largest, as in `torch.sort`.
@@ -290,6 +291,8 @@ class CSRMatrix(Elementwise, Reductions):
         if order not in ("column", "value"):
             raise ValueError(f"order must be 'column' or 'value'; got {order!r}")
         arrays = self._arrays()
+        if length is None:
+            length = int(structure.longest_row(arrays.indptr))
         keys = arrays.values.detach() if order == "value" else None
         values, columns, mask = pad_rows(*arrays, as_integer(length, "length", 0), keys)
         return columns, values, mask
@@ -471,12 +474,22 @@ def as_dense_operand(dense: Array) -> Tensor:
 
 
 def _concatenated(
-    tensors: Sequence[CSRMatrix], dim: int = 0, *, axis: int | None = None
+    tensors: Sequence[CSRMatrix | Tensor], dim: int = 0, *, axis: int | None = None
 ) -> CSRMatrix:
     """Serve `torch.cat`."""
-    if not all(isinstance(matrix, CSRMatrix) for matrix in tensors):
-        raise TypeError("torch.cat joins a CSRMatrix only to others; convert the rest with as_csr")
-    for matrix in tensors:
-        matrix._verify()
+    members = []
+    for member in tensors:
+        if isinstance(member, CSRMatrix):
+            member._verify()
+            members.append(member._arrays())
+        elif isinstance(member, Tensor) and member.layout is torch.strided:
+            members.append(building.from_all_elements(member))
+        else:
+            raise TypeError(
+                "torch.cat joins a CSRMatrix only to others and to dense tensors; convert the "
+                f"{type(member).__name__} with as_csr"
+            )
+    if len({member.values.device for member in members}) > 1:
+        raise ValueAndRuntimeError("torch.cat needs all its matrices and tensors on one device")
     dim = arguments.as_axis(dim if axis is None else axis, 2)
-    return wrap_trusted(concatenate([matrix._arrays() for matrix in tensors], dim))
+    return wrap_trusted(concatenate(members, dim))

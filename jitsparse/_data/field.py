@@ -175,17 +175,28 @@ class Field:
             last = min(first + BLOCK_ROWS, count)
             yield np.arange(first, last) if rows is None else rows[first:last]
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         """About how many bytes all rows take when they are read."""
         runs = map(self._stored_rows, self._runs())
         return sum(int(self.parts.row_bytes(run).sum()) for run in runs)
 
+    @property
+    def shows_all_entries(self) -> bool:
+        """Whether the rows of a sparse field have their `stored_lengths`."""
+        return self.sparse_parts.shows_all_entries
+
+    def stored_lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Return the most entries that each of checked `rows` can have, without reading them."""
+        return self.sparse_parts.stored_lengths(self._stored_rows(rows))
+
+    def count_stored_entries(self) -> int:
+        return sum(int(self.stored_lengths(run).sum()) for run in self._runs())
+
     def row_lengths(self) -> Iterator[np.ndarray]:
         """Yield the number of entries in each row of a sparse field, some rows at a time."""
-        parts = self.sparse_parts
-        if parts.shows_all_entries:
-            return (parts.stored_lengths(self._stored_rows(run)) for run in self._runs())
+        if self.shows_all_entries:
+            return map(self.stored_lengths, self._runs())
         return (block.indptr.diff().cpu().numpy() for block in self.blocks())
 
     @property

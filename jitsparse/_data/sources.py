@@ -32,6 +32,8 @@ def as_field(source: object, key: Hashable, old: Field | None = None) -> Field:
     """Return the field for what the user gives. It takes the names of an `old` one that fit it."""
     if isinstance(source, LazyMatrix) and isinstance(source.source, Field):  # another dataset's
         field = replace(source.source, names=NO_NAMES)
+    elif isinstance(source, LazyMatrix):
+        field = replace(Field.of(source.source), is_view=True)
     else:
         field = Field.of(as_stored(source, f"field {key!r}"))
     if old is None:
@@ -117,8 +119,6 @@ def on_one_device(table: Table) -> Table:
 
 def as_stored(source: Any, name: str) -> Stored:
     """Return one field in the form that `SparseDataset.fields` shows."""
-    if isinstance(source, LazyMatrix):
-        return source
     if is_anndata(source):
         raise TypeError(f"{name} is an AnnData; use from_anndata(adata, labels=...) instead")
     if hasattr(source, "iloc"):

@@ -8,17 +8,15 @@ from torch import Tensor, nn
 from jitsparse._compat.column_major import AdoptsColumnMajorWeight
 from jitsparse._csr import (
     CSRMatrix,
-    LazyMatrix,
     apply_product,
-    arrays_of,
     canonical_arrays,
     is_sparse,
     matmul,
 )
 from jitsparse._csr.convert import SparseMatrix
-from jitsparse._ops.matmul import Operand, match_operands, mean_of_terms, multiply
+from jitsparse._csr.functional import add_bias, linear
+from jitsparse._ops.matmul import Operand, mean_of_terms, multiply
 from jitsparse._ops.matmul.row_sparse import multiply_rows
-from jitsparse._ops.rows.operators import to_dense
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.hints import Device
 
@@ -26,10 +24,6 @@ if TYPE_CHECKING:
     _LinearInput = SparseMatrix
 else:  # TorchScript reads the annotation, and compiles only the dense way
     _LinearInput = Tensor
-
-#: By device and bytes of an element, the elements for each entry up to which dense products win.
-DENSE_UP_TO = {("cpu", 4): 3, ("cpu", 8): 3, ("cuda", 2): 64, ("cuda", 4): 16}
-LEAST_DENSE_WIDTH = 32  # outputs, to pay for spreading the entries
 
 
 class SparseLinear(AdoptsColumnMajorWeight, nn.Linear):
@@ -159,21 +153,6 @@ def _as_batch(input: Any, layer: nn.Module, width: int) -> SparseMatrix:
 
 
 def _linear(batch: SparseMatrix, weight: Tensor, bias: Tensor | None) -> Tensor:
-    is_in_memory = not isinstance(batch, LazyMatrix)
-    if isinstance(batch, CSRMatrix) and is_in_memory and not torch.compiler.is_compiling():
-        indptr, indices, values, n_columns = arrays_of(batch)
-        values, weight = match_operands(values, weight)
-        if _is_faster_densely(batch.shape, values, weight):
-            dense = to_dense(indptr, indices, values, n_columns)
-            bias = bias if bias is None else bias.to(weight.dtype)
-            return nn.functional.linear(dense, weight, bias)
-    out = matmul(batch, weight.t())
-    if bias is None:
-        return out
-    return out + (bias if bias.dtype is out.dtype else bias.to(out.dtype))
-
-
-def _is_faster_densely(shape: tuple[int, int], values: Tensor, weight: Tensor) -> bool:
-    elements_per_entry = DENSE_UP_TO.get((values.device.type, values.itemsize), 0)
-    is_nearly_dense = shape[0] * shape[1] < values.numel() * elements_per_entry
-    return is_nearly_dense and weight.shape[0] >= LEAST_DENSE_WIDTH
+    if isinstance(batch, CSRMatrix):
+        return linear(batch, weight, bias)
+    return add_bias(matmul(batch, weight.t()), bias)

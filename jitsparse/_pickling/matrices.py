@@ -3,8 +3,9 @@
 import torch
 
 from jitsparse._csr import CSRMatrix, LazyMatrix, borrowing_of, unread_arrays_of, wrap_borrowed
+from jitsparse._csr.sources import Computed
 from jitsparse._ops.structure import Csr
-from jitsparse._pickling.formats import Format, State, by_fields
+from jitsparse._pickling.formats import Format, State, by_attributes, by_fields
 from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import as_integer
 from jitsparse._runtime.dtypes import check_dtype
@@ -51,6 +52,7 @@ FORMATS = {
     "lazy matrix": Format(
         LazyMatrix, lambda matrix: {"source": matrix.source}, lambda state: LazyMatrix(**state)
     ),
+    "computed rows": by_attributes(Computed),
     "mapped file": Format(
         mapping.MappedFile, _describe_file, lambda state: mapping.map_again(**state)
     ),

@@ -9,7 +9,15 @@ import numpy as np
 from jitsparse._csr import CSRMatrix, wrap_borrowed
 from jitsparse._data.field import Field
 from jitsparse._data.naming import Names
-from jitsparse._data.parts import DenseParts, EncodedStrings, ListParts, Part, Parts, SparseParts
+from jitsparse._data.parts import (
+    ComputedParts,
+    DenseParts,
+    EncodedStrings,
+    ListParts,
+    Part,
+    Parts,
+    SparseParts,
+)
 from jitsparse._data.parts.base import PartData
 from jitsparse._data.table import Table
 from jitsparse._ops.packing import Packed
@@ -18,7 +26,12 @@ from jitsparse._pickling.formats import Format, State
 from jitsparse._pickling.matrices import describe_matrix
 from jitsparse._runtime import mapping
 
-_PARTS: dict[str, type[Parts]] = {"sparse": SparseParts, "dense": DenseParts, "list": ListParts}
+_PARTS: dict[str, type[Parts]] = {
+    "sparse": SparseParts,
+    "computed": ComputedParts,
+    "dense": DenseParts,
+    "list": ListParts,
+}
 
 
 def _describe_table(table: Table) -> State:
@@ -35,7 +48,7 @@ def _describe_field(field: Field) -> State:
     if field.rows is not None and not is_for_worker:
         field = _trimmed(field, field.rows)
     return {
-        "kind": next(kind for kind, cls in _PARTS.items() if isinstance(field.parts, cls)),
+        "kind": next(kind for kind, cls in _PARTS.items() if type(field.parts) is cls),
         "parts": [(_describe_data(data), renumbering) for data, renumbering in field.parts.parts],
         "dtypes": field.parts.dtypes,
         "names": field.names._asdict(),

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from torch.testing import assert_close
 
 import jitsparse as js
-from jitsparse._csr import advice, lazy
+from jitsparse._csr import advice, lazy, sources
 from jitsparse._data import field
 from tests.support import A, dense, random_csr, traced_memory
 
@@ -204,7 +204,7 @@ def test_a_lazy_matrix_works_a_block_at_a_time(tmp_path, monkeypatch):
     stored = js.load(tmp_path / "a.npz")
     rows = np.arange(90)[::-2]
     columns = np.arange(49, 3, -1)
-    for module, name in (field, "BLOCK_BYTES"), (lazy, "LARGE"), (lazy, "KEPT"):
+    for module, name in (field, "BLOCK_BYTES"), (sources, "LARGE"), (lazy, "KEPT"):
         monkeypatch.setattr(module, name, 900)
     for view, source in (stored, X), (stored.select(rows, columns), X[rows][:, columns]):
         ours = view.fields[0]
@@ -254,7 +254,8 @@ def test_a_lazy_matrix_works_a_block_at_a_time(tmp_path, monkeypatch):
         (lambda M: torch.ones(3, 3) + M, "to_dense"),
         (lambda M: M + M[:2], "one shape"),
         (lambda M: torch.cat([M, M[:2]], 1), "agree"),
-        (lambda M: torch.cat([M, M.to_dense()]), "as_csr"),
+        (lambda M: torch.cat([M, M.to_torch()]), "as_csr"),
+        (lambda M: torch.cat([M, torch.ones(3)]), "2 dimensions"),
         (lambda M: torch.ones(2) @ M, "3 columns"),
         (lambda M: M.filter([True]), "each of the 3 entries"),
         (lambda M: M.filter([0, 1, 2]), "bool"),

@@ -20,8 +20,8 @@ VERIFIED_SHARE = 0.1
 Promotion = Callable[[Sequence[torch.dtype]], torch.dtype]
 
 
-#: A `CSRMatrix` or a `Packed` one, a tensor or an array, a list or `EncodedStrings`. Each subclass
-#: of `Parts` holds only its own two kinds.
+#: A `CSRMatrix`, `Packed` or `Computed` matrix; a tensor or an array; a list or `EncodedStrings`.
+#: Each subclass of `Parts` holds only its own kinds.
 PartData = Any
 #: The rows of one field that are read together: a tensor, a `CSRMatrix` or a list.
 Batch = Any
@@ -111,7 +111,10 @@ class Parts(ABC):
         """Return the parts of all `members`, copying no rows."""
         parts = [part for member in members for part in member.parts]
         dtypes_by_role = zip(*(member.dtypes for member in members), strict=True)
-        stacked = cls(parts, *map(promote, dtypes_by_role))
+        kind = cls  # or a subclass among the members, which can read the parts of all
+        for member in members:
+            kind = type(member) if isinstance(member, kind) else kind
+        stacked = kind(parts, *map(promote, dtypes_by_role))
         stacked.lengths = np.concatenate([member.lengths for member in members])
         return stacked
 

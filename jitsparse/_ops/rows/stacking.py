@@ -28,7 +28,7 @@ def concatenate(matrices: Sequence[Csr], dim: int) -> Csr:
         raise ValueAndRuntimeError(
             f"matrices that are joined along dimension {dim} must agree in the other; got {shapes}"
         )
-    if dim == 0:
+    if dim == 0 or len(matrices) == 1:
         return _stack(matrices, [0] * len(matrices), shapes[0][1])
 
     first_columns = [0]

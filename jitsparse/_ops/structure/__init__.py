@@ -100,6 +100,11 @@ def lengths_to_indptr(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 
+def longest_row(indptr: Tensor) -> Tensor:
+    """Return the most entries that a row has, which is 0 for no rows."""
+    return indptr.diff(prepend=indptr[:1]).max()
+
+
 def rows_to_indptr(rows: Tensor, n_rows: int) -> Tensor:
     """Return the `indptr` of ascending row numbers."""
     boundaries = torch.arange(n_rows + 1, dtype=rows.dtype, device=rows.device)
