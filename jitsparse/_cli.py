@@ -14,6 +14,7 @@ from jitsparse._config import show_config
 from jitsparse._data.dataset import table_of
 from jitsparse._data.joining import JOINS
 from jitsparse._io import convert, load
+from jitsparse._io.survey import describe_file
 from jitsparse._runtime.backends import devices
 from jitsparse._runtime.compiling import cache_folder
 
@@ -71,8 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--force", action="store_true", help="replace OUTPUT if it exists")
     command.set_defaults(run=_convert)
 
-    command = commands.add_parser("info", help="show versions, processor, threads and back ends")
-    command.set_defaults(run=lambda _: show_config())
+    command = commands.add_parser("info", help="describe a file, or else this machine")
+    command.add_argument("file", nargs="?", type=Path, metavar="FILE")
+    command.set_defaults(run=_info)
 
     command = commands.add_parser("check", help="compare every device and back end with the CPU")
     command.set_defaults(run=lambda _: int(not check(devices(), _say)))
@@ -103,8 +105,20 @@ def _convert(options: argparse.Namespace) -> None:
         zero_based=not options.one_based,
         feature_type=options.feature_type,
     )
-    matrix = table_of(load(options.output)).main.shown()
-    print(f"{options.output}: {matrix.shape[0]:,} x {matrix.shape[1]:,}, {matrix.nnz:,} entries")
+    table = table_of(load(options.output))
+    if table.has_matrix:
+        matrix = table.main.shown()
+        size = f"{matrix.shape[0]:,} x {matrix.shape[1]:,}, {matrix.nnz:,} entries"
+    else:
+        size = f"{len(table):,} rows"
+    print(f"{options.output}: {size}")
+
+
+def _info(options: argparse.Namespace) -> None:
+    if options.file is None:
+        show_config()
+    else:
+        print(describe_file(options.file))
 
 
 def _warmup(_: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitsparse._data import column_data, exporting, joining, reindexing
+from jitsparse._data import column_data, describing, exporting, joining, reindexing
 from jitsparse._data.field import Field, RowNames
 from jitsparse._data.joining import Join
 from jitsparse._data.live import LiveDict, live_attribute
@@ -15,7 +15,6 @@ from jitsparse._data.sharing import SharedNames
 from jitsparse._data.sources import FieldSource, is_anndata, with_sources
 from jitsparse._data.table import Table
 from jitsparse._data.wrappers import TableDataset, table_behind, table_of_samples
-from jitsparse._runtime.arguments import is_scalar
 from jitsparse._runtime.hints import Position, Positions
 
 if TYPE_CHECKING:
@@ -71,6 +70,11 @@ class SparseDataset(TableDataset):
         self._table = with_sources(Table({}, is_keyed), sources)
         if "classes" in vars(self):  # a subclass may name them before it calls `__init__`
             self.classes = vars(self).pop("classes")
+
+    def __repr__(self) -> str:
+        if "_table" not in vars(self):  # a subclass that has not called `__init__` yet
+            return super().__repr__()
+        return describing.describe(type(self).__name__, self._table)
 
     @property
     def fields(self) -> Any:
@@ -173,7 +177,7 @@ class SparseDataset(TableDataset):
 
     def select(
         self,
-        rows: Position | Positions | None = None,
+        rows: Position | Positions | Sequence[str] | None = None,
         columns: Position | Positions | Sequence[str] | None = None,
         *,
         fields: Hashable | Iterable[Hashable] | None = None,
@@ -182,7 +186,7 @@ class SparseDataset(TableDataset):
 
         Parameters
         ----------
-        rows : numbers, slice or mask, optional
+        rows : names, numbers, slice or mask, optional
         columns : names, numbers, slice or mask, optional
             Of the first sparse field, in any order, and of any other with the same column names.
         fields : list, optional
@@ -199,8 +203,7 @@ class SparseDataset(TableDataset):
         if fields is not None:
             table = table.select_fields(fields)
         if rows is not None:
-            numbers = table.row_positions([rows] if is_scalar(rows) else rows)
-            table = table.select_rows(numbers.copy())  # the user may change their own array
+            table = table.select_rows(table.choose_rows(rows))
         if columns is not None:
             table = table.select_columns(columns)
         return dataset_of(table.as_view())
@@ -262,11 +265,17 @@ class SparseDataset(TableDataset):
             table = reindexing.with_categories(table, categories)
         return dataset_of(table.as_view())
 
-    def to_anndata(self) -> "AnnData":
-        """Return a copy in memory as an `AnnData`, with all names.
+    def to_anndata(self, *, lazy: bool = False) -> "AnnData":
+        """Return a copy as an `AnnData`, with all names.
 
         The first sparse field is ``X``, and others with its columns are layers. Fields with one
         value a row go to ``obs``, the rest to ``obsm``, and `column_data` to ``var``.
+
+        Parameters
+        ----------
+        lazy : bool
+            Read no sparse field. Each becomes a dask array of CSR blocks of rows, which scanpy can
+            stream. The other fields are read into memory.
 
         Examples
         --------
@@ -275,7 +284,7 @@ class SparseDataset(TableDataset):
         >>> cells.to_anndata().obs["type"].tolist()
         ['T']
         """
-        return exporting.to_anndata(table_of_samples(self))
+        return exporting.to_anndata(table_of_samples(self), lazy=lazy)
 
 
 def concat(
@@ -296,7 +305,8 @@ def concat(
         empty rows.
     source : str, optional
         The name of one more coded field, which tells each row's dataset by its key or its number.
-        ``column_data["measured"]`` then tells which columns each had.
+        ``column_data["measured"]`` then tells which columns each had. A dataset that is itself a
+        join with a source of this name keeps the members that it has.
 
     Examples
     --------

@@ -1,37 +1,45 @@
 """A table as an `AnnData`, in types that anndata can also write to a file."""
 
+import functools
+import itertools
+import uuid
 import warnings
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from jitsparse._csr.sources import warn_if_large
 from jitsparse._data.field import Field, RowNames
 from jitsparse._data.table import Table
+from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.interop import import_optional, to_host_array
 
 #: An array, or one of pandas' own, that can be a column of a data frame.
 FrameColumn = Any
 
+DASK_BLOCK_BYTES = 32 << 20
 
-def to_anndata(table: Table) -> Any:
-    """Return a copy of a table as an `AnnData`."""
-    anndata, pd = import_optional("anndata", "anndata"), import_optional("pandas", "pandas")
-    main = table.main
+
+def to_anndata(table: Table, *, lazy: bool) -> Any:
+    """Return a copy of a table as an `AnnData`. If it is `lazy`, its matrices are dask arrays."""
+    anndata = import_optional("anndata", "anndata")
+    pd = import_optional("pandas", "pandas")
+    export_matrix = _dask_matrix if lazy else _scipy_matrix
     row_names = range(len(table)) if table.row_names is None else RowNames(table.row_names)
     obs_names = pd.Index(list(map(str, row_names)), dtype=object)
-    var_names = pd.Index(main.names.columns or list(map(str, range(main.width))), dtype=object)
 
     layers, obs, obsm, uns = {}, {}, {}, {}
     for key, field in table.fields.items():
         if key == table.main_key:
             continue
-        label, columns = table.label(key), field.names.columns
+        label = table.label(key)
         name = label if isinstance(label, str) else f"field{label}"
-        if field.is_sparse and field.width == main.width and columns in (None, main.names.columns):
-            layers[name] = _matrix(field)
+        columns = field.names.columns
+        if field.is_sparse and _is_layer(field, table.main):
+            layers[name] = export_matrix(field)
         elif field.is_sparse:
-            obsm[name] = _matrix(field)
+            obsm[name] = export_matrix(field)
             if columns is not None:  # a sparse obsm has no place for them
                 uns[f"{name}_columns"] = np.array(columns, object)
         elif field.is_list or field.parts.row_shape == ():
@@ -40,16 +48,29 @@ def to_anndata(table: Table) -> Any:
             values = _with_nan(_array(field.read()), field.missing)
             obsm[name] = values if columns is None else pd.DataFrame(values, obs_names, columns)
 
+    obs_frame = pd.DataFrame(obs, obs_names)
+    if not table.has_matrix:
+        return anndata.AnnData(obs=obs_frame, obsm=obsm)
+    var, varm = _var_and_varm(table.main)
+    X = export_matrix(table.main)
+    return anndata.AnnData(X, obs_frame, var, layers=layers, obsm=obsm, varm=varm, uns=uns)
+
+
+def _is_layer(field: Field, main: Field) -> bool:
+    return field.width == main.width and field.names.columns in (None, main.names.columns)
+
+
+def _var_and_varm(main: Field) -> tuple[Any, dict[str, np.ndarray]]:
+    import pandas as pd
+
     var, varm = {}, {}
     for name, values in (main.names.column_data or {}).items():
         if values.ndim == 1:
             var[name] = _typed(values.copy())
         else:
             varm[name] = values.copy()
-    obs_frame, var_frame = pd.DataFrame(obs, obs_names), pd.DataFrame(var, var_names)
-    return anndata.AnnData(
-        _matrix(main), obs_frame, var_frame, layers=layers, obsm=obsm, varm=varm, uns=uns
-    )
+    names = main.names.columns or list(map(str, range(main.width)))
+    return pd.DataFrame(var, pd.Index(names, dtype=object)), varm
 
 
 def _obs_column(field: Field, name: str) -> FrameColumn:
@@ -107,10 +128,31 @@ def _with_nan(values: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
     return floats
 
 
-def _matrix(field: Field) -> Any:
+def _scipy_matrix(field: Field) -> Any:
+    if field.original is None or field.is_mapped:
+        warn_if_large(field, "Pass lazy=True, or select fewer rows, columns or fields first")
+    return _read_block(field, 0, len(field))
+
+
+def _read_block(field: Field, start: int, stop: int) -> Any:
+    """Return some rows as a SciPy `csr_matrix`, which is what scanpy expects."""
     from scipy.sparse import csr_matrix
 
-    return csr_matrix(field.read().to_scipy())
+    return csr_matrix(field.read(np.arange(start, stop)).to_scipy())
+
+
+def _dask_matrix(field: Field) -> Any:
+    dask_array = import_optional("dask.array", '"dask[array]"')
+    n_blocks = max(ceil_div(field.nbytes, DASK_BLOCK_BYTES), 1)
+    rows_per_block = max(ceil_div(len(field), n_blocks), 1)
+    chunks = dask_array.core.normalize_chunks((rows_per_block, -1), field.shape)
+    name = f"jitsparse-{uuid.uuid4().hex}"
+    bounds = itertools.pairwise(itertools.accumulate(chunks[0], initial=0))
+    tasks = {
+        (name, number, 0): (functools.partial(_read_block, field, start, stop),)
+        for number, (start, stop) in enumerate(bounds)
+    }
+    return dask_array.Array(tasks, name, chunks, meta=_read_block(field, 0, 0))
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -41,7 +41,8 @@ def join(
     only warn of columns that cannot be lined up. `members` are the categories of a `source` field.
     """
     titles = titles or [f"dataset {i}" for i in range(len(tables))]
-    alike = matching.with_same_fields(list(map(provenance.without_masks, tables)), how, titles)
+    stripped = [provenance.set_aside(table, source) for table in tables]
+    alike = matching.with_same_fields(stripped, how, titles)
     joined = _Joiner(alike, how, titles).table()
     return provenance.recorded(joined, tables, source, members)
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from torch import Tensor
 
 
 class Names(NamedTuple):
@@ -47,6 +48,8 @@ def checked_names(names: Any, count: int | None, axis: str) -> list[str]:
 
 def are_names(index: Any) -> bool:
     """Tell whether rows or columns are chosen by their names, and not by numbers or a mask."""
+    if isinstance(index, Tensor):  # iterating over one would make a view of each element
+        return False
     return isinstance(index, Collection) and isinstance(next(iter(index), None), str)
 
 
@@ -63,6 +66,25 @@ def numbers_of(wanted: list[str], names: Sequence[str] | None) -> np.ndarray:
                 "column_names unique"
             )
     return np.array([numbers.get(name, -1) for name in wanted], np.int64)
+
+
+def numbers_of_rows(wanted: list[str], names: Iterable[str]) -> np.ndarray:
+    """Return the number of each of the `wanted` rows. Only those names are held in memory."""
+    numbers = dict.fromkeys(wanted, -1)
+    for number, name in enumerate(names):
+        if name not in numbers:
+            continue
+        if numbers[name] >= 0:
+            raise ValueError(
+                f"several rows are named {name!r}; choose rows by number or with a mask, or make "
+                "row_names unique"
+            )
+        numbers[name] = number
+    if unknown := [name for name, number in numbers.items() if number < 0]:
+        raise ValueError(
+            f"{len(unknown)} of the rows are unknown, such as {unknown[0]!r}; choose from row_names"
+        )
+    return np.array([numbers[name] for name in wanted], np.int64)
 
 
 def check_index(values: Any, names: Sequence[str] | None, what: str, axis: str) -> None:

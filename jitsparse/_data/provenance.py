@@ -1,6 +1,8 @@
 """Recording which member of a join each row came from, and which columns each member had."""
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +13,19 @@ from jitsparse._data.naming import numbers_of
 from jitsparse._data.parts.sparse import padded_range
 from jitsparse._data.table import NO_KEY, Table
 from jitsparse._runtime.dtypes import common_dtype
+
+
+def set_aside(table: Table, source: str | None) -> Table:
+    """Return a member without what `recorded` joins: its "measured", and its own `source`."""
+    stripped = table
+    if _masks_of(table):
+        data = dict(table.main.names.column_data or {})
+        del data[MEASURED]
+        stripped = table.with_layers_named(column_data=data)
+    if _kept_source(table, source) is None:
+        return stripped
+    others = [table.label(key) for key in table.fields if key != _source_key(table)]
+    return replace(stripped.select_fields(others), classes=table.classes)
 
 
 def recorded(
@@ -32,11 +47,10 @@ def recorded(
             field = table.fields.get(joined.main_key)
             if field is None:
                 continue
-            masks = _masks_of(table)
-            if source is not None:
-                had = np.any(list(masks.values()), 0) if masks else np.ones(field.width, bool)
-                masks = {members[number]: had}
-            yield masks, _sources(field, main)
+            if source is None:
+                yield _masks_of(table), _sources(field, main)
+            else:
+                yield _new_masks(table, source, members[number], field.width), _sources(field, main)
 
     categories = joined.fields[key].names.categories or []
     measured = column_data.measured_in(masks_and_sources(), categories, main.width)
@@ -45,38 +59,57 @@ def recorded(
     )
 
 
+def _source_key(table: Table) -> Hashable:
+    return next((key for key, field in table.fields.items() if field.names.is_source), NO_KEY)
+
+
+def _kept_source(table: Table, source: str | None) -> Field | None:
+    """Return a table's own source field, if it has the name that a new join asks for."""
+    key = _source_key(table)
+    return table.fields[key] if key is not NO_KEY and table.label(key) == source else None
+
+
 def _masks_of(table: Table) -> dict[Hashable, np.ndarray]:
     """Return the columns that each member had, if the table is a join with a source."""
     key = _source_key(table)
     return {} if key is NO_KEY else table.measured_by(key)
 
 
-def without_masks(table: Table) -> Table:
-    """Return a table without its "measured", which is not joined as other `column_data` is."""
-    if not _masks_of(table):
-        return table
-    data = dict(table.main.names.column_data or {})
-    del data[MEASURED]
-    return table.with_layers_named(column_data=data)
-
-
-def _source_key(table: Table) -> Hashable:
-    return next((key for key, field in table.fields.items() if field.names.is_source), NO_KEY)
+def _new_masks(
+    table: Table, source: str, member: Hashable, width: int
+) -> dict[Hashable, np.ndarray]:
+    """Return the columns that a table had, by each category that it has in the new `source`."""
+    masks = _masks_of(table)
+    all_columns = np.ones(width, bool)
+    kept = _kept_source(table, source)
+    if kept is not None:
+        return masks or dict.fromkeys(kept.names.categories or [], all_columns)
+    return {member: np.any(list(masks.values()), 0) if masks else all_columns}
 
 
 def _with_source(
     joined: Table, tables: Sequence[Table], source: str, members: Sequence[Hashable]
 ) -> Table:
-    """Add the field that tells each row's member. Any earlier source becomes a plain label."""
+    """Add the field that tells each row's member. A source of another name becomes a label."""
     if source in map(joined.label, joined.fields):
         raise ValueError(f"there is a field {source!r} already; give source another name")
     leading = joined.main if joined.has_matrix else next(iter(joined.fields.values()))
-    codes = {member: code for code, member in enumerate(dict.fromkeys(members))}
-    runs = [
-        Field.constant(codes[member], len(table), leading.device)
-        for member, table in zip(members, tables, strict=True)
+    kept_fields = [_kept_source(table, source) for table in tables]
+    category_lists = [
+        [member] if kept is None else kept.names.categories or []
+        for member, kept in zip(members, kept_fields, strict=True)
     ]
-    field = stack(runs, common_dtype, {}).named(categories=list(codes), is_source=True)
+    categories = list(dict.fromkeys(itertools.chain.from_iterable(category_lists)))
+    codes = {category: code for code, category in enumerate(categories)}
+
+    runs = []
+    for table, kept, old_categories in zip(tables, kept_fields, category_lists, strict=True):
+        new_codes = [codes[category] for category in old_categories]
+        if kept is None:
+            runs.append(Field.constant(new_codes[0], len(table), leading.device))
+        else:
+            runs.append(kept.recoded(np.array(new_codes, np.int64), categories))
+    field = stack(runs, common_dtype, {}).named(categories=categories, is_source=True)
     earlier = {key: other.named(is_source=False) for key, other in joined.fields.items()}
     return joined.updated(earlier).extended([(source, field)])
 

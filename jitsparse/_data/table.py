@@ -12,7 +12,7 @@ import torch
 
 from jitsparse._data.column_data import MEASURED
 from jitsparse._data.field import Field, RowNames, select_rows
-from jitsparse._data.naming import are_names, check_order, numbers_of
+from jitsparse._data.naming import are_names, check_order, numbers_of, numbers_of_rows
 from jitsparse._data.samples import DictSample, Sample, TupleSample
 from jitsparse._ops.rows import Request
 from jitsparse._runtime import readahead
@@ -150,6 +150,16 @@ class Table:
         """Return the checked numbers of the rows that a user chooses."""
         self.check_row_order(rows, "rows")
         return as_positions(rows, len(self))
+
+    def choose_rows(self, rows: Any) -> np.ndarray:
+        """Return a new array of the numbers of one row or several, which may be given by name."""
+        if isinstance(rows, str) or is_scalar(rows):
+            rows = [rows]
+        if not are_names(rows):
+            return self.row_positions(rows).copy()
+        if self.row_names is None:
+            raise ValueError("the rows have no names; set row_names, or choose them by number")
+        return numbers_of_rows(list(rows), RowNames(self.row_names))
 
     def select_rows(self, rows: np.ndarray) -> "Table":
         """Return the table that shows checked `rows` of this one."""

@@ -114,14 +114,14 @@ def save(
     Parameters
     ----------
     dataset : SparseDataset
-        With at least one sparse field. Lists may hold what JSON can.
+        Lists may hold what JSON can.
     path : path
     compact : bool
         Store indices and whole-number values in the narrowest types that lose nothing. Batches keep
         their types.
     packed : bool
         Store bit-packed rows, about 10 bits an entry for counts, which loses nothing either. It
-        overrides `compact`. `scipy.sparse.load_npz` opens all files but these.
+        overrides `compact`. `scipy.sparse.load_npz` opens all other files that have a matrix.
 
     Examples
     --------

@@ -136,6 +136,9 @@ def _contents(
 
 def _choose_places(matrices: Matrices, obs_columns: list[str], options: Options) -> dict[Any, str]:
     """Return where each field lies, by its label. The matrix of a tuple has the label None."""
+    if options.is_survey:
+        layers = [place for place in matrices if not place.startswith("obsm/")]
+        return {place: place for place in (*layers, *(f"obs/{name}" for name in obs_columns))}
     if options.fields is not None:
         if options.layer is not None:
             raise ValueError("fields excludes layer, except to choose the modality of a MuData")
@@ -206,7 +209,7 @@ def _blocks(matrix: Any, place: str) -> Blocks:
     shape = int(matrix.shape[0]), int(matrix.shape[1])
     if hasattr(matrix, "group"):  # backed
         return stored.compressed(matrix.group, shape, matrix.format)
-    return Blocks(_rows(matrix), shape)
+    return Blocks(_rows(matrix), shape, dtype=matrix.dtype)
 
 
 def _rows(matrix: Any) -> Iterator[CSRMatrix]:

@@ -33,6 +33,7 @@ class Blocks:
     blocks: Iterable[CSRMatrix]
     shape: tuple[int, int]
     entries: int = 0  # how many to expect, if the file has shown that it holds them
+    dtype: np.dtype | None = None  # of the values, if the file tells it before they are read
 
     @classmethod
     def of(cls, matrix: CSRMatrix) -> "Blocks":

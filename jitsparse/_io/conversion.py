@@ -48,7 +48,7 @@ def convert(
     paths = [path for _, path in inputs]
     joining.check_options(join, source)
     _check_paths(paths, output, force=force)
-    options = replace(options, may_lack=join == "outer" and len(paths) > 1)
+    options = replace(options, may_lack=join == "outer" and len(paths) > 1, source=source)
 
     bar_format = "{l_bar}{bar}| {elapsed}<{remaining}"
     progress_bar = tqdm(desc="reading", total=2 * STEPS * len(paths), bar_format=bar_format)

@@ -80,13 +80,22 @@ def _choose_entries(
 ) -> dict[Hashable, Entry]:
     """Return the manifest's entries of the fields that are asked for, by their keys."""
     entries = manifest["fields"]
+    sources = [
+        entry for entry in entries if entry.get("source") and _name_of(entry) == options.source
+    ]
     if options.fields is not None:
-        return dict(options.choose(_catalogue(reader, entries)).items())
+        chosen = options.choose(_catalogue(reader, entries))
+        return dict([*chosen.items(), *((_name_of(entry), entry) for entry in sources)])
     if options.labels is not None:
         entries = _with_labels(entries, options.label_columns, is_keyed=manifest["named"])
+        entries = entries + [entry for entry in sources if entry not in entries]
     if manifest["named"]:
         return {entry["name"]: entry for entry in entries}
     return dict(enumerate(entries))
+
+
+def _name_of(entry: Entry) -> Hashable:
+    return entry.get("label") or entry["name"]
 
 
 def _holds_codes(reader: Reader, entry: Entry) -> bool:
@@ -104,7 +113,7 @@ def _catalogue(reader: Reader, entries: list[Entry]) -> dict[str, Entry]:
         if not entry["prefix"]:
             catalogue["X"] = entry
     for entry in entries:
-        name = entry.get("label") or entry["name"]
+        name = _name_of(entry)
         if not isinstance(name, str) or catalogue.get(name) is entry:
             continue
         if entry["kind"] == "sparse":
@@ -118,8 +127,9 @@ def _catalogue(reader: Reader, entries: list[Entry]) -> dict[str, Entry]:
 
 
 def _with_labels(entries: list[Entry], wanted: list[str], *, is_keyed: bool) -> list[Entry]:
-    """Return the first field and those of the `wanted` label columns."""
-    first, *others = entries
+    """Return the first field, if the file has a matrix, and the `wanted` label columns."""
+    n_leading = int(any(entry["kind"] == "sparse" for entry in entries))
+    others = entries[n_leading:]
     by_label = {}
     for entry in others:
         key = entry["name"] if is_keyed else None
@@ -131,7 +141,7 @@ def _with_labels(entries: list[Entry], wanted: list[str], *, is_keyed: bool) -> 
             f"it has no label {missing[0]!r}, only {[label for label in by_label if label]}; "
             "convert its source again with that label"
         )
-    return [first, *(by_label[label] for label in wanted)]
+    return entries[:n_leading] + [by_label[label] for label in wanted]
 
 
 def _read_json(reader: Reader, name: str) -> Any:

@@ -44,8 +44,6 @@ def write(
     table: Table, path: Path, storage: Storage, *, overwrite: bool = True, report: Report = _ignore
 ) -> None:
     """Write the oldest version that holds everything, so that older releases open it."""
-    if not table.has_matrix:
-        raise ValueError("only a dataset with a sparse field can be saved")
     members: Members = {}
     entries = []
     for number, (key, field) in enumerate(table.fields.items()):
@@ -69,7 +67,7 @@ def write(
 
 
 def _oldest_version(table: Table, storage: Storage) -> int:
-    if storage == "packed":
+    if storage == "packed" or not table.has_matrix:
         return 4
     all_names = [field.names for field in table.fields.values()]
     has_names = table.row_names is not None or any(

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 ALL_OBS = "obs/*"
 MODALITIES = "mod/"  # where a MuData keeps them
+_OPTIONS_OF_LOAD = ("labels", "layer", "n_features", "zero_based", "feature_type", "fields")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Options:
     file: str = "the AnnData"
     #: Whether an outer join will fill in the `fields` that it lacks.
     may_lack: bool = False
+    #: The name of the source field of a join. A file that has that field gives it unasked.
+    source: str | None = None
+    #: Whether the caller only describes the file, and so wants all its layers and labels.
+    is_survey: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.zero_based, bool):
@@ -54,8 +59,9 @@ class Options:
 
     def allow(self, format: str, *names: str) -> None:
         """Raise if an option was set that `format` has no use for."""
-        for name, value in vars(self).items():
-            if name not in (*names, "file", "may_lack") and value is not getattr(Options, name):
+        for name in _OPTIONS_OF_LOAD:
+            value = getattr(self, name)
+            if name not in names and value is not getattr(Options, name):
                 raise ValueError(f"{name}={value!r} does not apply to {format}")
 
     def warn_unnamed(self, axis: str, cause: str) -> None:
@@ -83,11 +89,12 @@ class Options:
         if wanted in catalogue:
             return [wanted]
         matches = [place for place in catalogue if key_of(place) == wanted]
-        if not matches and not self.may_lack:
+        if matches or key_of(wanted) == self.source:  # the join makes that field
+            return matches
+        if not self.may_lack:
             raise ValueError(f"it has no {wanted!r}; choose fields from {[*catalogue]}")
-        if not matches:
-            warnings.warn(f"{self.file} has no {wanted!r}, so it is filled in", stacklevel=2)
-        return matches
+        warnings.warn(f"{self.file} has no {wanted!r}, so it is filled in", stacklevel=2)
+        return []
 
 
 def key_of(place: str) -> str:

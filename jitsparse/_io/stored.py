@@ -120,7 +120,7 @@ def compressed(group: Node, shape: tuple[int, int], format: str = "csr") -> Bloc
                 block_indptr, block_indices, block_values, block_shape, by_column=by_column
             )
 
-    return Blocks(blocks(), shape, nnz)
+    return Blocks(blocks(), shape, nnz, data.dtype)
 
 
 def _check_no_chunk_is_lost(array: Node, indices: np.ndarray, indptr: np.ndarray) -> None:

@@ -80,7 +80,7 @@ class Doubled(js.SparseDataset):
 def test_a_view_never_drops_a_subclasses_samples(a):
     doubled = Doubled(a)
     for call in doubled.select, doubled.reindex, doubled.with_fields, lambda: js.concat([doubled]):
-        with pytest.raises(TypeError, match="Doubled makes its doubled samples"):
+        with pytest.raises(TypeError, match="Doubled makes its own samples"):
             call()
 
 
@@ -273,5 +273,5 @@ def test_measured_follows_its_source(a, b, tmp_path):
     assert both.column_data["measured"].T.tolist() == [[1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 0, 1]]
     view = both.reindex([*"sp"], categories={"file": [*"dca"], 1: [*"TB"]})
     assert view.column_data["measured"].tolist() == [[1, 0, 0], [0, 0, 1]]
-    with pytest.raises(ValueError, match="field 'file' already"):
-        js.concat([both], source="file")
+    with pytest.raises(ValueError, match="field 'y' already"):
+        js.concat([keyed(a)], source="y")
