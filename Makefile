@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-slow lint docs bench gpu-check wheel conda
+.PHONY: demo test test-slow test-scverse lint docs bench gpu-check wheel conda
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(if $(DATA),"$(DATA)") $(if $(LABELS),--labels "$(LABELS)")
@@ -17,6 +17,10 @@ test: $(VENV)/.dev
 # Whatever compiles for the rarer types or the stand-in GPU, starts a process, or trains a model.
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
+
+# The tests that need scanpy and scvi-tools. Without those packages they skip.
+test-scverse: $(VENV)/.dev $(VENV)/.scverse
+	$(PYTEST) -m scverse $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,6 +47,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra that a target needs.
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.scverse: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[$*]"
 	touch $@

@@ -23,6 +23,7 @@ SUITES = [
     "files",
     "atlas",
     "packed",
+    "scverse",
     "cold",
     "footprint",
 ]

@@ -27,12 +27,18 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", CODE)
+def marked(page):
+    return pytest.param(page, marks=[pytest.mark.scverse] if page == "scverse.md" else [])
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in CODE])
 @pytest.mark.slow
 def test_the_code_on_each_page_runs(page):
-    for sign, module in {".svm": "sklearn", "anndata,": "anndata", "pandas": "pandas"}.items():
-        if sign in CODE[page]:
+    for module in "sklearn", "anndata", "pandas", "scanpy", "scvi":
+        if re.search(rf"import .*\b{module}\b", CODE[page]):
             pytest.importorskip(module)
+    if ".svm" in CODE[page]:
+        pytest.importorskip("sklearn")
     Path("page.py").write_text(CODE[page], "utf-8")
     assert runpy.run_path("page.py")
 

@@ -1,0 +1,160 @@
+"""Underneath scanpy and scvi-tools: lazy arithmetic, a streamed pipeline, and steps of `SCVI`."""
+
+import sys
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse
+import torch
+
+import jitsparse as js
+from benchmarks import footprint, peers, workloads
+from benchmarks.harness import OURS, Figure, no_check, race, same
+
+READ_FIRST = "jitsparse, reading it all first"
+READ_LAZY = "anndata's lazy reading"
+COPIES = 8  # of 25,000 cells
+CELLS_PER_CHUNK = 2500  # that anndata reads at a time, as our blocks hold about as many
+
+anndata = peers.optional("anndata")
+
+
+def run(options):
+    if not anndata:
+        return
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        _write_atlas(options, folder)
+        yield from _lazy_statistics(options, folder / "atlas.npz")
+        yield _opening(options, folder)
+        if peers.optional("scanpy"):
+            yield from _scanpy(options, folder)
+    if peers.optional("scvi"):
+        yield from _scvi(options)
+
+
+def _write_atlas(options, folder):
+    """Write the same cells as a gzip `.h5ad` and as a packed file."""
+    X = workloads.counts(int(25_000 * options.scale))
+    stacked = scipy.sparse.csr_matrix(scipy.sparse.vstack([X] * COPIES))
+    anndata.AnnData(stacked).write_h5ad(folder / "atlas.h5ad", compression="gzip")
+    js.convert(folder / "atlas.h5ad", folder / "atlas.npz", fields=["X"], packed=True)
+
+
+def variances(counts, factors):
+    return (counts * factors).log1p().var(0)
+
+
+def _lazy_statistics(options, path):
+    counts = js.load(path).fields["X"]
+    factors = 1e4 / counts.sum(1, keepdim=True)
+    calls = {
+        OURS: lambda: variances(counts, factors),
+        READ_FIRST: lambda: variances(counts[:], factors),
+    }
+    yield race(options, "lazy", "`(A * k).log1p().var(0)`", calls, {READ_FIRST: 1}, rounds=3)
+    code = (
+        f"import jitsparse as js; A = js.load({str(path)!r}).fields['X']; "
+        "(A * (1e4 / A.sum(1, keepdim=True))).log1p().var(0)"
+    )
+    peak = footprint.anonymous("-c", code)
+    yield Figure(
+        "streaming", "`(A * k).log1p().var(0)`: the whole process", peak, "MB", at_most=400
+    )
+
+
+def _opening(options, folder):
+    """Compare two files of as many rows and columns, one of which has no entries."""
+    full = js.load(folder / "atlas.npz")
+    empty = scipy.sparse.csr_array(full.fields["X"].shape, dtype=np.float32)
+    js.save(full.with_fields(X=empty), folder / "empty.npz", packed=True)
+
+    def look_at(path):
+        atlas = js.load(path)
+        return repr(atlas), atlas.to_anndata(lazy=True)
+
+    calls = {
+        OURS: partial(look_at, folder / "atlas.npz"),
+        "jitsparse, no entries": partial(look_at, folder / "empty.npz"),
+    }
+    return race(
+        options, "opening", "`load`, `repr` and `to_anndata(lazy=True)`", calls, check=no_check
+    )
+
+
+def stream_ours(folder):
+    from examples.scanpy_pipeline import analyse
+
+    adata = js.load(Path(folder, "atlas.npz")).to_anndata(lazy=True)
+    return analyse(adata, n_genes=2000, n_components=50)
+
+
+def _stream_theirs(folder):
+    import h5py
+
+    from examples.scanpy_pipeline import analyse
+
+    with h5py.File(folder / "atlas.h5ad") as file:
+        obs, var = (anndata.io.read_elem(file[name]) for name in ("obs", "var"))
+        X = anndata.experimental.read_elem_lazy(file["X"], chunks=(CELLS_PER_CHUNK, len(var)))
+        return analyse(anndata.AnnData(X, obs, var), n_genes=2000, n_components=50)
+
+
+def _scanpy(options, folder):
+    expected = {}
+
+    def check(name, result):
+        explained = torch.from_numpy(result.uns["pca"]["variance"]).double()
+        same(expected.setdefault(OURS, explained), explained)
+
+    calls = {OURS: partial(stream_ours, folder), READ_LAZY: partial(_stream_theirs, folder)}
+    case = "QC, normalising, variable genes and PCA"
+    yield race(options, "scanpy", case, calls, {READ_LAZY: 1.5}, rounds=2, check=check)
+    peak = footprint.anonymous("-m", "benchmarks.scverse", folder)
+    yield Figure("streaming", "scanpy's pipeline: the whole process", peak, "MB", at_most=1500)
+
+
+def _scvi(options):
+    X = workloads.counts(256 if options.quick else 2560, 500 if options.quick else 25_000)
+    commonest = np.sort(np.argsort(-X.sum(0))[: X.shape[1] * 2 // 25])
+    for case, counts, target in ("2,000 genes", X[:, commonest], 2), ("25,000 genes", X, 2.8):
+        adata = anndata.AnnData(scipy.sparse.csr_matrix(counts))
+        adata.obs["batch"] = np.array(["a", "b"])[np.arange(len(adata)) % 2]
+        yield _scvi_steps(options, f"`SCVI` on {case}", adata, target)
+    if peers.has_real_data():
+        adata = anndata.read_h5ad(workloads.DATA / "pbmc_two_batches.h5ad")
+        yield _scvi_steps(options, "`SCVI` on pbmc", adata[: 256 if options.quick else None].copy())
+
+
+def _scvi_steps(options, case, adata, target=None):
+    """Time whole calls of `train`, with Lightning's own work."""
+    import scvi
+
+    from examples import scvi_training
+
+    scvi.settings.verbosity = "ERROR"
+    cells = js.from_anndata(adata, fields=["X", "obs/batch"])
+    data = scvi_training.SparseCells(cells, "batch")
+    ours = scvi_training.sparse_model(cells, "batch")
+    stock = scvi_training.stock_model(adata, "batch")
+    batch = next(iter(data.train_dataloader()))
+    our_loss = scvi_training.loss_on(ours.module, batch)
+    stock_loss = scvi_training.loss_on(stock.module, batch | {"X": batch["X"].to_dense()})
+    assert abs(our_loss / stock_loss - 1) < 1e-4
+
+    epochs = 1 if options.quick else 2
+    calls = {
+        OURS: partial(scvi_training.seconds_to_train, ours, epochs, datamodule=data),
+        "stock scvi-tools": partial(scvi_training.seconds_to_train, stock, epochs, train_size=1.0),
+    }
+    steps = epochs * len(data.train_dataloader())
+    targets = {"stock scvi-tools": target} if target else {}
+    with warnings.catch_warnings(action="ignore"):
+        return race(options, "scvi", case, calls, targets, steps=steps, rounds=5, check=no_check)
+
+
+if __name__ == "__main__":
+    stream_ours(sys.argv[1])
