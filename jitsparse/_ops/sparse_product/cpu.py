@@ -1,0 +1,105 @@
+"""Preparing the Numba kernels of sparse products: their widths, their threads and their memory."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jitsparse._ops.sparse_product import kernels, limits, ranking
+from jitsparse._ops.structure import Csr, CsrIn
+from jitsparse._ops.unique import unique
+from jitsparse._runtime import memory
+from jitsparse._runtime.cpu import parts_for
+from jitsparse._runtime.dtypes import DTYPES, at_least_float32
+from jitsparse._runtime.interop import to_torch
+
+# A product is narrowed to the columns that have entries if it is wider than both of these.
+ALWAYS_NARROW_ENOUGH = 1 << 16
+MOST_COLUMNS_PER_ENTRY = 8
+
+
+def pattern(left: Csr, right: Csr) -> tuple[Tensor, Tensor]:
+    """Return the `indptr` and the indices of a product. It is counted before it is allocated."""
+    columns, (right,) = _narrowed(right)
+    left_in, right_in = CsrIn.of(left), CsrIn.of(right)
+    parts, work = _shared_out(left, left_in, right_in)
+    limit = limits.most_entries(left.indptr.device)
+
+    indptr = np.zeros(len(work), np.int64)
+    if not kernels.count_columns(parts, left_in, right_in, work, limit, indptr[1:]):
+        right.raise_invalid()
+    np.cumsum(indptr, out=indptr)
+    limits.check_entries(int(indptr[-1]), limit)
+
+    indices = memory.empty((int(indptr[-1]),), right.indices.dtype)
+    if not kernels.list_columns(parts, left_in, right_in, work, indptr, indices):
+        right.raise_invalid()
+    narrow_indices = to_torch(indices)
+    return to_torch(indptr), narrow_indices if columns is None else columns[narrow_indices]
+
+
+def sum_terms(left: Csr, right: Csr, product: Csr, wanted: str, dtype: torch.dtype) -> Tensor:
+    """Do the operator of this name, in at least float32."""
+    _, (right, product) = _narrowed(right, product)
+    left_in, right_in, product_in = map(CsrIn.of, (left, right, product))
+    parts, work = _shared_out(left, left_in, right_in)
+    kernel, target = {
+        "left": (kernels.sum_for_left, left),
+        "right": (kernels.sum_for_right, right),
+        "product": (kernels.sum_for_product, product),
+    }[wanted]
+    out = memory.empty((target.nnz,), at_least_float32(dtype))
+    scratch = np.zeros((parts, right.n_columns), out.dtype)
+    if not kernel(parts, left_in, right_in, product_in, work, scratch, out):
+        product.verify()
+        right.raise_invalid()
+    return to_torch(out)
+
+
+def top_entries(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:
+    """Return the values and the columns of each row's `k` largest entries."""
+    columns, (right, excluded) = _narrowed(right, excluded)
+    left_in, right_in, excluded_in = map(CsrIn.of, (left, right, excluded))
+    parts, work = _shared_out(left, left_in, right_in)
+    dtype = at_least_float32(left.values.dtype)
+    shape = left.shape[0], k
+    best = ranking.Best(memory.empty(shape, dtype), memory.empty(shape, torch.int64))
+    scratch = np.zeros((parts, right.n_columns), DTYPES[dtype])
+    if not ranking.rank_rows(parts, left_in, right_in, excluded_in, work, scratch, best):
+        excluded.verify()
+        right.raise_invalid()
+    values, chosen = map(to_torch, best)
+    if columns is not None:
+        padded_columns = torch.nn.functional.pad(columns.long(), (0, 1), value=-1)
+        chosen = padded_columns[chosen]
+    return values, chosen
+
+
+def _narrowed(*matrices: Csr) -> tuple[Tensor | None, list[Csr]]:
+    """Drop the columns that are empty in all of some matrices, if those are nearly all columns.
+
+    Return the columns that remain, or None if all do, and the matrices.
+    """
+    sizes = [matrix.nnz for matrix in matrices]
+    width = matrices[0].n_columns
+    if width <= max(ALWAYS_NARROW_ENOUGH, MOST_COLUMNS_PER_ENTRY * sum(sizes)):
+        return None, list(matrices)
+    all_indices = torch.cat([matrix.indices for matrix in matrices])
+    columns, places = unique(all_indices, return_inverse=True)
+    if len(columns) and not 0 <= int(columns[0]) <= int(columns[-1]) < width:
+        for matrix in matrices:
+            matrix.verify()
+    narrow = [
+        Csr(matrix.indptr, indices.to(matrix.indices.dtype), matrix.values, len(columns))
+        for matrix, indices in zip(matrices, places.split(sizes), strict=True)
+    ]
+    return columns, narrow
+
+
+def _shared_out(left: Csr, left_in: CsrIn, right_in: CsrIn) -> tuple[int, np.ndarray]:
+    """Return the threads that a product is worth, and the work before each row and in all."""
+    work = np.zeros(len(left_in.indptr), np.int64)
+    if not kernels.count_work(left_in.indptr, left_in.indices, right_in.indptr, work):
+        left.raise_invalid()
+    total = int(work[-1])
+    scratch_pays_for = max(total // max(right_in.n_columns, 1), 1)  # each thread clears its own
+    return min(parts_for(total), scratch_pays_for), work

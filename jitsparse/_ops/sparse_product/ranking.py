@@ -1,0 +1,126 @@
+"""The Numba kernel of a sparse product's top k. Each row is summed, ranked and forgotten."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jitsparse._ops.picking.heap import Heap, heapify, offer, sort_best_first
+from jitsparse._ops.sparse_product.rows import (
+    FAULTY,
+    Seen,
+    add_terms,
+    entries_of,
+    forget_columns,
+    nothing_seen,
+    see_columns,
+)
+from jitsparse._ops.structure import CsrIn
+from jitsparse._ops.structure.checks import is_canonical_row
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows
+from jitsparse._runtime.simd import exceeds, load, store, trailing_zeros
+
+RUN = 64  # sums that are compared with the worst so far at once
+COLUMNS_PER_TERM = 24  # as many sums are scanned in the time that visiting takes for one term
+
+
+class Best(NamedTuple):
+    """The results, each with a row for every row of the product."""
+
+    values: Out
+    columns: Out
+
+
+@parallel
+def rank_rows(
+    part: int,
+    parts: int,
+    left: CsrIn,
+    right: CsrIn,
+    excluded: CsrIn,
+    work: In,
+    scratch: Out,
+    best: Best,
+) -> bool:
+    """Write the largest entries of each row of the product, other than the excluded ones."""
+    width, k = right.n_columns, best.columns.shape[1]
+    sums = scratch[part]
+    seen = nothing_seen(width)
+    scores = np.empty(min(k, width))
+    for row in range(*part_rows(work, part, parts)):
+        if not is_canonical_row(excluded.indices, *entries_of(excluded, row), width):
+            return False
+        if not add_terms(left, row, right, sums):
+            return False
+        heap = Heap(scores, best.columns[row])
+        has_many_terms = (work[row + 1] - work[row]) * COLUMNS_PER_TERM >= width
+        if has_many_terms and _rank_positive_sums(sums, excluded, row, heap):
+            size = len(scores)
+            for column in range(width):
+                store(sums, column, 0.0)
+        else:
+            count = see_columns(left, row, right, seen)
+            if count == FAULTY:
+                return False
+            size = _rank_seen_sums(sums, seen, count, excluded, row, heap)
+
+        sort_best_first(heap, size)
+        for place in range(k):
+            best.values[row, place] = scores[place] if place < size else -np.inf
+    return True
+
+
+@helper
+def _rank_positive_sums(sums: np.ndarray, excluded: CsrIn, row: int, heap: Heap) -> bool:
+    """Scan all sums for the best of those above zero, and tell whether they fill the heap.
+
+    If they do, it does not matter which of the zeros are entries.
+    """
+    for entry in range(*entries_of(excluded, row)):
+        store(sums, load(excluded.indices, entry), 0.0)
+    width, capacity = len(sums), len(heap.scores)
+    size = 0
+    bound = 0.0
+    for run in range(0, width if capacity else 0, RUN):
+        is_whole_run = run + RUN <= width
+        candidates = exceeds(sums, run, bound, RUN) if is_whole_run else ~(-1 << (width - run))
+        while candidates:
+            column = run + trailing_zeros(candidates)
+            candidates &= candidates - 1
+            score = np.float64(load(sums, column))
+            if not score <= 0:  # NaN is the best of all
+                size = _admit(heap, size, score, column)
+                bound = load(heap.scores, 0) if size == capacity else 0.0
+    return size == capacity
+
+
+@helper
+def _rank_seen_sums(
+    sums: np.ndarray, seen: Seen, count: int, excluded: CsrIn, row: int, heap: Heap
+) -> int:
+    """Visit and clear the sums that have terms. Return how many of them the heap holds."""
+    for entry in range(*entries_of(excluded, row)):
+        store(seen.flags, load(excluded.indices, entry), 0)
+    size = 0
+    for place in range(count):
+        column = load(seen.columns, place)
+        if load(seen.flags, column) and len(heap.scores):
+            size = _admit(heap, size, np.float64(load(sums, column)), column)
+        store(sums, column, 0.0)
+    forget_columns(seen, count)
+    if size < len(heap.scores):
+        heapify(heap, size)
+    return size
+
+
+@helper
+def _admit(heap: Heap, size: int, score: float, column: int) -> int:
+    """Add a score, or offer it if there is no room. The scores become a heap when they fill it."""
+    capacity = len(heap.scores)
+    if size == capacity:
+        offer(heap, size, score, column)
+        return size
+    store(heap.scores, size, score)
+    store(heap.columns, size, column)
+    if size + 1 == capacity:
+        heapify(heap, capacity)
+    return size + 1
