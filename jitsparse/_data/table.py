@@ -30,6 +30,7 @@ class Table:
     is_keyed: bool = False
     row_names: Field | None = None
     classes: list | None = None  # names that the user gave, and that fit no one field
+    gives_lists: bool = False  # instead of tuples, as torch's collate function does
 
     def __post_init__(self) -> None:
         if len(set(map(len, self.fields.values()))) > 1:
@@ -222,15 +223,17 @@ class Table:
 
     def batches(
         self, rows: np.ndarray, size: int, request: Request, *, pinned: bool = False
-    ) -> Iterator[tuple | dict]:
+    ) -> Iterator[tuple | list | dict]:
         """Return checked `rows` in batches of `size`. No rows make one empty batch."""
         streams = [
             field.batches(rows, size, request, pinned=pinned) for field in self.fields.values()
         ]
         tuples = zip(*streams, strict=True)
+        if self.gives_lists:
+            return map(list, tuples)
         return map(self.record, tuples) if self.is_keyed else tuples
 
-    def read(self, rows: np.ndarray, request: Request) -> tuple | dict:
+    def read(self, rows: np.ndarray, request: Request) -> tuple | list | dict:
         """Return checked `rows` as one batch, for a caller that did not know them ahead."""
         self._prepare(rows)
         return next(self.batches(rows, len(rows), request))

@@ -1,4 +1,4 @@
-"""Seeing through torch's `Subset` and `ConcatDataset`, so that their batches are read in bulk."""
+"""Seeing through torch's own datasets, so that their batches are read in bulk."""
 
 import inspect
 import itertools
@@ -8,16 +8,23 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Dataset, Subset
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from jitsparse._compat.call_stack import Fetcher, callers_of
+from jitsparse._csr import as_csr, is_sparse
 from jitsparse._data import joining
+from jitsparse._data.field import Field
 from jitsparse._data.samples import Row, Selection, collates_rows
 from jitsparse._data.table import Table
 from jitsparse._ops.rows import Request
 from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
+from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.hints import Position, Positions
 from jitsparse._runtime.tracing import uncompiled
+
+_READABLE_LAYOUTS = torch.strided, torch.sparse_coo, torch.sparse_csr
 
 
 class TableDataset(Dataset):
@@ -67,8 +74,29 @@ def resolve(dataset: Any) -> Table | None:
         return inner.select_rows(rows.copy())  # they were checked, so the user must not change them
     if reads_like(dataset, ConcatDataset):
         tables = [table for table in map(resolve, dataset.datasets) if table is not None]
-        return joining.join(tables, None) if len(tables) == len(dataset.datasets) else None
+        are_all_ours = sum(not table.gives_lists for table in tables) == len(dataset.datasets)
+        return joining.join(tables, None) if are_all_ours else None
+    if reads_like(dataset, TensorDataset):
+        return _table_of_tensors(dataset.tensors)
     return None
+
+
+def _table_of_tensors(tensors: tuple[Tensor, ...]) -> Table | None:
+    """Return the table of a `TensorDataset` that holds a sparse matrix, if it is that simple."""
+    if not all(map(_is_plain_field, tensors)) or not any(map(is_sparse, tensors)):
+        return None
+    if len({tensor.device for tensor in tensors}) > 1:
+        return None
+    fields = [Field.of(as_csr(tensor) if is_sparse(tensor) else tensor) for tensor in tensors]
+    return Table(dict(enumerate(fields)), gives_lists=True)
+
+
+def _is_plain_field(tensor: Tensor) -> bool:
+    """Tell whether a table gives the same batches of a tensor as stacking its rows does."""
+    if type(tensor) is not Tensor or tensor.requires_grad:
+        return False
+    is_matrix_or_dense = not is_sparse(tensor) or (tensor.ndim, tensor.dense_dim()) == (2, 0)
+    return is_matrix_or_dense and tensor.layout in _READABLE_LAYOUTS and tensor.dtype in DTYPES
 
 
 def reads_like(dataset: object, base: type) -> bool:

@@ -124,7 +124,7 @@ def _deliver(job: Pass) -> Generator:
 def _gather(job: Pass, table: Table, request: Request, *, pinned: bool) -> Iterator[Any]:
     """Read batches in this process, many at a time where their rows are known ahead."""
 
-    def read(rows: Sequence[int]) -> tuple | dict:
+    def read(rows: Sequence[int]) -> tuple | list | dict:
         return table.read(as_positions(rows, len(table)), request)
 
     if job.size is None:

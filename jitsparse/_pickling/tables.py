@@ -40,6 +40,7 @@ def _describe_table(table: Table) -> State:
         "is_keyed": table.is_keyed,
         "row_names": table.row_names,
         "classes": table.classes,
+        "gives_lists": table.gives_lists,
     }
 
 
