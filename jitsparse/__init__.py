@@ -2,7 +2,7 @@
 
 from jitsparse import _pickling, losses  # noqa: F401 (importing _pickling registers its formats)
 from jitsparse._config import show_config
-from jitsparse._csr import CSRMatrix, as_csr, matmul, sampled_matmul, select_rows, topk
+from jitsparse._csr import CSRMatrix, as_csr, matmul, matmul_topk, sampled_matmul, select_rows, topk
 from jitsparse._data.combinations import CombinationsDataset
 from jitsparse._data.dataset import SparseDataset, concat
 from jitsparse._io import convert, from_anndata, load, save
@@ -36,6 +36,7 @@ __all__ = [
     "load",
     "losses",
     "matmul",
+    "matmul_topk",
     "rank_combinations",
     "sampled_matmul",
     "save",

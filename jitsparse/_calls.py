@@ -156,6 +156,13 @@ def products(device: torch.device, n: int) -> Results:
 
 
 @_call
+def sparse_products(device: torch.device, n: int) -> Results:
+    x = _learned(device, n // 4)
+    yield from _with_gradients(x @ x, x.values)
+    yield from js.matmul_topk(x.detach(), x.detach(), 9, exclude=x > 4)
+
+
+@_call
 def losses(device: torch.device, n: int) -> Results:
     target = _matrix(device, n // 4, n)
     x = (_numbers(device, *target.shape) / 9).requires_grad_()

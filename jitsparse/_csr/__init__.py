@@ -1,7 +1,7 @@
 """The public `CSRMatrix`, the ways to build one, and the functions that take one."""
 
-from jitsparse._csr.convert import as_csr, is_sparse
-from jitsparse._csr.functions import select_rows, topk
+from jitsparse._csr.convert import as_csr
+from jitsparse._csr.functions import select_rows
 from jitsparse._csr.lazy import LazyMatrix
 from jitsparse._csr.matrix import (
     CSRMatrix,
@@ -11,7 +11,9 @@ from jitsparse._csr.matrix import (
     wrap_borrowed,
     wrap_trusted,
 )
-from jitsparse._csr.products import apply_product, canonical_arrays, matmul, sampled_matmul
+from jitsparse._csr.operands import canonical_arrays, is_sparse
+from jitsparse._csr.products import apply_product, matmul, sampled_matmul
+from jitsparse._csr.ranking import matmul_topk, topk
 
 __all__ = [
     "CSRMatrix",
@@ -23,6 +25,7 @@ __all__ = [
     "canonical_arrays",
     "is_sparse",
     "matmul",
+    "matmul_topk",
     "sampled_matmul",
     "select_rows",
     "topk",

@@ -13,7 +13,7 @@ INSTEAD = {
     "data": "read A.values, and write A = A.with_values(values)",
     "multiply": "write A * B",
     "power": "write A ** p",
-    "dot": "write A @ dense",
+    "dot": "write A @ B",
     "getnnz": "write A.nnz, A.indptr.diff() for each row, or A.count_nonzero(dim)",
     "getrow": "write A[i]",
     "getcol": "write A[:, j]",
@@ -40,7 +40,6 @@ INSTEAD = {
     "A == B": "it would be true at the zeros. Write (A != B).nnz == 0",
     "A + dense": "the result would be dense. Write A.to_dense() + dense",
     "A / B": "it would divide by the zeros. Write A * B.with_values(1 / B.values)",
-    "A @ B": "both are sparse. Write A @ B.to_dense(), or as_csr(A.to_scipy() @ B.to_scipy())",
     "as_csr of arrays": "write CSRMatrix.from_coo(rows, columns, values), or CSRMatrix.from_csr",
 } | {name: _DENSE.format(name) for name in ("exp", "log", "sigmoid", "cos", "reciprocal", "rsqrt")}
 

@@ -11,6 +11,7 @@ from jitsparse._compat.scipy_solvers import dtype_for_caller
 from jitsparse._compat.torch_private import check_sizes
 from jitsparse._csr.copies import as_copy, unmarked
 from jitsparse._ops import reductions
+from jitsparse._ops.sparse_product import multiply_sparse
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import mapping
 from jitsparse._runtime.arguments import as_axis
@@ -44,6 +45,10 @@ class MatrixBase:
     def _blocks(self) -> Iterable[Csr]:
         """Return the rows, in pieces that fit in memory. They can be walked more than once."""
         return [self._arrays()]
+
+    def _premultiplied(self, left: Csr) -> Csr:
+        """Return `left @ self`."""
+        return multiply_sparse(left, self._arrays())
 
     def _verify(self) -> None:
         """Check a mapped matrix in full, before its arrays go to code that trusts them."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jitsparse._compat.torch_private import check_sizes
 from jitsparse._csr.copies import unmarked
-from jitsparse._csr.indexing import as_vector, transposed
+from jitsparse._csr.indexing import as_vector, broadcast, transposed
 from jitsparse._ops import reductions
 from jitsparse._ops.entries.coordinates import DUPLICATES, Duplicates, canonical
 from jitsparse._ops.structure import Csr
@@ -30,6 +30,7 @@ def from_coordinates(
     """Check the arguments of `CSRMatrix.from_coo`, and return its arrays."""
     if duplicates not in DUPLICATES:
         raise ValueError(f"duplicates must be 'sum', 'max' or 'last'; got {duplicates!r}")
+    rows, columns, values = _flattened(rows, columns, values)
     rows, columns = as_index(rows, "row indices"), as_index(columns, "column indices")
     if values is None:
         values = torch.ones_like(rows, dtype=torch.float32)
@@ -38,6 +39,31 @@ def from_coordinates(
     if shape is None:
         shape = _size_for(rows), _size_for(columns)
     return canonical(rows, columns, values, _checked(shape), duplicates)
+
+
+def _flattened(
+    rows: Numbers, columns: Numbers, values: Numbers | None
+) -> tuple[Tensor, Tensor, Numbers | None]:
+    """Broadcast the rows against the columns, and return all three as vectors."""
+    rows = as_vector(rows, "row indices", torch.int64)
+    columns = as_vector(columns, "column indices", torch.int64)
+    if rows.ndim == columns.ndim == 1:
+        has_single = guard_or_false(rows.shape[0] == 1) or guard_or_false(columns.shape[0] == 1)
+        if not has_single:
+            return rows, columns, values
+    try:
+        rows, columns = broadcast(rows, columns)
+    except IndexError as error:
+        raise ValueError(str(error)) from None
+    if values is None:
+        return rows.flatten(), columns.flatten(), None
+    values = as_vector(values, "the values", torch.float32)
+    if values.shape != rows.shape:
+        raise ValueError(
+            f"the matrix has indices of shape {tuple(rows.shape)} but values of shape "
+            f"{tuple(values.shape)}"
+        )
+    return rows.flatten(), columns.flatten(), values.flatten()
 
 
 def _size_for(indices: Tensor) -> int:

@@ -1,7 +1,6 @@
 """`as_csr`: from any matrix to a validated, canonical one."""
 
 import itertools
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -15,8 +14,8 @@ from jitsparse._csr import building
 from jitsparse._csr.advice import instead_of
 from jitsparse._csr.building import as_index, as_values
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, wrap_borrowed
+from jitsparse._csr.operands import check_layout, compressed_arrays, from_scipy, is_sparse
 from jitsparse._ops.rows.stacking import join_values
-from jitsparse._ops.structure.checks import check_compressed
 from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.dtypes import as_signed, check_dtype
@@ -67,20 +66,6 @@ def as_csr(
     return matrix.to(device=device, dtype=dtype)
 
 
-def is_sparse(source: object) -> bool:
-    """Tell whether `source` is a sparse matrix of any library that `as_csr` takes."""
-    if isinstance(source, CSRMatrix):
-        return True
-    if isinstance(source, Tensor):
-        return source.layout is not torch.strided
-    return _is_scipy_like(source)
-
-
-def _is_scipy_like(source: object) -> bool:
-    modules = map(sys.modules.get, ("scipy.sparse", "cupyx.scipy.sparse"))
-    return any(module is not None and module.issparse(source) for module in modules)
-
-
 def _canonical(source: Any) -> CSRMatrix:
     """Do `as_csr`, without its conversions."""
     if isinstance(source, CSRMatrix):
@@ -103,16 +88,8 @@ def _canonical(source: Any) -> CSRMatrix:
                 stacklevel=4,
             )
         return _from_torch(source.detach(), shape)
-    if source.format in ("csr", "csc"):
-        return from_compressed(*compressed_arrays(source), shape, by_column=source.format == "csc")
-    if source.format == "coo":
-        return CSRMatrix.from_coo(source.row, source.col, source.data, shape)
-    if source.format == "bsr":  # SciPy trusts the block indices
-        height, width = source.blocksize
-        indptr, indices = as_index(source.indptr, "indptr"), as_index(source.indices, "indices")
-        blocks = indices[: len(source.data)]
-        check_compressed(indptr, blocks, (shape[0] // height, shape[1] // width))
-    return _canonical(source.tocsr())
+    arrays, read_only = from_scipy(source, shape)
+    return wrap_borrowed(arrays, read_only=read_only)
 
 
 def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
@@ -132,23 +109,6 @@ def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
     return from_compressed(
         indptr.data, indices.data, values, shape, by_column=source.layout is torch.sparse_csc
     )
-
-
-def compressed_arrays(source: Any) -> tuple[Any, Any, Any]:
-    """Return the `indptr`, indices and values of any library's CSR or CSC matrix."""
-    if not isinstance(source, Tensor):
-        return source.indptr, source.indices, source.data
-    if source.layout is torch.sparse_csr:
-        return source.crow_indices(), source.col_indices(), source.values()
-    return source.ccol_indices(), source.row_indices(), source.values()
-
-
-def check_layout(source: Tensor) -> None:
-    """Raise unless a sparse tensor is COO, CSR or CSC, with one number per entry."""
-    if source.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
-        raise TypeError(f"a sparse tensor must be COO, CSR or CSC; got {source.layout}")
-    if source.dense_dim():
-        raise ValueError("a sparse tensor must have no dense dimensions; got a hybrid one")
 
 
 def from_compressed(

@@ -13,8 +13,8 @@ from jitsparse._runtime.tracing import guard_or_false
 
 #: torch's functions that are members of the same name.
 _ELEMENTWISE = ("log1p", "expm1", "sqrt", "square", "abs", "sign", "tanh", "relu", "neg", "clamp")
-_REDUCTIONS = ("sum", "mean", "var", "amax", "amin", "count_nonzero", "softmax")
-_MEMBERS = (*_ELEMENTWISE, *_REDUCTIONS, "clone", "detach")
+_REDUCTIONS = ("sum", "mean", "var", "amax", "amin", "count_nonzero")
+_MEMBERS = (*_ELEMENTWISE, *_REDUCTIONS, "softmax", "logsumexp", "clone", "detach")
 #: By torch's name for an operator, the member that serves a matrix on its left and on its right.
 _OPERATORS = {
     "add": ("__add__", "__radd__"),

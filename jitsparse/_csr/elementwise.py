@@ -11,6 +11,7 @@ from torch import Tensor
 from jitsparse._compat.torch_private import check_in_graph, check_sizes
 from jitsparse._csr.advice import DenseResultError, instead_of
 from jitsparse._csr.base import MatrixBase
+from jitsparse._csr.operands import as_matrix_if_sparse, is_sparse
 from jitsparse._ops import reductions
 from jitsparse._ops.entries import filter_entries, look_up, merge_entries
 from jitsparse._ops.rows.stacking import join_values
@@ -18,7 +19,7 @@ from jitsparse._ops.structure import Csr, rearranging
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.dtypes import as_signed, check_dtype, index_select, multiply_any, view_as
-from jitsparse._runtime.hints import Array
+from jitsparse._runtime.hints import Array, SciPyMatrix
 from jitsparse._runtime.interop import as_operand
 from jitsparse._runtime.tracing import guard_or_false, is_plain
 
@@ -29,6 +30,8 @@ NUMBERS = int, float, np.number, np.bool_  # Dynamo in torch 2.8 takes no union
 
 #: A number, or an array that broadcasts to a matrix's shape.
 Dense: TypeAlias = float | Array
+#: A sparse matrix of any library.
+Sparse: TypeAlias = "CSRMatrix | Tensor | SciPyMatrix"
 
 
 def _elementwise_method(name: str) -> Callable[["Elementwise"], "CSRMatrix"]:
@@ -51,7 +54,8 @@ def _conversion_method(dtype: torch.dtype) -> Callable[[Any], "CSRMatrix"]:
 class Elementwise(MatrixBase):
     """The members of `CSRMatrix` that work on each element by itself."""
 
-    def __mul__(self, other: "Dense | CSRMatrix") -> "CSRMatrix":
+    def __mul__(self, other: "Dense | Sparse") -> "CSRMatrix":
+        other = as_matrix_if_sparse(other, self)
         if not isinstance(other, MatrixBase):
             return self._loaded()._scaled(torch.mul, other)
         ours, theirs = self._paired(other)
@@ -61,29 +65,34 @@ class Elementwise(MatrixBase):
         return self._like(rearranging.apply(filter_entries, products, is_shared))
 
     def __truediv__(self, other: Dense) -> "CSRMatrix":
-        if isinstance(other, MatrixBase):
+        if is_sparse(other):
             raise DenseResultError(instead_of("A / B"))
         return self._loaded()._scaled(torch.div, other)
 
     def __rtruediv__(self, other: object) -> NoReturn:
         raise DenseResultError(_fills_in("s / A"))
 
-    def __add__(self, other: "CSRMatrix | float") -> "CSRMatrix":
+    def __add__(self, other: "Sparse | float") -> "CSRMatrix":
+        other = as_matrix_if_sparse(other, self)
         if isinstance(other, MatrixBase):
-            return self._like(_merged(*self._paired(other)))
+            return self._like(add_matrices(*self._paired(other)))
         if not isinstance(other, NUMBERS):
             raise DenseResultError(instead_of("A + dense"))
         return self._keeping_zeros("adding a number", torch.add, other)
 
-    def __sub__(self, other: "CSRMatrix | float") -> "CSRMatrix":
+    def __sub__(self, other: "Sparse | float") -> "CSRMatrix":
+        other = as_matrix_if_sparse(other, self)
         if not isinstance(other, MatrixBase):
             return self + other  # which is refused unless it is 0
         ours, theirs = self._paired(other)
         values = theirs.values.to(torch.promote_types(self.dtype, other.dtype))
         negated = view_as(as_signed(values).neg(), values.dtype)
-        return self._like(_merged(ours, theirs.with_values(negated)))
+        return self._like(add_matrices(ours, theirs.with_values(negated)))
 
-    def __rsub__(self, other: float) -> "CSRMatrix":
+    def __rsub__(self, other: "Sparse | float") -> "CSRMatrix":
+        other = as_matrix_if_sparse(other, self)
+        if isinstance(other, Elementwise):
+            return other.__sub__(self._loaded())
         return (self + other).neg()
 
     def __pow__(self, exponent: Dense) -> "CSRMatrix":
@@ -163,11 +172,12 @@ class Elementwise(MatrixBase):
 
     def _compared(self, compare: Callable[..., Tensor], symbol: str, other: Any) -> "CSRMatrix":
         """Return the matrix that stores True wherever a comparison holds."""
+        other = as_matrix_if_sparse(other, self)
         if isinstance(other, MatrixBase):
             if symbol in ("==", "<=", ">="):
                 raise DenseResultError(instead_of("A == B").replace("==", symbol, 1))
             first, second = self._paired(other)
-            matrix = self._like(_merged(_pattern_of(first), _pattern_of(second)))
+            matrix = self._like(add_matrices(_pattern_of(first), _pattern_of(second)))
             rows = matrix.row_indices()
             ours, _ = look_up(*first, rows, matrix.indices)
             theirs, _ = look_up(*second, rows, matrix.indices)
@@ -243,7 +253,7 @@ def _pattern_of(matrix: Csr) -> Csr:
     return matrix.with_values(torch.ones_like(matrix.indices, dtype=torch.bool))
 
 
-def _merged(first: Csr, second: Csr) -> Csr:
+def add_matrices(first: Csr, second: Csr) -> Csr:
     """Return the sum of two matrices of one shape."""
     with_all_values = first.with_values(join_values([first.values, second.values]))
     return rearranging.apply(merge_entries, with_all_values, second.indptr, second.indices)

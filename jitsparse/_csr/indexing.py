@@ -44,6 +44,40 @@ def picks_elements(rows: Index, columns: Index) -> bool:
     return not has_slice and is_scalar(rows) == is_scalar(columns)
 
 
+def picks_grid(rows: Index, columns: Index) -> bool:
+    """Tell whether two indices are arrays, of which one has several dimensions."""
+    has_slice = isinstance(rows, slice) or isinstance(columns, slice)
+    return not has_slice and (_is_nested(rows) or _is_nested(columns))
+
+
+def _is_nested(index: Index) -> bool:
+    if isinstance(index, (list, tuple)):
+        return len(index) > 0 and isinstance(index[0], (list, tuple))
+    return getattr(index, "ndim", 1) > 1
+
+
+def broadcast(rows: Any, columns: Any) -> tuple[Tensor, Tensor]:
+    """Return two arrays of integers in the shape that they broadcast to."""
+    row_numbers, column_numbers = _as_integers(rows, "rows"), _as_integers(columns, "columns")
+    try:
+        row_grid, column_grid = torch.broadcast_tensors(row_numbers, column_numbers)
+    except RuntimeError:
+        raise IndexError(
+            f"rows of shape {tuple(row_numbers.shape)} and columns of shape "
+            f"{tuple(column_numbers.shape)} do not broadcast. For a row number beside each row of "
+            "columns, write rows[:, None]"
+        ) from None
+    return row_grid, column_grid
+
+
+def _as_integers(index: Any, name: str) -> Tensor:
+    is_number = isinstance(index, (int, np.integer))
+    numbers = torch.tensor(index, device=CPU) if is_number else as_vector(index, name, torch.int64)
+    if numbers.is_floating_point() or numbers.is_complex() or numbers.dtype is torch.bool:
+        raise TypeError(f"{name} must be integers in order to broadcast; got {numbers.dtype}")
+    return numbers
+
+
 def paired(shape: tuple[int, int], rows: Index, columns: Index) -> tuple[Tensor, Tensor]:
     """Return two indices as vectors of numbers. One of length 1 is repeated to fit the other."""
     row_numbers = _as_numbers(rows, shape[0], "row")
@@ -56,10 +90,6 @@ def paired(shape: tuple[int, int], rows: Index, columns: Index) -> tuple[Tensor,
 
 
 def _as_numbers(index: Index, size: int, axis: str) -> Tensor:
-    if getattr(index, "ndim", 1) > 1:
-        raise IndexError(
-            "A[rows, columns] takes vectors; for a submatrix, write A[rows][:, columns]"
-        )
     selection = as_selection(index, size, axis)
     if selection.dtype is not torch.bool:
         return selection

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from jitsparse._compat.scipy_solvers import dtype_for_caller
 from jitsparse._csr import indexing
-from jitsparse._csr.convert import is_sparse
 from jitsparse._csr.copies import as_copy
 from jitsparse._csr.elementwise import NUMBERS, Dense
 from jitsparse._csr.indexing import Index
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, register_container, wrap_trusted
+from jitsparse._csr.operands import is_sparse
 from jitsparse._csr.sources import COMPARISONS, Computed, RowSource, is_large, read_all
+from jitsparse._csr.sparse_products import sum_over_blocks
 from jitsparse._ops.matmul import Operand, as_wide, match_operands, multiply, shaped_like
 from jitsparse._ops.rows.stacking import concatenate
 from jitsparse._ops.structure import Csr, lengths_to_indptr
@@ -218,6 +219,13 @@ class LazyMatrix(CSRMatrix):
             values[start : start + piece.nnz] = piece.values
             start += piece.nnz
         return Csr(indptr.to(dtype), indices, values, width)
+
+    def _premultiplied(self, left: Csr) -> Csr:
+        if torch.compiler.is_compiling():
+            return super()._premultiplied(left)
+        narrow, needed_rows = wrap_trusted(left).compact_columns()
+        blocks = self.source.blocks(self._row_numbers(needed_rows))
+        return sum_over_blocks(arrays_of(narrow), map(arrays_of, blocks))
 
     def _product(self, dense: Tensor, *, transposed: bool) -> Tensor:
         height, width = self.shape[::-1] if transposed else self.shape

@@ -11,8 +11,10 @@ from jitsparse._csr import building, dispatch, indexing
 from jitsparse._csr.advice import INSTEAD, instead_of
 from jitsparse._csr.elementwise import Elementwise
 from jitsparse._csr.indexing import Index, Key
+from jitsparse._csr.operands import as_matrix_if_sparse, is_sparse
 from jitsparse._csr.reductions import Reductions
 from jitsparse._csr.solvers import LinearOperator
+from jitsparse._csr.sparse_products import sparse_product
 from jitsparse._ops import structure
 from jitsparse._ops.entries.coordinates import Duplicates
 from jitsparse._ops.matmul import Operand, multiply
@@ -27,7 +29,7 @@ from jitsparse._runtime import arguments, mapping
 from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer, as_positions, is_scalar
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.dtypes import HALVES
-from jitsparse._runtime.hints import Array, Device, Numbers, Position
+from jitsparse._runtime.hints import Array, Device, Numbers, Position, SciPyMatrix
 from jitsparse._runtime.interop import as_operand, lasting_view
 from jitsparse._runtime.tracing import guard_or_false, is_plain, is_watched, is_wrapper
 
@@ -47,8 +49,8 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
     that it computes is differentiable in `values`.
 
     ``A[rows]`` and ``A[:, columns]`` copy, and take numbers in any order, a slice or a mask.
-    ``A[rows, columns]`` with two lists picks single elements. Arithmetic and comparisons work
-    wherever zeros stay zeros. ``A @ dense`` is `matmul`, and ``dense @ A`` works too.
+    ``A[rows, columns]`` with two arrays, which broadcast, picks single elements. Arithmetic and
+    comparisons work wherever zeros stay zeros. ``A @ B`` is `matmul`, and ``dense @ A`` works too.
 
     Attributes
     ----------
@@ -90,9 +92,10 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
 
         Parameters
         ----------
-        rows, columns : vector of integers
-        values : vector, optional
-            By default float32 ones.
+        rows, columns : array of integers
+            They broadcast against each other.
+        values : array, optional
+            Of the shape that they broadcast to. By default float32 ones.
         shape : tuple of int, optional
             By default the least that holds the entries.
         duplicates : {"sum", "max", "last"}
@@ -169,7 +172,11 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
     @overload
     def __getitem__(self, key: Key) -> "CSRMatrix": ...
     def __getitem__(self, key: Key) -> "CSRMatrix | Tensor":
-        return self._index(*indexing.split_key(key))
+        rows, columns = indexing.split_key(key)
+        if columns is indexing.ALL or not indexing.picks_grid(rows, columns):
+            return self._index(rows, columns)
+        row_grid, column_grid = indexing.broadcast(rows, columns)
+        return self[row_grid.flatten(), column_grid.flatten()].view(row_grid.shape)
 
     def _index(self, rows: Index, columns: Index) -> "CSRMatrix | Tensor":
         if indexing.picks_elements(rows, columns):
@@ -235,11 +242,23 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         compact = Csr(indptr.clone(), places.to(indices.dtype), values.clone(), columns.shape[0])
         return wrap_trusted(compact), columns.long()
 
-    def __matmul__(self, dense: Array) -> Tensor:
-        return self._product(as_dense_operand(dense), transposed=False)
+    @overload
+    def __matmul__(self, other: "CSRMatrix | SciPyMatrix") -> "CSRMatrix": ...
+    @overload
+    def __matmul__(self, other: Array) -> Tensor: ...
+    def __matmul__(self, other: Any) -> "CSRMatrix | Tensor":
+        if is_sparse(other):
+            return wrap_trusted(sparse_product(self, as_matrix_if_sparse(other, self)))
+        return self._product(as_operand(other, "dense"), transposed=False)
 
-    def __rmatmul__(self, dense: Array) -> Tensor:
-        dense = as_dense_operand(dense)
+    @overload
+    def __rmatmul__(self, other: SciPyMatrix) -> "CSRMatrix": ...
+    @overload
+    def __rmatmul__(self, other: Array) -> Tensor: ...
+    def __rmatmul__(self, other: Any) -> "CSRMatrix | Tensor":
+        if is_sparse(other):
+            return wrap_trusted(sparse_product(as_matrix_if_sparse(other, self), self))
+        dense = as_operand(other, "dense")
         if not dense.ndim or guard_or_false(dense.shape[-1] != self.shape[0]):
             raise ValueAndRuntimeError(
                 f"cannot multiply dense of shape {tuple(dense.shape)} by sparse of shape "
@@ -464,13 +483,6 @@ def register_container(kind: type[CSRMatrix], name: str) -> None:
 
 
 register_container(CSRMatrix, "jitsparse.CSRMatrix")
-
-
-def as_dense_operand(dense: Array) -> Tensor:
-    """Return the dense side of a product."""
-    if isinstance(dense, CSRMatrix):
-        raise TypeError(instead_of("A @ B"))
-    return as_operand(dense, "dense")
 
 
 def _concatenated(

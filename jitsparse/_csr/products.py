@@ -1,54 +1,64 @@
 """`matmul` and `sampled_matmul`."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from jitsparse._csr import building
-from jitsparse._csr.convert import AnyMatrix, SparseMatrix, as_csr, is_sparse
-from jitsparse._csr.matrix import CSRMatrix, arrays_of, as_dense_operand
-from jitsparse._csr.operands import split
+from jitsparse._csr.convert import AnyMatrix, SparseMatrix, as_csr
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, wrap_trusted
+from jitsparse._csr.operands import canonical_arrays, foreign_arrays, is_sparse, split
 from jitsparse._ops.matmul import Operand, multiply, multiply_and_reduce, sample_product
 from jitsparse._ops.matmul.row_sparse import sample_rows
-from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
-from jitsparse._runtime.hints import Array
+from jitsparse._runtime.hints import Array, SciPyMatrix
 from jitsparse._runtime.interop import as_operand
 from jitsparse._runtime.tracing import uncompiled
 
+Reduce = Literal["sum", "mean", "amax", "amin"]
 
+
+@overload
 def matmul(
-    sparse: SparseMatrix, dense: Array, *, reduce: Literal["sum", "mean", "amax", "amin"] = "sum"
-) -> Tensor:
-    """Multiply a sparse matrix by a dense vector, matrix or batch of matrices.
+    sparse: SparseMatrix, dense: CSRMatrix | SciPyMatrix, *, reduce: Literal["sum"] = "sum"
+) -> CSRMatrix: ...
+@overload
+def matmul(sparse: SparseMatrix, dense: Array, *, reduce: Reduce = "sum") -> Tensor: ...
+def matmul(sparse: SparseMatrix, dense: Any, *, reduce: Reduce = "sum") -> CSRMatrix | Tensor:
+    """Multiply a sparse matrix by a dense vector, matrix or batch, or by another sparse matrix.
 
-    Gradients flow to `dense` and to the stored values of a `CSRMatrix` or a sparse tensor. The same
-    input and thread count give the same bits.
+    Gradients flow to a dense operand, and to the stored values of a `CSRMatrix` or a sparse tensor.
+    The same input and thread count give the same bits.
 
     Parameters
     ----------
     sparse : CSRMatrix, sparse Tensor or SciPy matrix
         Of shape ``(n, k)``. Columns may be unsorted or repeated.
-    dense : Tensor or array
+    dense : Tensor, array or sparse matrix
         Of shape ``(k,)`` or ``(..., k, m)``, with the floating type of `sparse`. 16-bit floats are
         summed in float32, and `torch.autocast` applies as it does to `torch.mm`.
     reduce : {"sum", "mean", "amax", "amin"}
         How the terms of a row's stored entries are combined, as in `torch.sparse.mm`. An empty row
-        gives zeros.
+        gives zeros. Two sparse matrices take only "sum".
 
     Returns
     -------
-    Tensor
-        Of shape ``(n,)`` or ``(..., n, m)``.
+    Tensor or CSRMatrix
+        Of shape ``(n,)`` or ``(..., n, m)``. It is a `CSRMatrix` if both operands are sparse.
 
     Examples
     --------
     >>> A = torch.tensor([[1.0, 0, 2], [0, 3, 0]]).to_sparse()
     >>> js.matmul(A, torch.tensor([1.0, 2, 3]))
     tensor([7., 6.])
+    >>> js.matmul(A, A.t()).to_dense().tolist()
+    [[5.0, 0.0], [0.0, 9.0]]
     """
-    dense = as_dense_operand(dense)
+    if is_sparse(dense):
+        if reduce != "sum":
+            raise ValueAndRuntimeError(f"two sparse matrices need reduce='sum'; got {reduce!r}")
+        return as_sparse_operand(sparse) @ as_sparse_operand(dense)
+    dense = as_operand(dense, "dense")
     if reduce == "sum" and isinstance(sparse, CSRMatrix):
         return sparse._product(dense, transposed=False)
     if reduce == "sum":
@@ -99,15 +109,12 @@ def sampled_matmul(
     return pattern.with_values(compute(arrays_of(pattern), left, right))
 
 
-def canonical_arrays(operand: Operand) -> Csr:
-    """Return a product's operand by row, with repeats summed, so that entries can be counted."""
-    arrays, transposed, trusted = operand
-    if trusted:
-        return arrays
-    shape = arrays.shape[::-1] if transposed else arrays.shape
-    indptr, indices, values, _ = arrays
-    matrix, _ = building.from_compressed(indptr, indices, values, shape, by_column=transposed)
-    return matrix
+def as_sparse_operand(sparse: object) -> CSRMatrix:
+    """Return any library's sparse matrix as ours. Unlike `as_csr`, it lets gradients flow back."""
+    if isinstance(sparse, CSRMatrix):
+        return sparse
+    _check_sparse(sparse)
+    return wrap_trusted(foreign_arrays(sparse))
 
 
 #: A function like `multiply`.
@@ -123,9 +130,13 @@ def apply_product(product: Product, sparse: object, dense: Tensor) -> Tensor:
 
 @uncompiled  # Dynamo can follow neither a sparse tensor nor the arrays that view it
 def _apply_to_foreign(product: Product, sparse: object, dense: Tensor) -> Tensor:
+    _check_sparse(sparse)
+    return product(split(sparse), dense)
+
+
+def _check_sparse(sparse: object) -> None:
     if not is_sparse(sparse):
         raise TypeError(
             f"sparse must be a CSRMatrix, a sparse tensor or a SciPy matrix; got a dense "
             f"{type(sparse).__name__}"
         )
-    return product(split(sparse), dense)

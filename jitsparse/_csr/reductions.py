@@ -80,12 +80,28 @@ class Reductions(MatrixBase):
         >>> js.as_csr([[3.0, 0, 3], [0, 9, 0]]).softmax(1).to_dense().tolist()
         [[0.5, 0.0, 0.5], [0.0, 1.0, 0.0]]
         """
-        if arguments.as_axis(dim, 2) != 1:
-            raise ValueError("softmax works along rows, with dim=1; write A.T.softmax(1).T")
-        if not self.dtype.is_floating_point:
-            raise TypeError(f"softmax needs floats, but got {self.dtype}; write A.float()")
+        self._check_rows_of_floats("softmax", dim, instead="A.T.softmax(1).T")
         matrix = self._loaded()
         return matrix.with_values(statistics.softmax(matrix._arrays()))
+
+    def logsumexp(self, dim: int = 1, keepdim: bool = False) -> Tensor:
+        """Return ``log(sum(exp(x)))`` over each row's stored entries, without overflow.
+
+        An empty row gives -inf.
+
+        Examples
+        --------
+        >>> js.as_csr([[1000.0, 0], [0, 0]]).logsumexp(1).tolist()
+        [1000.0, -inf]
+        """
+        self._check_rows_of_floats("logsumexp", dim, instead="A.T.logsumexp(1)")
+        return self._reduce(statistics.logsumexp, 1, keepdim)
+
+    def _check_rows_of_floats(self, name: str, dim: int, instead: str) -> None:
+        if arguments.as_axis(dim, 2) != 1:
+            raise ValueError(f"{name} works along rows, with dim=1; write {instead}")
+        if not self.dtype.is_floating_point:
+            raise TypeError(f"{name} needs floats, but got {self.dtype}; write A.float()")
 
     def _count(self, dim: int | None) -> int:
         """Return the number of elements that go into each result."""

@@ -45,6 +45,15 @@ MEMBERS = {
     "slices": (lambda A: A[1:, ::2].to_dense(), lambda D: D[1:, ::2]),
     "transpose": (lambda A: A.T @ beside(A)[:6], lambda D: D.T @ B[:6]),
     "both operands": (lambda A: A @ A.T.to_dense()[:, :5], lambda D: D @ D.T[:, :5]),
+    "sparse product": (lambda A: (A @ A.T).to_dense(), lambda D: D @ D.T),
+    "top of a sparse product": (
+        lambda A: js.matmul_topk(A, A.T, 1).values.nan_to_num(neginf=0),
+        lambda D: (D @ D.T).amax(1, keepdim=True),
+    ),
+    "logsumexp": (
+        lambda A: A.logsumexp(1)[A.row_indices()],
+        lambda D: D.masked_fill(D == 0, -99).logsumexp(1)[ROWS],
+    ),
     "batched product": (lambda A: A @ beside(A).expand(2, 7, 3), lambda D: D @ B.expand(2, 7, 3)),
     "total": (lambda A: A.sum() ** 2, lambda D: D.sum() ** 2),
     "row scale": (
@@ -200,7 +209,13 @@ def arguments():
     values = values.clone().requires_grad_()
     B_ = B.clone().requires_grad_()
     matrix = indptr, indices, values, width
+    right, gram = arrays_of(M.T), arrays_of(M @ M.T)
+    factor_patterns = indptr, indices, right.indptr, right.indices
+    patterns = *factor_patterns, gram.indptr, gram.indices
     return {
+        "product_pattern": (*factor_patterns, 6),
+        "sum_terms": (*patterns, 6, values, right.values.requires_grad_(), "product"),
+        "top_product_entries": (*arrays_of(M)[:3], *arrays_of(M.T), gram.indptr, gram.indices, 2),
         "product": (*matrix, B_, False, True, True, False),
         "sampled_product": (indptr, indices, width, B_.detach()[:6].requires_grad_(), B_, True),
         "take_rows": (*matrix, torch.tensor([3, 3, 0])),

@@ -90,6 +90,18 @@ def softmax(matrix: Csr) -> Tensor:
     return (powers / _for_each_entry(matrix, sums, 1)).to(matrix.values.dtype)
 
 
+def logsumexp(blocks: Blocks, dim: int | None, count: int) -> Tensor:
+    """Return the logarithm of the summed exponentials of each row's entries, in a single block."""
+    (matrix,) = blocks
+    values = matrix.values.to(at_least_float32(matrix.values.dtype))
+    largest, n_stored = _reduce(matrix, 1, "amax")
+    shifts = largest.to(values.dtype).nan_to_num(0, 0, 0)
+    powers = (values - _for_each_entry(matrix, shifts, 1)).exp()
+    sums = _sum(matrix, powers, 1).to(powers.dtype)
+    is_empty = n_stored == 0  # the logarithm of such a row's sum has no finite slope
+    return (sums.masked_fill(is_empty, 1).log() + shifts).masked_fill(is_empty, -torch.inf)
+
+
 def _with_gradient(
     best: Tensor, matrix: Csr, dim: int | None, n_tied_zeros: Tensor | int
 ) -> Tensor:

@@ -1,0 +1,185 @@
+"""`topk` and `matmul_topk`."""
+
+import torch
+from torch import Tensor
+from torch.return_types import topk as TopK
+
+from jitsparse._csr.convert import SparseMatrix, as_csr
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, wrap_trusted
+from jitsparse._csr.operands import is_sparse
+from jitsparse._csr.products import as_sparse_operand
+from jitsparse._csr.sparse_products import check_shapes
+from jitsparse._ops.matmul import match_operands
+from jitsparse._ops.picking import top_columns
+from jitsparse._ops.sparse_product import top_of_product
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer
+from jitsparse._runtime.dtypes import check_dtype
+from jitsparse._runtime.hints import Array
+from jitsparse._runtime.interop import as_operand
+from jitsparse._runtime.tracing import guard_or_false
+
+BLOCK = 1 << 22  # dense scores that are computed at a time
+FEWEST_ROWS = 16  # of a block; fewer would read the right operand too often
+
+
+def topk(scores: Array, k: int, *, exclude: SparseMatrix | None = None) -> TopK:
+    """Return the `k` largest scores of each row and their columns, best first.
+
+    Ties go by column, and NaN counts as largest. Where fewer than `k` remain, the rest are -inf and
+    -1. Gradients flow to `scores`.
+
+    Parameters
+    ----------
+    scores : Tensor or array
+        Floats of shape ``(rows, columns)``.
+    k : int
+    exclude : CSRMatrix or sparse matrix, optional
+        Of the same shape. The places that it stores are left out, stored zeros included.
+
+    Returns
+    -------
+    values, indices : Tensor
+        A tuple with those names. Each is of shape ``(rows, k)``.
+
+    Examples
+    --------
+    >>> best = js.topk(torch.tensor([[0.5, 0.75, 0.25]]), 3, exclude=js.as_csr([[0, 1, 0]]))
+    >>> best.values.tolist(), best.indices.tolist()
+    ([[0.5, 0.25, -inf]], [[0, 2, -1]])
+    """
+    if is_sparse(scores):
+        raise TypeError(
+            "scores must be dense. For the largest entries in each row of a sparse matrix, write "
+            "as_csr(A).to_padded(k, order='value')"
+        )
+    scores, k = as_operand(scores, "scores"), as_integer(k, "k", 0)
+    check_dtype(scores.dtype, "the dtype of scores")
+    if not scores.is_floating_point():
+        raise TypeError(f"scores must hold floats; got {scores.dtype}")
+    if scores.ndim != 2:
+        raise ValueError(f"scores must be a matrix; got shape {tuple(scores.shape)}")
+    shape = scores.shape[0], scores.shape[1]
+    return TopK(_top_of_dense(scores, k, arrays_of(_fitting(exclude, shape, scores.device))))
+
+
+def matmul_topk(
+    left: SparseMatrix | Array,
+    right: SparseMatrix | Array,
+    k: int,
+    *,
+    exclude: SparseMatrix | None = None,
+) -> TopK:
+    """Return ``topk(left @ right, k, exclude=exclude)`` without ever holding the product.
+
+    If both operands are sparse, only the product's entries compete: a column that shares no term
+    with a row is never among its best. Gradients flow to both operands.
+
+    Parameters
+    ----------
+    left, right : CSRMatrix, sparse matrix, Tensor or array
+        Matrices of shapes ``(n, m)`` and ``(m, columns)``, of one floating type. Each may be sparse
+        or dense.
+    k : int
+    exclude : CSRMatrix or sparse matrix, optional
+        Of the product's shape. The places that it stores are left out, stored zeros included.
+
+    Returns
+    -------
+    values, indices : Tensor
+        As from `topk`.
+
+    Examples
+    --------
+    >>> queries = js.as_csr([[1.0, 0, 2]])
+    >>> documents = js.as_csr([[1.0, 1, 0], [0, 5, 0], [0, 0, 4]])
+    >>> best = js.matmul_topk(queries, documents.T, 3)
+    >>> best.values.tolist(), best.indices.tolist()
+    ([[8.0, 1.0, -inf]], [[2, 0, -1]])
+    """
+    first, second = _as_factor(left, "left"), _as_factor(right, "right")
+    check_shapes(first.shape, second.shape)
+    k = as_integer(k, "k", 0)
+    excluded = _fitting(exclude, (first.shape[0], second.shape[1]), first.device)
+    if isinstance(first, CSRMatrix) and isinstance(second, CSRMatrix):
+        blocks = _ranked_sparse_blocks(first, second, k, excluded)
+    else:
+        blocks = _ranked_dense_blocks(first, second, k, excluded)
+    if len(blocks) == 1:
+        return TopK(blocks[0])
+    values, columns = zip(*blocks, strict=True)
+    return TopK((torch.cat(values), torch.cat(columns)))
+
+
+def _as_factor(operand: SparseMatrix | Array, name: str) -> CSRMatrix | Tensor:
+    if is_sparse(operand):
+        return as_sparse_operand(operand)
+    dense = as_operand(operand, name)
+    if dense.ndim != 2:
+        raise ValueError(f"{name} must be a matrix; got shape {tuple(dense.shape)}")
+    return dense
+
+
+def _ranked_sparse_blocks(
+    left: CSRMatrix, right: CSRMatrix, k: int, excluded: CSRMatrix
+) -> list[tuple[Tensor, Tensor]]:
+    """Return the top k of each block in which the left matrix comes."""
+    right_arrays = arrays_of(right)
+    if left._has_arrays or torch.compiler.is_compiling():
+        return [top_of_product(arrays_of(left), right_arrays, k, arrays_of(excluded))]
+    results = []
+    start = 0
+    for block in left._blocks():
+        stop = start + block.shape[0]
+        results.append(top_of_product(block, right_arrays, k, arrays_of(excluded[start:stop])))
+        start = stop
+    return results
+
+
+def _ranked_dense_blocks(
+    left: CSRMatrix | Tensor, right: CSRMatrix | Tensor, k: int, excluded: CSRMatrix
+) -> list[tuple[Tensor, Tensor]]:
+    """Return the top k of each block of rows of a dense product."""
+    if isinstance(left, Tensor) and isinstance(right, Tensor):
+        left, right = match_operands(left, right, names=("left", "right"))
+    elif isinstance(right, Tensor):
+        right = right.contiguous()  # or else each block would copy it
+    step = max(BLOCK // max(right.shape[1], 1), FEWEST_ROWS)
+    results = []
+    for start in range(0, max(left.shape[0], 1), step):
+        rows = slice(start, start + step)
+        scores = torch.matmul(left[rows], right)  # type: ignore[arg-type]
+        results.append(_top_of_dense(scores, k, arrays_of(excluded[rows])))
+        del scores  # so that the next block can have its memory
+    return results
+
+
+def _top_of_dense(scores: Tensor, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:
+    columns = top_columns(scores.detach(), k, excluded.indptr, excluded.indices)
+    if guard_or_false(scores.shape[1] == 0):
+        return scores.new_full(columns.shape, -torch.inf), columns
+    rows = torch.arange(scores.shape[0], device=scores.device)
+    best = scores[rows[:, None], columns]  # `gather` would keep all scores for backward
+    return best.where(columns >= 0, -torch.inf), columns
+
+
+def _fitting(
+    exclude: SparseMatrix | None, shape: tuple[int, int], device: torch.device
+) -> CSRMatrix:
+    """Return what is excluded as a matrix, or raise if it does not fit the scores."""
+    if exclude is None:
+        indptr = torch.zeros(shape[0] + 1, dtype=torch.int32, device=device)
+        no_entries = indptr.new_empty(0)
+        return wrap_trusted(Csr(indptr, no_entries, no_entries, shape[1]))
+    if not is_sparse(exclude):
+        raise TypeError(f"exclude must be sparse; got {type(exclude).__name__}. Use as_csr(mask)")
+    matrix = exclude if isinstance(exclude, CSRMatrix) else as_csr(exclude)
+    if any(guard_or_false(matrix.shape[axis] != shape[axis]) for axis in (0, 1)):
+        raise ValueAndRuntimeError(
+            f"exclude must have the shape of scores, {shape}; got {matrix.shape}"
+        )
+    if matrix.device != device:
+        raise ValueAndRuntimeError(
+            f"scores is on {device} but exclude is on {matrix.device}; move one"
+        )
+    return matrix

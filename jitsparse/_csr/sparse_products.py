@@ -1,0 +1,71 @@
+"""`A @ B` of two sparse matrices, either of which may come a block of rows at a time."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from jitsparse._csr import indexing
+from jitsparse._csr.base import MatrixBase
+from jitsparse._csr.elementwise import add_matrices
+from jitsparse._ops.matmul import match_operands
+from jitsparse._ops.rows.stacking import concatenate
+from jitsparse._ops.sparse_product import limits, multiply_sparse
+from jitsparse._ops.structure import Csr
+from jitsparse._runtime.arguments import ValueAndRuntimeError
+from jitsparse._runtime.dtypes import at_least_float32
+from jitsparse._runtime.tracing import guard_or_false
+
+
+def check_shapes(left: Sequence[int], right: Sequence[int]) -> None:
+    """Raise unless matrices of two shapes can be multiplied."""
+    if guard_or_false(left[1] != right[0]):
+        raise ValueAndRuntimeError(
+            f"cannot multiply a matrix of shape {tuple(left)} by one of shape {tuple(right)}: the "
+            f"second must have {left[1]} rows"
+        )
+
+
+def sparse_product(left: MatrixBase, right: MatrixBase) -> Csr:
+    """Return `left @ right`."""
+    check_shapes(left.shape, right.shape)
+    if left._has_arrays or torch.compiler.is_compiling():
+        return right._premultiplied(left._arrays())
+    pieces: list[Csr] = []
+    for block in left._blocks():
+        pieces.append(right._premultiplied(block))
+        _check_pieces(pieces)
+    return concatenate(pieces, 0)
+
+
+def sum_over_blocks(left: Csr, right_blocks: Iterable[Csr]) -> Csr:
+    """Return `left @ right`, as the sum of the products of each block of `right`.
+
+    Two partial sums are added once they are of like size, so an entry is copied only a few times.
+    """
+    left_columns = indexing.transposed(left)
+    partial_sums: list[Csr] = []
+    start = 0
+    for block in right_blocks:
+        stop = start + block.shape[0]
+        factors = indexing.transposed(indexing.select_rows(left_columns, slice(start, stop)))
+        start = stop
+        names = "the left matrix", "the right one"
+        left_values, right_values = match_operands(factors.values, block.values, names=names)
+        precise = at_least_float32(left_values.dtype)  # so that blocks add up precisely
+        factors = factors.with_values(left_values.to(precise))
+        block = block.with_values(right_values.to(precise))
+        partial_sums.append(multiply_sparse(factors, block, autocast=False))
+        _check_pieces(partial_sums)
+        while len(partial_sums) > 1 and partial_sums[-2].nnz <= 2 * partial_sums[-1].nnz:
+            partial_sums.append(add_matrices(partial_sums.pop(-2), partial_sums.pop()))
+
+    total = partial_sums.pop()  # even a matrix of no rows has a block
+    while partial_sums:
+        total = add_matrices(partial_sums.pop(), total)
+    return total.with_values(total.values.to(left_values.dtype))
+
+
+def _check_pieces(pieces: list[Csr]) -> None:
+    """Raise before the pieces of a product, and the copy that joins them, fill the memory."""
+    limit = limits.most_entries(pieces[0].values.device) // 3
+    limits.check_entries(sum(piece.nnz for piece in pieces), limit)
