@@ -223,9 +223,11 @@ class LazyMatrix(CSRMatrix):
     def _premultiplied(self, left: Csr) -> Csr:
         if torch.compiler.is_compiling():
             return super()._premultiplied(left)
-        narrow, needed_rows = wrap_trusted(left).compact_columns()
-        blocks = self.source.blocks(self._row_numbers(needed_rows))
-        return sum_over_blocks(arrays_of(narrow), map(arrays_of, blocks))
+
+        def read_blocks(rows: Tensor) -> Iterator[Csr]:
+            return map(arrays_of, self.source.blocks(self._row_numbers(rows)))
+
+        return sum_over_blocks(left, read_blocks)
 
     def _product(self, dense: Tensor, *, transposed: bool) -> Tensor:
         height, width = self.shape[::-1] if transposed else self.shape

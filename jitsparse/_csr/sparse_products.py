@@ -1,12 +1,14 @@
 """`A @ B` of two sparse matrices, either of which may come a block of rows at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
+from torch import Tensor
 
 from jitsparse._csr import indexing
 from jitsparse._csr.base import MatrixBase
 from jitsparse._csr.elementwise import add_matrices
+from jitsparse._ops.columns import group_by_column
 from jitsparse._ops.matmul import match_operands
 from jitsparse._ops.rows.stacking import concatenate
 from jitsparse._ops.sparse_product import limits, multiply_sparse
@@ -14,6 +16,8 @@ from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.dtypes import at_least_float32
 from jitsparse._runtime.tracing import guard_or_false
+
+WINDOW = 1 << 14  # rows of a lazy right operand, among which the order of reading may change
 
 
 def check_shapes(left: Sequence[int], right: Sequence[int]) -> None:
@@ -37,15 +41,16 @@ def sparse_product(left: MatrixBase, right: MatrixBase) -> Csr:
     return concatenate(pieces, 0)
 
 
-def sum_over_blocks(left: Csr, right_blocks: Iterable[Csr]) -> Csr:
-    """Return `left @ right`, as the sum of the products of each block of `right`.
+def sum_over_blocks(left: Csr, read_blocks: Callable[[Tensor], Iterable[Csr]]) -> Csr:
+    """Return `left @ right`, as the sum of the products of some blocks of `right`.
 
-    Two partial sums are added once they are of like size, so an entry is copied only a few times.
+    `read_blocks` yields the rows of `right` that it is asked for. Two partial sums are added once
+    they are of like size, so an entry is copied only a few times.
     """
-    left_columns = indexing.transposed(left)
+    needed_rows, left_columns = _in_reading_order(left)
     partial_sums: list[Csr] = []
     start = 0
-    for block in right_blocks:
+    for block in read_blocks(needed_rows):
         stop = start + block.shape[0]
         factors = indexing.transposed(indexing.select_rows(left_columns, slice(start, stop)))
         start = stop
@@ -63,6 +68,19 @@ def sum_over_blocks(left: Csr, right_blocks: Iterable[Csr]) -> Csr:
     while partial_sums:
         total = add_matrices(partial_sums.pop(), total)
     return total.with_values(total.values.to(left_values.dtype))
+
+
+def _in_reading_order(left: Csr) -> tuple[Tensor, Csr]:
+    """Return the columns that have entries, and the matrix that has a row for each of them.
+
+    Among neighbours, those of one row come together. A block then adds to few rows of the product,
+    and a file is still read nearly in order.
+    """
+    columns, transpose = group_by_column(left)
+    first_rows = transpose.indices[transpose.indptr[:-1]]
+    windows = torch.arange(len(columns), device=columns.device) // WINDOW
+    order = (windows * left.shape[0] + first_rows).argsort(stable=True)
+    return columns[order], indexing.select_rows(transpose, order)
 
 
 def _check_pieces(pieces: list[Csr]) -> None:

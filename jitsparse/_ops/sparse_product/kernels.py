@@ -10,11 +10,15 @@ from jitsparse._ops.sparse_product.rows import (
     FAULTY,
     add_terms,
     entries_of,
+    flag_columns,
     forget_columns,
+    has_many_terms,
     is_outside,
     nothing_seen,
     see_columns,
     sort_columns,
+    take_columns,
+    take_count,
 )
 from jitsparse._ops.structure import CsrIn
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, part_rows
@@ -44,10 +48,13 @@ def count_columns(
     seen = nothing_seen(right.n_columns)
     total = 0
     for row in range(*part_rows(work, part, parts)):
-        count = see_columns(left, row, right, seen)
+        if has_many_terms(work, row, right.n_columns):
+            count = take_count(seen.flags) if flag_columns(left, row, right, seen.flags) else FAULTY
+        else:
+            count = see_columns(left, row, right, seen)
+            forget_columns(seen, count)
         if count == FAULTY:
             return False
-        forget_columns(seen, count)
         lengths[row] = count
         total += count
         if total > limit:
@@ -62,11 +69,14 @@ def list_columns(
     """Write the columns of each row of the product, in ascending order."""
     seen = nothing_seen(right.n_columns)
     for row in range(*part_rows(work, part, parts)):
-        count = see_columns(left, row, right, seen)
+        if has_many_terms(work, row, right.n_columns):
+            count = take_columns(seen) if flag_columns(left, row, right, seen.flags) else FAULTY
+        else:
+            count = see_columns(left, row, right, seen)
+            forget_columns(seen, count)
+            sort_columns(seen, count)
         if count != indptr[row + 1] - indptr[row]:
             return False
-        sort_columns(seen, count)
-        forget_columns(seen, count)
         for place in range(count):
             store(indices, indptr[row] + place, load(seen.columns, place))
     return True

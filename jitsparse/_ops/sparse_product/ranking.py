@@ -7,10 +7,12 @@ import numpy as np
 from jitsparse._ops.picking.heap import Heap, heapify, offer, sort_best_first
 from jitsparse._ops.sparse_product.rows import (
     FAULTY,
+    RUN,
     Seen,
     add_terms,
     entries_of,
     forget_columns,
+    has_many_terms,
     nothing_seen,
     see_columns,
 )
@@ -18,9 +20,6 @@ from jitsparse._ops.structure import CsrIn
 from jitsparse._ops.structure.checks import is_canonical_row
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows
 from jitsparse._runtime.simd import exceeds, load, store, trailing_zeros
-
-RUN = 64  # sums that are compared with the worst so far at once
-COLUMNS_PER_TERM = 24  # as many sums are scanned in the time that visiting takes for one term
 
 
 class Best(NamedTuple):
@@ -52,8 +51,7 @@ def rank_rows(
         if not add_terms(left, row, right, sums):
             return False
         heap = Heap(scores, best.columns[row])
-        has_many_terms = (work[row + 1] - work[row]) * COLUMNS_PER_TERM >= width
-        if has_many_terms and _rank_positive_sums(sums, excluded, row, heap):
+        if has_many_terms(work, row, width) and _rank_positive_sums(sums, excluded, row, heap):
             size = len(scores)
             for column in range(width):
                 store(sums, column, 0.0)

@@ -11,7 +11,16 @@ from numba import int64, uint64
 
 from jitsparse._ops.structure import CsrIn
 from jitsparse._runtime.cpu import allocating_helper, helper
-from jitsparse._runtime.simd import bit_length, load, prefetch, store
+from jitsparse._runtime.simd import (
+    bit_count,
+    bit_length,
+    fill,
+    load,
+    matches,
+    prefetch,
+    store,
+    trailing_zeros,
+)
 from jitsparse._runtime.sorting import (
     MOST_INSERTED,
     WIDEST_DIGIT,
@@ -22,7 +31,8 @@ from jitsparse._runtime.sorting import (
 )
 
 AHEAD = 4  # entries of the left matrix by which the rows of the right one are prefetched
-COLUMNS_PER_SORTED = 12  # as many flags are scanned in the time that sorting takes for one column
+COLUMNS_PER_TERM = 24  # as many columns are scanned in the time that listing takes for one term
+RUN = 64  # columns that are scanned at once
 FAULTY = -1
 
 
@@ -37,8 +47,8 @@ class Seen(NamedTuple):
 @allocating_helper
 def nothing_seen(width: int) -> Seen:
     """Allocate a `Seen`. Only those pages of it are touched that a row needs."""
-    columns = np.empty(width + 1, np.int64)
-    return Seen(np.zeros(width, np.uint8), columns, np.empty(1 << WIDEST_DIGIT, np.int64))
+    flags = np.zeros(width + RUN - width % RUN, np.uint8)
+    return Seen(flags, np.empty(len(flags), np.int64), np.empty(1 << WIDEST_DIGIT, np.int64))
 
 
 @helper
@@ -77,13 +87,54 @@ def add_terms(left: CsrIn, row: int, right: CsrIn, sums: np.ndarray) -> bool:
 
 
 @helper
+def has_many_terms(work: np.ndarray, row: int, width: int) -> bool:
+    """Tell whether scanning all columns is quicker for a row than listing those of its terms."""
+    return (work[row + 1] - work[row]) * COLUMNS_PER_TERM >= width
+
+
+@helper
+def flag_columns(left: CsrIn, row: int, right: CsrIn, flags: np.ndarray) -> bool:
+    """Set the flag of each column of a row's terms. Tell whether all were within the matrix."""
+    for left_entry in range(*entries_of(left, row)):
+        prefetch(right.indices, _upcoming_entry(left, left_entry, right))
+        for entry in range(*entries_of(right, load(left.indices, left_entry))):
+            column = load(right.indices, entry)
+            if is_outside(column, right.n_columns):
+                return False
+            store(flags, column, 1)
+    return True
+
+
+@helper
+def take_count(flags: np.ndarray) -> int:
+    """Count the flags that are set, and clear them."""
+    count = 0
+    for run in range(0, len(flags), RUN):
+        count += bit_count(matches(flags, run, 1, RUN))
+        fill(flags, run, 0, RUN)
+    return count
+
+
+@helper
+def take_columns(seen: Seen) -> int:
+    """List the flags that are set, in ascending order, and clear them. Return their number."""
+    count = 0
+    for run in range(0, len(seen.flags), RUN):
+        bits = matches(seen.flags, run, 1, RUN)
+        fill(seen.flags, run, 0, RUN)
+        while bits:
+            store(seen.columns, count, run + trailing_zeros(bits))
+            count += 1
+            bits &= bits - 1
+    return count
+
+
+@helper
 def see_columns(left: CsrIn, row: int, right: CsrIn, seen: Seen) -> int:
-    """Note the columns of a row's terms, in no order. Return their number, or `FAULTY`."""
+    """Flag and list the columns of a row's terms, in no order. Return their number, or `FAULTY`."""
     flags, columns, _ = seen
     count = 0
     for left_entry in range(*entries_of(left, row)):
-        if count == right.n_columns:
-            break
         prefetch(right.indices, _upcoming_entry(left, left_entry, right))
         for entry in range(*entries_of(right, load(left.indices, left_entry))):
             column = load(right.indices, entry)
@@ -104,19 +155,13 @@ def forget_columns(seen: Seen, count: int) -> None:
 
 @helper
 def sort_columns(seen: Seen, count: int) -> None:
-    """Put the list in ascending order. The flags must still be set."""
-    flags, columns, counts = seen
-    width = len(flags)
-    if count <= MOST_INSERTED:
+    """Put a list that fills at most half of its array in ascending order."""
+    _, columns, counts = seen
+    if count <= MOST_INSERTED or len(columns) > 1 << 32:  # an item holds 32 bits of a key
         insertion_sort(columns, 0, count, 0)
-    elif count * COLUMNS_PER_SORTED >= width or width > 1 << 32:  # an item holds 32 bits of a key
-        place = 0
-        for column in range(width):
-            store(columns, place, column)
-            place += load(flags, column)
-    else:
-        for place in range(count):
-            store(columns, place, make_item(load(columns, place), 0))
-        start = sort_items(columns, 0, count, bit_length(width - 1), counts)
-        for place in range(count):
-            store(columns, place, key_of(load(columns, start + place)))
+        return
+    for place in range(count):
+        store(columns, place, make_item(load(columns, place), 0))
+    start = sort_items(columns, 0, count, bit_length(len(columns) - 1), counts)
+    for place in range(count):
+        store(columns, place, key_of(load(columns, start + place)))
