@@ -3,7 +3,8 @@
     python examples/recommender.py [log.csv]
 
 The log has a header, then a numeric user id and item id at the start of every line, as MovieLens's
-ratings.csv does. Without a file, one is generated.
+ratings.csv does. Without a file, one is generated. The model is compared with two baselines that
+need no training: the items most like those that a user chose, and the most popular ones.
 """
 
 import sys
@@ -13,7 +14,10 @@ import torch
 
 import jitsparse as js
 
-WIDTH, NEGATIVES, TOP = 32, 100, 20
+WIDTH = 32
+NEGATIVES = 100  # random items for each user in a step
+NEIGHBOURS = 100  # similar items that are kept for each item
+TOP = 20
 
 
 def generate(n_users=5_000, n_items=3_000, n_tastes=30, length=150_000):
@@ -42,24 +46,33 @@ class Recommender(torch.nn.Module):
         is_hidden = torch.rand(seen.nnz) < 0.3
         hidden = seen.filter(is_hidden)
         users = self(seen.filter(~is_hidden))
-        rows = torch.arange(len(users)).repeat_interleave(NEGATIVES)
-        columns = torch.randint(len(self.items), rows.shape)
+        rows = torch.arange(len(users))[:, None]
+        columns = torch.randint(len(self.items), (len(users), NEGATIVES))
         random = js.CSRMatrix.from_coo(rows, columns, shape=seen.shape)
         positive = js.sampled_matmul(hidden, users, self.items, sparse_grad=True)
         negative = js.sampled_matmul(random, users, self.items, sparse_grad=True)
-        rivals = negative.with_values(negative.values.exp()).sum(1).log()[hidden.row_indices()]
+        rivals = negative.logsumexp(1)[hidden.row_indices()]
         return torch.nn.functional.softplus(rivals - positive.values).mean()
 
 
+def item_neighbours(chosen):
+    """Return the matrix that holds, in each item's row, its cosine with the items most like it."""
+    unit = torch.nn.functional.normalize(chosen, dim=0)
+    cosines, neighbours = js.matmul_topk(unit.T, unit, NEIGHBOURS)
+    items = torch.arange(len(neighbours))[:, None]
+    shape = len(items), len(items)
+    return js.CSRMatrix.from_coo(items, neighbours.clamp(min=0), cosines.clamp(min=0), shape)
+
+
 @torch.no_grad()
-def recall(score, train, test):
-    """Return the share of held-out items that rank in their user's top unseen ones."""
-    hits = 0
-    for seen, wanted in js.SparseLoader(js.SparseDataset(train, test), 1024, layout="matrix"):
-        _, top = js.topk(score(seen), TOP, exclude=seen)
-        users, places = (top >= 0).nonzero().T  # a user may have seen nearly everything
-        hits += wanted[users, top[users, places]].sum()
-    return hits / test.nnz
+def recall(users, items, train, test):
+    """Return the share of held-out items that rank in their user's top unseen ones.
+
+    The scores are `users @ items`.
+    """
+    top = js.matmul_topk(users, items, TOP, exclude=train).indices
+    hits = test[torch.arange(len(top))[:, None], top]
+    return float(hits[top >= 0].sum() / test.nnz)  # -1 pads the list of a user with few to rank
 
 
 def main(path=None):
@@ -82,13 +95,15 @@ def main(path=None):
             model.loss(seen).backward()
             optimizer.step()
 
-    popularity = train.sum(0)
-    rankings = {
-        "model": lambda seen: model(seen) @ model.items.T,
-        "popularity": lambda seen: popularity.expand(seen.shape),
+    factors = {
+        "model": (model(train), model.items.T),
+        "item neighbours": (train, item_neighbours(train)),
+        "popularity": (torch.ones(n_users, 1), train.sum(0, keepdim=True)),
     }
-    for name, score in rankings.items():
-        print(f"recall at {TOP}, {name}: {recall(score, train, test):.3f}")
+    recalls = {name: recall(*pair, train, test) for name, pair in factors.items()}
+    for name, share in recalls.items():
+        print(f"recall at {TOP}, {name}: {share:.3f}")
+    print(f"best on this log: {max(recalls, key=recalls.get)}")
 
 
 if __name__ == "__main__":

@@ -60,8 +60,9 @@ def test_cell_types_are_predicted_for_a_file_with_other_genes(tmp_path):
 
 @needs_data
 @pytest.mark.slow
-def test_graphsage_learns_cora():
-    assert accuracy(run("examples/graph.py", DATA / "cora")) >= 0.76
+@pytest.mark.parametrize("options", [[], ["--attention"]], ids=str)
+def test_both_graph_layers_learn_cora(options):
+    assert accuracy(run("examples/graph.py", DATA / "cora", *options)) >= 0.76
 
 
 @needs_data
@@ -84,8 +85,18 @@ def test_the_vae_reaches_the_likelihood_of_its_dense_twin():
 
 @pytest.mark.slow
 def test_the_recommender_beats_popularity():
-    model, popularity = map(float, re.findall(r": ([\d.]+)", run("examples/recommender.py")))
+    printed = run("examples/recommender.py")
+    model, neighbours, popularity = map(float, re.findall(r": ([\d.]+)", printed))
     assert model > 1.5 * popularity > 0
+    assert neighbours > popularity
+
+
+@needs_data
+@pytest.mark.slow
+def test_the_nearest_text_tells_the_intent():
+    pytest.importorskip("sklearn")
+    pytest.importorskip("sparse_dot_topn")
+    assert accuracy(run("examples/retrieval.py", DATA / "banking77")) >= 0.7
 
 
 @pytest.mark.slow
