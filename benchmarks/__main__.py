@@ -18,6 +18,7 @@ SUITES = [
     "unique",
     "combinations",
     "matmul",
+    "products",
     "training",
     "losses",
     "files",

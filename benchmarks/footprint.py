@@ -1,6 +1,7 @@
 """Start-up time and peak memory, each measured in a process of its own. Needs Linux."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import pkgutil
@@ -47,6 +48,7 @@ def peak(call):
     """Return how many MB a second call adds to the process at its height, if it reuses none."""
     call()
     memory.pool.trim(0)
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps blocks of up to 32 MB that torch has freed
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
     call()

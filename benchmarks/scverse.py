@@ -107,7 +107,7 @@ def _scanpy(options, folder):
     expected = {}
 
     def check(name, result):
-        explained = torch.from_numpy(result.uns["pca"]["variance"]).double()
+        explained = torch.tensor(result.uns["pca"]["variance"].tolist())
         same(expected.setdefault(OURS, explained), explained)
 
     calls = {OURS: partial(stream_ours, folder), READ_LAZY: partial(_stream_theirs, folder)}

@@ -70,6 +70,17 @@ def counts(n_cells, n_genes=25_000):
     return X
 
 
+def zipf_terms(n_rows, fewest, most, seed):
+    """Return texts of some of 30,522 terms. The frequency of rank r goes as 1 / (r + 30)."""
+    rng = np.random.default_rng(seed)
+    frequencies = 1 / (np.arange(30_522) + 30)
+    rows = np.repeat(np.arange(n_rows, dtype=np.int32), rng.integers(fewest, most + 1, n_rows))
+    terms = rng.choice(len(frequencies), len(rows), p=frequencies / frequencies.sum())
+    weights = rng.random(len(rows), np.float32)
+    places = rows, terms.astype(np.int32)
+    return scipy.sparse.csr_array((weights, places), shape=(n_rows, len(frequencies)))
+
+
 def graph(scale=1.0):
     """Return an adjacency matrix of 170,000 nodes and 2.3 million edges, with power-law degrees."""
     rng = np.random.default_rng(0)
