@@ -18,7 +18,9 @@ import jitsparse as js
 
 def analyse(adata, n_genes, n_components):
     """Return the variable genes of `adata`, with their PCA. This is plain scanpy."""
-    sc.pp.calculate_qc_metrics(adata, percent_top=None, inplace=True)
+    # These two stream. In scanpy 1.11, `calculate_qc_metrics` joins all blocks in memory.
+    sc.pp.filter_cells(adata, min_genes=100)
+    sc.pp.filter_genes(adata, min_cells=3)
     sc.pp.normalize_total(adata, target_sum=1e4)
     sc.pp.log1p(adata)
     sc.pp.highly_variable_genes(adata, n_top_genes=n_genes)

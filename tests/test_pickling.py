@@ -9,7 +9,7 @@ import torch
 
 import jitsparse as js
 from jitsparse._pickling import VERSION, restore
-from tests.support import A
+from tests.support import ROOT, A
 
 
 class NameRecorder(pickle.Unpickler):
@@ -86,3 +86,14 @@ def test_an_untrusted_checkpoint_may_hold_a_matrix_but_nothing_else_of_ours(tmp_
 def test_a_function_or_class_that_has_moved_is_found_under_its_old_name(module, name):
     reference = f"cjitsparse.{module}\n{name}\n.".encode()
     assert pickle.loads(reference) is getattr(js, name)
+
+
+def test_a_stored_pickle_of_version_2_opens():
+    objects = pickle.loads((ROOT / "tests" / "stored" / "pickle2.pkl").read_bytes())
+    assert objects["matrix"].to_dense().tolist() == A.toarray().tolist()
+    assert objects["computed"].to_dense().tolist() == (2 * A).toarray().tolist()
+    view = objects["joined view"]
+    assert (view.row_names, view.column_names) == (["c", "a"], ["r", "p"])
+    assert view.fields["X"].to_dense().tolist() == [[0, 0], [2, 1]]
+    assert view.fields["file"].tolist() == [1, 0]
+    assert [batch["text"] for batch in objects["half-read loader"]] == [["w"]]

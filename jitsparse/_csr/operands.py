@@ -26,7 +26,7 @@ def is_sparse(source: object) -> bool:
         return True
     if isinstance(source, Tensor):
         return source.layout is not torch.strided
-    return _is_scipy_like(source)
+    return hasattr(source, "tocsr") and _is_scipy_like(source)
 
 
 def _is_scipy_like(source: object) -> bool:

@@ -1,5 +1,7 @@
 """`topk` and `matmul_topk`."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.return_types import topk as TopK
@@ -17,7 +19,7 @@ from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer
 from jitsparse._runtime.dtypes import check_dtype
 from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand
-from jitsparse._runtime.tracing import guard_or_false
+from jitsparse._runtime.tracing import guard_or_false, is_plain, is_watched
 
 BLOCK = 1 << 22  # dense scores that are computed at a time
 FEWEST_ROWS = 16  # of a block; fewer would read the right operand too often
@@ -140,18 +142,30 @@ def _ranked_dense_blocks(
     left: CSRMatrix | Tensor, right: CSRMatrix | Tensor, k: int, excluded: CSRMatrix
 ) -> list[tuple[Tensor, Tensor]]:
     """Return the top k of each block of rows of a dense product."""
-    if isinstance(left, Tensor) and isinstance(right, Tensor):
-        left, right = match_operands(left, right, names=("left", "right"))
-    elif isinstance(right, Tensor):
-        right = right.contiguous()  # or else each block would copy it
     step = max(BLOCK // max(right.shape[1], 1), FEWEST_ROWS)
     results = []
+    for rows, scores in _score_blocks(left, right, step):
+        results.append(_top_of_dense(scores, k, arrays_of(excluded[rows])))
+    return results
+
+
+def _score_blocks(
+    left: CSRMatrix | Tensor, right: CSRMatrix | Tensor, step: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield `step` rows of a product at a time, and at least once. The next may overwrite them."""
+    reused = None  # new blocks would leave holes between the small results, and the heap would grow
+    if isinstance(left, Tensor) and isinstance(right, Tensor):
+        left, right = match_operands(left, right, names=("left", "right"))
+        if is_plain(left) and is_plain(right) and not is_watched():
+            reused = left.new_empty(min(step, len(left)), right.shape[1])
+    elif isinstance(right, Tensor):
+        right = right.contiguous()  # or else each block would copy it
+
     for start in range(0, max(left.shape[0], 1), step):
         rows = slice(start, start + step)
-        scores = torch.matmul(left[rows], right)  # type: ignore[arg-type]
-        results.append(_top_of_dense(scores, k, arrays_of(excluded[rows])))
-        del scores  # so that the next block can have its memory
-    return results
+        block = left[rows]
+        options = {} if reused is None else {"out": reused[: block.shape[0]]}
+        yield rows, torch.matmul(block, right, **options)  # type: ignore[arg-type]
 
 
 def _top_of_dense(scores: Tensor, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 
 from jitsparse._runtime import memory
 
-ENTRY_BYTES = 12  # an index and a value, at their usual widest
+ENTRY_BYTES = 16  # an index and a value, at their widest
 
 
 def most_entries(device: torch.device) -> int:
