@@ -156,7 +156,7 @@ def products(device: torch.device, n: int) -> Results:
 
 
 @_call
-def sparse_products(device: torch.device, n: int) -> Results:
+def two_matrices(device: torch.device, n: int) -> Results:
     x = _learned(device, n // 4)
     yield from _with_gradients(x @ x, x.values)
     yield from js.matmul_topk(x.detach(), x.detach(), 9, exclude=x > 4)

@@ -8,6 +8,7 @@ from torch import Tensor
 from jitsparse._csr.convert import AnyMatrix, SparseMatrix, as_csr
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, wrap_trusted
 from jitsparse._csr.operands import canonical_arrays, foreign_arrays, is_sparse, split
+from jitsparse._csr.sparse_products import sparse_product
 from jitsparse._ops.matmul import Operand, multiply, multiply_and_reduce, sample_product
 from jitsparse._ops.matmul.row_sparse import sample_rows
 from jitsparse._runtime.arguments import ValueAndRuntimeError
@@ -57,7 +58,7 @@ def matmul(sparse: SparseMatrix, dense: Any, *, reduce: Reduce = "sum") -> CSRMa
     if is_sparse(dense):
         if reduce != "sum":
             raise ValueAndRuntimeError(f"two sparse matrices need reduce='sum'; got {reduce!r}")
-        return as_sparse_operand(sparse) @ as_sparse_operand(dense)
+        return wrap_trusted(sparse_product(as_sparse_operand(sparse), as_sparse_operand(dense)))
     dense = as_operand(dense, "dense")
     if reduce == "sum" and isinstance(sparse, CSRMatrix):
         return sparse._product(dense, transposed=False)

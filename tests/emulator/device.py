@@ -99,6 +99,8 @@ def install(patches, memory):
     patches.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     patches.setattr(torch.cuda, "synchronize", lambda _=None: log.note("wait", "the device"))
     patches.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+    properties = SimpleNamespace(total_memory=80 << 30)
+    patches.setattr(torch.cuda, "get_device_properties", lambda _=None: properties)
     patches.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     patches.setattr(Tensor, "record_stream", record_stream)
     patches.setattr(interop, "to_dlpack", refuse_to_export)

@@ -45,7 +45,7 @@ MEMBERS = {
     "slices": (lambda A: A[1:, ::2].to_dense(), lambda D: D[1:, ::2]),
     "transpose": (lambda A: A.T @ beside(A)[:6], lambda D: D.T @ B[:6]),
     "both operands": (lambda A: A @ A.T.to_dense()[:, :5], lambda D: D @ D.T[:, :5]),
-    "sparse product": (lambda A: (A @ A.T).to_dense(), lambda D: D @ D.T),
+    "sparse product": (lambda A: js.matmul(A, A.T).to_dense(), lambda D: D @ D.T),
     "top of a sparse product": (
         lambda A: js.matmul_topk(A, A.T, 1).values.nan_to_num(neginf=0),
         lambda D: (D @ D.T).amax(1, keepdim=True),
