@@ -11,6 +11,7 @@ from benchmarks.harness import Options
 
 SUITES = [
     "ordinary",
+    "replacing",
     "host",
     "loading",
     "batches",

@@ -25,6 +25,53 @@ class Job(NamedTuple):
     is_headline: bool = False  # whether the README repeats it
 
 
+class Replacement(NamedTuple):
+    """A row of the README's first table. `peer` is the contender that does as `instead_of` says."""
+
+    instead_of: str
+    write: str
+    job: Job
+    peer: str
+
+
+def _replacing(peer, write, case, data=REAL):
+    return Replacement(peer[0].upper() + peer[1:], write, Job("replacing", case, case, data), peer)
+
+
+_LOADER = "[`SparseLoader(SparseDataset(X, y), 256)`](docs/loading.md)"
+REPLACEMENTS = [
+    _replacing("`DataLoader` over a sparse tensor", _LOADER, "A batch of 256 texts"),
+    _replacing("a hand-written collate function", _LOADER, "A batch of 256 texts"),
+    _replacing(
+        "`torch.sparse.mm`",
+        "[`matmul(A, B)`](docs/operations.md#matmul)",
+        "The Cora graph times 64 features, with backward",
+    ),
+    _replacing(
+        "`torch.unique`",
+        "[`unique(x)`](docs/operations.md#unique)",
+        "Renumbering the words of 10,003 texts",
+    ),
+    _replacing(
+        "`torch.combinations`",
+        "[`combinations(x)`](docs/operations.md#combinations)",
+        "All pairs of 1,000 items",
+        GENERATED,
+    ),
+    Replacement(
+        "scvi-tools' loading and loss",
+        "[A data module and a loss of ours](docs/scverse.md#scvi-tools)",
+        Job("scvi", "`SCVI` on pbmc", "A step on 1,000 genes", REAL),
+        "stock scvi-tools",
+    ),
+    Replacement(
+        "scanpy on a lazily read `.h5ad`",
+        "[`load(path).to_anndata(lazy=True)`](docs/scverse.md#scanpy)",
+        Job("scanpy", "QC, normalising, variable genes and PCA", "QC to PCA of 8 × 25,000 cells"),
+        "anndata's lazy reading",
+    ),
+]
+
 JOBS = {
     "Training steps": [
         Job("steps", "VAE on pbmc", "VAE on 1,000 genes, batches of 128", REAL, is_headline=True),
@@ -184,7 +231,19 @@ def tables(saved):
         "jobs": _summary(["Case", "Data"], [([job.label, job.data], row) for job, row in jobs]),
         "lost": _summary(["Case"], [([f"{row['table']}: {row['case']}"], row) for row in lost]),
         "headline": _markdown(headline),
+        "replacements": _replacements(rows),
     }
+
+
+def _replacements(rows):
+    times = {(row["table"], row["case"]): row.get("ms") for row in rows}
+    lines = [["Instead of", "Write", "Gain", "Over the fastest peer", "Measured on"]]
+    for instead_of, write, job, peer in REPLACEMENTS:
+        ms = times[job.table, job.case]
+        gains = ms[peer] / ms[OURS], against_the_fastest_peer(ms)[0]
+        figures = [f"{gain:,.0f}×" if gain >= 10 else f"{gain:.1f}×" for gain in gains]
+        lines.append([instead_of, write, *figures, f"{job.label} ({job.data})"])
+    return _markdown(lines)
 
 
 def jobs_of(saved):
