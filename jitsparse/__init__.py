@@ -1,5 +1,7 @@
 """Sparse data from files to a trained PyTorch model, without going dense."""
 
+import importlib.metadata
+
 from jitsparse import _pickling, losses  # noqa: F401 (importing _pickling registers its formats)
 from jitsparse._config import show_config
 from jitsparse._csr import CSRMatrix, as_csr, matmul, matmul_topk, sampled_matmul, select_rows, topk
@@ -16,6 +18,11 @@ from jitsparse._ops.combinations import (
     unrank_combinations,
 )
 from jitsparse._ops.unique import unique
+
+try:
+    __version__ = importlib.metadata.version("jitsparse")
+except importlib.metadata.PackageNotFoundError:  # it runs from a clone that was never installed
+    __version__ = "unknown"
 
 __all__ = [
     "CSRMatrix",

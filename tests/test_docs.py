@@ -2,6 +2,7 @@ import doctest
 import inspect
 import re
 import runpy
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 import jitsparse as js
 from tests.support import ROOT
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 CODE = {
     name: "\n".join(blocks)
     for name, path in PAGES.items()
@@ -34,13 +35,17 @@ def marked(page):
 @pytest.mark.parametrize("page", [marked(page) for page in CODE])
 @pytest.mark.slow
 def test_the_code_on_each_page_runs(page):
-    for module in "sklearn", "anndata", "pandas", "scanpy", "scvi":
+    for module in "sklearn", "anndata", "pandas", "matplotlib", "scanpy", "scvi":
         if re.search(rf"import .*\b{module}\b", CODE[page]):
             pytest.importorskip(module)
     if ".svm" in CODE[page]:
         pytest.importorskip("sklearn")
     Path("page.py").write_text(CODE[page], "utf-8")
     assert runpy.run_path("page.py")
+    if page.startswith("tutorial"):
+        assert runpy.run_path("page.py")  # now among the files that it wrote
+        (plot,) = Path().glob("*.png")
+        assert f"]({plot.name})" in PAGES[page].read_text("utf-8")
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -67,3 +72,13 @@ def test_the_reference_gives_each_signature(name):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([\w./-]+)[#)]", PAGES[page].read_text("utf-8"))
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+
+
+def test_the_site_has_a_reference_for_every_public_name():
+    pages = "".join(path.read_text("utf-8") for path in ROOT.glob("docs/reference/*.md"))
+    assert set(re.findall(r":: jitsparse\.([\w.]+)", pages)) == set(PUBLIC)
+
+
+def test_the_version_is_that_of_the_project():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert js.__version__ in (project["version"], "unknown")
