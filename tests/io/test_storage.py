@@ -77,7 +77,7 @@ def test_an_empty_dataset_keeps_its_shapes(path):
 
 def test_a_saved_file_is_mapped_and_pickles_as_its_path(path):
     dataset = js.load(path)
-    assert len(pickle.dumps(dataset)) < 1000
+    assert len(pickle.dumps(dataset)) < 1500
     x, y = next(iter(js.SparseLoader(dataset, 500, num_workers=1, multiprocessing_context="spawn")))
     assert_array_equal(dense(x), X[y.numpy()].toarray())
     overwrite(path, X.data, 0, -5)

@@ -278,7 +278,7 @@ def test_broken_coo_tensors_raise(index, grad, device):
         (A.astype(int), B.long(), TypeError, "floating"),
         (A, B.to("meta"), ValueError, "cpu.*meta"),
         (B, B, TypeError, "dense Tensor"),
-        (A, B.to_sparse(), TypeError, "must be a dense tensor"),
+        (A, B.double().to_sparse(), TypeError, "float32.*float64"),
     ],
 )
 def test_mismatches_name_both_sides(sparse, dense, error, message):

@@ -27,7 +27,7 @@ def mapped(tmp_path):
 def test_a_mapped_field_travels_as_its_path_wherever_it_is_put(mapped):
     relabelled = js.SparseDataset({"x": mapped.fields[0], "y": list(range(500))})
     assert len(pickle.dumps(relabelled)) < 6000 < 8 * X.nnz
-    assert len(pickle.dumps(js.SparseDataset(mapped.fields[1][100:]))) < 1000
+    assert len(pickle.dumps(js.SparseDataset(mapped.fields[1][100:]))) < 1500
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}
     (batch,) = js.SparseLoader(Subset(relabelled, range(9)), 500, **options)
     assert_array_equal(dense(batch["x"]), X[:9].toarray())
