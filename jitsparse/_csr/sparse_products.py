@@ -9,9 +9,8 @@ from jitsparse._csr import indexing
 from jitsparse._csr.base import MatrixBase
 from jitsparse._csr.elementwise import add_matrices
 from jitsparse._ops.columns import group_by_column
-from jitsparse._ops.matmul import match_operands
 from jitsparse._ops.rows.stacking import concatenate
-from jitsparse._ops.sparse_product import limits, multiply_sparse
+from jitsparse._ops.sparse_product import limits, match_factors, multiply_sparse
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.dtypes import at_least_float32
@@ -54,27 +53,27 @@ def sum_over_blocks(left: Csr, read_blocks: Callable[[Tensor], Iterable[Csr]]) -
         stop = start + block.shape[0]
         factors = indexing.transposed(indexing.select_rows(left_columns, slice(start, stop)))
         start = stop
-        names = "the left matrix", "the right one"
-        left_values, right_values = match_operands(factors.values, block.values, names=names)
-        precise = at_least_float32(left_values.dtype)  # so that blocks add up precisely
-        factors = factors.with_values(left_values.to(precise))
-        block = block.with_values(right_values.to(precise))
+        factors, block = match_factors(factors, block)
+        dtype = factors.values.dtype
+        precise = at_least_float32(dtype)  # so that blocks add up precisely
+        factors = factors.with_values(factors.values.to(precise))
+        block = block.with_values(block.values.to(precise))
         partial_sums.append(multiply_sparse(factors, block, autocast=False))
         _check_pieces(partial_sums)
         while len(partial_sums) > 1 and partial_sums[-2].nnz <= 2 * partial_sums[-1].nnz:
-            partial_sums.append(add_matrices(partial_sums.pop(-2), partial_sums.pop()))
+            partial_sums[-2:] = [add_matrices(partial_sums[-2], partial_sums[-1])]
 
     total = partial_sums.pop()  # even a matrix of no rows has a block
     while partial_sums:
         total = add_matrices(partial_sums.pop(), total)
-    return total.with_values(total.values.to(left_values.dtype))
+    return total.with_values(total.values.to(dtype))
 
 
 def _in_reading_order(left: Csr) -> tuple[Tensor, Csr]:
-    """Return the columns that have entries, and the matrix that has a row for each of them.
+    """Return the rows of the right operand that `left` needs, and its column for each, as a row.
 
-    Among neighbours, those of one row come together. A block then adds to few rows of the product,
-    and a file is still read nearly in order.
+    Within each `WINDOW`, they are sorted by the first row of `left` that needs them. A block of
+    them then adds to few rows of the product, and a file is still read nearly in order.
     """
     columns, transpose = group_by_column(left)
     first_rows = transpose.indices[transpose.indptr[:-1]]

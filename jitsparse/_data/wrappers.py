@@ -74,8 +74,10 @@ def resolve(dataset: Any) -> Table | None:
         return inner.select_rows(rows.copy())  # they were checked, so the user must not change them
     if reads_like(dataset, ConcatDataset):
         tables = [table for table in map(resolve, dataset.datasets) if table is not None]
-        are_all_ours = sum(not table.gives_lists for table in tables) == len(dataset.datasets)
-        return joining.join(tables, None) if are_all_ours else None
+        has_tensor_dataset = any(table.gives_lists for table in tables)  # a join gives tuples
+        if has_tensor_dataset or len(tables) < len(dataset.datasets):
+            return None
+        return joining.join(tables, None)
     if reads_like(dataset, TensorDataset):
         return _table_of_tensors(dataset.tensors)
     return None

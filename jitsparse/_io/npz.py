@@ -84,8 +84,11 @@ def _choose_entries(
         entry for entry in entries if entry.get("source") and _name_of(entry) == options.source
     ]
     if options.fields is not None:
-        chosen = options.choose(_catalogue(reader, entries))
-        return dict([*chosen.items(), *((_name_of(entry), entry) for entry in sources)])
+        chosen: dict[Hashable, Entry] = {}
+        chosen.update(options.choose(_catalogue(reader, entries)).items())
+        for entry in sources:
+            chosen[_name_of(entry)] = entry
+        return chosen
     if options.labels is not None:
         entries = _with_labels(entries, options.label_columns, is_keyed=manifest["named"])
         entries = entries + [entry for entry in sources if entry not in entries]

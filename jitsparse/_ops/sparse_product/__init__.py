@@ -24,7 +24,7 @@ ROLES: tuple[Role, ...] = ("left", "right", "product")
 
 def multiply_sparse(left: Csr, right: Csr, *, autocast: bool = True) -> Csr:
     """Return `left @ right`, whose shapes must fit. Entries that cancel stay, as stored zeros."""
-    left, right = _matched(left, right, autocast=autocast)
+    left, right = match_factors(left, right, autocast=autocast)
     rest = left.indices, right.indptr, right.indices, right.n_columns
     try:
         indices, indptr = product_pattern(left.indptr, *rest)
@@ -36,7 +36,7 @@ def multiply_sparse(left: Csr, right: Csr, *, autocast: bool = True) -> Csr:
 
 def top_of_product(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:
     """Return the `k` largest entries of each row of `left @ right`, and their columns."""
-    left, right = _matched(left, right, autocast=True)
+    left, right = match_factors(left, right)
     values, columns = top_product_entries(
         left.indptr,
         left.indices,
@@ -54,7 +54,8 @@ def top_of_product(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor
     return values, columns
 
 
-def _matched(left: Csr, right: Csr, *, autocast: bool) -> tuple[Csr, Csr]:
+def match_factors(left: Csr, right: Csr, *, autocast: bool = True) -> tuple[Csr, Csr]:
+    """Do `match_operands` for the values of two sparse matrices."""
     names = "the left matrix", "the right one"
     left_values, right_values = match_operands(
         left.values, right.values, names=names, autocast=autocast
