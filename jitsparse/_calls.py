@@ -159,6 +159,7 @@ def products(device: torch.device, n: int) -> Results:
 def two_matrices(device: torch.device, n: int) -> Results:
     x = _learned(device, n // 4)
     yield from _with_gradients(x @ x, x.values)
+    yield x.detach()[:1] @ x.detach()  # one row is not worth bitsets
     yield from js.matmul_topk(x.detach(), x.detach(), 9, exclude=x > 4)
 
 

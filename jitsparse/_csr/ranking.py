@@ -62,7 +62,8 @@ def topk(scores: Array, k: int, *, exclude: SparseMatrix | None = None) -> TopK:
     if scores.ndim != 2:
         raise ValueError(f"scores must be a matrix; got shape {tuple(scores.shape)}")
     shape = scores.shape[0], scores.shape[1]
-    return TopK(_top_of_dense(scores, k, arrays_of(_fitting(exclude, shape, scores.device))))
+    excluded = _as_excluded(exclude, "scores", shape, scores.device)
+    return TopK(_top_of_dense(scores, k, arrays_of(excluded)))
 
 
 def matmul_topk(
@@ -102,7 +103,8 @@ def matmul_topk(
     first, second = _as_factor(left, "left"), _as_factor(right, "right")
     check_shapes(first.shape, second.shape)
     k = as_integer(k, "k", 0)
-    excluded = _fitting(exclude, (first.shape[0], second.shape[1]), first.device)
+    shape = first.shape[0], second.shape[1]
+    excluded = _as_excluded(exclude, "left @ right", shape, first.device)
     if isinstance(first, CSRMatrix) and isinstance(second, CSRMatrix):
         blocks = _ranked_sparse_blocks(first, second, k, excluded)
     else:
@@ -153,18 +155,21 @@ def _score_blocks(
     left: CSRMatrix | Tensor, right: CSRMatrix | Tensor, step: int
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yield `step` rows of a product at a time, and at least once. The next may overwrite them."""
-    reused = None  # new blocks would leave holes between the small results, and the heap would grow
+    buffer = None
     if isinstance(left, Tensor) and isinstance(right, Tensor):
         left, right = match_operands(left, right, names=("left", "right"))
-        if is_plain(left) and is_plain(right) and not is_watched():
-            reused = left.new_empty(min(step, len(left)), right.shape[1])
+        # New blocks would leave holes between the small results, and the heap would grow. But
+        # autograd and the compilers do not take `out=`.
+        can_reuse_block = is_plain(left) and is_plain(right) and not is_watched()
+        if can_reuse_block:
+            buffer = left.new_empty(min(step, len(left)), right.shape[1])
     elif isinstance(right, Tensor):
         right = right.contiguous()  # or else each block would copy it
 
     for start in range(0, max(left.shape[0], 1), step):
         rows = slice(start, start + step)
         block = left[rows]
-        options = {} if reused is None else {"out": reused[: block.shape[0]]}
+        options = {} if buffer is None else {"out": buffer[: block.shape[0]]}
         yield rows, torch.matmul(block, right, **options)  # type: ignore[arg-type]
 
 
@@ -177,10 +182,10 @@ def _top_of_dense(scores: Tensor, k: int, excluded: Csr) -> tuple[Tensor, Tensor
     return best.where(columns >= 0, -torch.inf), columns
 
 
-def _fitting(
-    exclude: SparseMatrix | None, shape: tuple[int, int], device: torch.device
+def _as_excluded(
+    exclude: SparseMatrix | None, scores_name: str, shape: tuple[int, int], device: torch.device
 ) -> CSRMatrix:
-    """Return what is excluded as a matrix, or raise if it does not fit the scores."""
+    """Return `exclude` as a matrix, or raise unless it has the scores' `shape` and `device`."""
     if exclude is None:
         indptr = torch.zeros(shape[0] + 1, dtype=torch.int32, device=device)
         no_entries = indptr.new_empty(0)
@@ -190,10 +195,10 @@ def _fitting(
     matrix = exclude if isinstance(exclude, CSRMatrix) else as_csr(exclude)
     if any(guard_or_false(matrix.shape[axis] != shape[axis]) for axis in (0, 1)):
         raise ValueAndRuntimeError(
-            f"exclude must have the shape of scores, {shape}; got {matrix.shape}"
+            f"exclude must have the shape of {scores_name}, {shape}; got {matrix.shape}"
         )
     if matrix.device != device:
         raise ValueAndRuntimeError(
-            f"scores is on {device} but exclude is on {matrix.device}; move one"
+            f"{scores_name} is on {device} but exclude is on {matrix.device}; move one"
         )
     return matrix

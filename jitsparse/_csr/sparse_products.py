@@ -33,10 +33,13 @@ def sparse_product(left: MatrixBase, right: MatrixBase) -> Csr:
     check_shapes(left.shape, right.shape)
     if left._has_arrays or torch.compiler.is_compiling():
         return right._premultiplied(left._arrays())
-    pieces: list[Csr] = []
+    pieces = []
+    n_entries = 0
     for block in left._blocks():
-        pieces.append(right._premultiplied(block))
-        _check_pieces(pieces)
+        piece = right._premultiplied(block)
+        n_entries += piece.nnz
+        _check_room(n_entries, left.device)
+        pieces.append(piece)
     return concatenate(pieces, 0)
 
 
@@ -59,7 +62,7 @@ def sum_over_blocks(left: Csr, read_blocks: Callable[[Tensor], Iterable[Csr]]) -
         factors = factors.with_values(factors.values.to(precise))
         block = block.with_values(block.values.to(precise))
         partial_sums.append(multiply_sparse(factors, block, autocast=False))
-        _check_pieces(partial_sums)
+        _check_room(sum(partial_sum.nnz for partial_sum in partial_sums), block.values.device)
         while len(partial_sums) > 1 and partial_sums[-2].nnz <= 2 * partial_sums[-1].nnz:
             partial_sums[-2:] = [add_matrices(partial_sums[-2], partial_sums[-1])]
 
@@ -82,7 +85,6 @@ def _in_reading_order(left: Csr) -> tuple[Tensor, Csr]:
     return columns[order], indexing.select_rows(transpose, order)
 
 
-def _check_pieces(pieces: list[Csr]) -> None:
+def _check_room(n_entries: int, device: torch.device) -> None:
     """Raise before the pieces of a product, and the copy that joins them, fill the memory."""
-    limit = limits.most_entries(pieces[0].values.device) // 3
-    limits.check_entries(sum(piece.nnz for piece in pieces), limit)
+    limits.check_entries(n_entries, limits.most_entries(device) // 3)

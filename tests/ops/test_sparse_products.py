@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import jitsparse as js
 from jitsparse._csr import ranking
 from jitsparse._data import field
-from jitsparse._ops.sparse_product import limits, portable
+from jitsparse._ops.sparse_product import bitsets, limits, portable
 from tests.support import largest_first, traced_memory
 
 
@@ -83,6 +83,24 @@ def test_the_product_has_the_entries_values_and_gradients_of_the_dense_one(devic
         assert torch.equal(is_stored(product) > 0, is_stored(left) @ is_stored(right) > 0)
         assert torch.equal(product.to_dense().cpu(), expected)
         assert_same_gradients(product.to_dense(), expected, [left, right])
+
+
+@pytest.fixture(params=[True, False], ids=["bitsets", "terms"])
+def either_method(request, monkeypatch):
+    monkeypatch.setattr(bitsets, "pays", lambda *_, **__: request.param)
+
+
+@pytest.mark.usefixtures("either_method", "threads")
+@pytest.mark.parametrize("width", [0, 1, 63, 64, 65, 700])
+def test_both_methods_find_the_columns_that_scipy_finds(width):
+    rng = np.random.default_rng(width)
+    for density in 0.01, 0.5:
+        left = random_matrix(rng, 150, 40, 0.1, lowest=1)
+        right = random_matrix(rng, 40, width, density, lowest=1)
+        expected = (left.to_scipy() @ right.to_scipy()).sorted_indices()
+        product = left @ right
+        assert product.indptr.tolist() == expected.indptr.tolist()
+        assert product.indices.tolist() == expected.indices.tolist()
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -237,7 +255,7 @@ def test_bad_operands_are_refused():
         (ValueError, "reduce='sum'", lambda: js.matmul(A, A.T, reduce="amax")),
         (ValueError, "must have 3 rows", lambda: js.matmul_topk(A, torch.ones(2, 2), 1)),
         (ValueError, "right must be a matrix", lambda: js.matmul_topk(A, torch.ones(3), 1)),
-        (ValueError, "exclude must have", lambda: js.matmul_topk(A, A.T, 1, exclude=A)),
+        (ValueError, "shape of left @ right", lambda: js.matmul_topk(A, A.T, 1, exclude=A)),
         (ValueError, "k must", lambda: js.matmul_topk(A, A.T, -1)),
         (
             TypeError,
@@ -250,6 +268,7 @@ def test_bad_operands_are_refused():
             call()
 
 
+@pytest.mark.usefixtures("either_method")
 @pytest.mark.parametrize("column", [-1, 3, 2**30])
 def test_a_structure_that_was_broken_later_raises(column):
     sound, broken = (js.as_csr(torch.ones(3, 3)) for _ in range(2))

@@ -1,10 +1,12 @@
 """Preparing the Numba kernels of sparse products: their widths, their threads and their memory."""
 
+from types import ModuleType
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops.sparse_product import kernels, limits, ranking
+from jitsparse._ops.sparse_product import bitsets, kernels, limits, ranking
 from jitsparse._ops.structure import Csr, CsrIn
 from jitsparse._ops.unique import unique
 from jitsparse._runtime import memory
@@ -24,14 +26,21 @@ def pattern(left: Csr, right: Csr) -> tuple[Tensor, Tensor]:
     parts, work = _shared_out(left, left_in, right_in)
     limit = limits.most_entries(left.indptr.device)
 
+    method: ModuleType = kernels
+    right_rows: CsrIn | np.ndarray | None = right_in
+    if bitsets.pays(left_in, right_in, n_terms=int(work[-1])):
+        method, right_rows = bitsets, bitsets.of_rows(parts, right_in)
+    if right_rows is None:
+        right.raise_invalid()
+
     indptr = np.zeros(len(work), np.int64)
-    if not kernels.count_columns(parts, left_in, right_in, work, limit, indptr[1:]):
+    if not method.count_columns(parts, left_in, right_rows, work, limit, indptr[1:]):
         right.raise_invalid()
     np.cumsum(indptr, out=indptr)
     limits.check_entries(int(indptr[-1]), limit)
 
     indices = memory.empty((int(indptr[-1]),), right.indices.dtype)
-    if not kernels.list_columns(parts, left_in, right_in, work, indptr, indices):
+    if not method.list_columns(parts, left_in, right_rows, work, indptr, indices):
         right.raise_invalid()
     narrow_indices = to_torch(indices)
     return to_torch(indptr), narrow_indices if columns is None else columns[narrow_indices]
