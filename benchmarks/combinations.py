@@ -48,7 +48,7 @@ def _backward(options, width):
     return race(options, "combinations", case, calls, {"torch": 1.5})
 
 
-def _by_block_copies(items, r, with_replacement):
+def by_block_copies(items, r, with_replacement):
     """Build combinations from shorter ones, by copying a tail of those after each first item."""
     n = len(items)
     step = 0 if with_replacement else 1
@@ -77,7 +77,7 @@ def _case(options, n, r, with_replacement, targets, dtype=torch.int64):
     if r == 2:
         calls["triu_indices"] = lambda: x[torch.triu_indices(n, n, 0 if with_replacement else 1)].T
     if FILL in targets:
-        calls["NumPy, block copies"] = lambda: _by_block_copies(x.numpy(), r, with_replacement)
+        calls["NumPy, block copies"] = lambda: by_block_copies(x.numpy(), r, with_replacement)
     if n < 30 and not with_replacement:
         calls["itertools"] = lambda: torch.tensor(list(itertools.combinations(range(n), r)))
     if FILL in targets:

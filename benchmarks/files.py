@@ -55,6 +55,7 @@ def _warm(options, workload, X, folder):
 
         calls = {
             OURS: lambda: last_of(converted()),
+            IN_MEMORY: lambda: last_of(shuffled(js.load(source, labels="row"))),
             "scDataset": lambda: last_of(_scdataset(source)),
             "read_h5ad and SciPy": lambda: last_of(_read_whole(source)),
         }

@@ -61,6 +61,8 @@ def _case(options, case, X, layout, target, batch_size=1024):
         SCIPY: peers.tuned_scipy(X, y, batch_size, layout),
         LIMIT: _limit(X, ours),
     }
+    if layout != "dense":
+        loaders[peers.SLICED_AHEAD] = peers.SlicedAhead(X, y, batch_size, layout)
     return race_loaders(options, "loader", case, loaders, peers.rows_of(X, layout), {SCIPY: target})
 
 

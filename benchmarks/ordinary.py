@@ -29,6 +29,7 @@ LEARNING_RATE = 0.001
 
 def run(options):
     yield from tiny_calls(options)
+    yield one_request(options)
     yield from sorted_entries(options)
     if peers.has_real_data() and peers.optional("sklearn"):
         yield from intents(options)
@@ -48,9 +49,7 @@ def tiny_calls(options):
     keys = torch.randint(100, (20,))
 
     def bag(weight):
-        return functional.embedding_bag(
-            indices, weight, indptr, mode="sum", per_sample_weights=values, include_last_offset=True
-        )
+        return peers.bag_of_arrays(indptr, indices, values, weight)
 
     def tiny_race(case, ours, peer, theirs, target, check=None):
         calls = {OURS: ours, peer: theirs}
@@ -80,6 +79,35 @@ def tiny_calls(options):
     yield tiny_race(
         "`unique` of 20 keys", lambda: js.unique(keys), "torch", lambda: torch.unique(keys), 0.7
     )
+
+
+def one_request(options):
+    """Time the model of docs/serving.md on one row, from Python lists to the scores."""
+    n_columns = 5000
+    first_layer = js.SparseLinear(n_columns, 64)
+    later_layers = nn.Sequential(nn.ReLU(), nn.Linear(64, 10))
+    table = first_layer.weight.detach().T.contiguous()
+    row = workloads.even_rows(1, n_columns, 20)
+    columns, weights = row.indices.tolist(), row.data.tolist()
+
+    @torch.inference_mode()
+    def ours():
+        request = js.CSRMatrix.from_csr([0, len(columns)], columns, weights, (1, n_columns))
+        return later_layers(first_layer(request))
+
+    @torch.inference_mode()
+    def with_a_bag():
+        request = torch.tensor([0, len(columns)]), torch.tensor(columns), torch.tensor(weights)
+        return later_layers(peers.bag_of_arrays(*request, table) + first_layer.bias)
+
+    @torch.inference_mode()
+    def densely():
+        request = torch.zeros(1, n_columns)
+        request[0, columns] = torch.tensor(weights)
+        return later_layers(functional.linear(request, first_layer.weight, first_layer.bias))
+
+    calls = {OURS: ours, "embedding_bag": with_a_bag, "dense `nn.Linear`": densely}
+    return race(options, "serving", "one row of 20 entries", calls, rounds=21)
 
 
 def sorted_entries(options):
@@ -147,6 +175,14 @@ def _scipy_and_bag(X, y, batch_size):
     return Classifier(layer, batches, lambda batch: peers.bag_product(batch, layer.weight))
 
 
+def _sliced_ahead_and_bag(X, y, batch_size):
+    layer = nn.EmbeddingBag(X.shape[1], y.max() + 1)
+    loader = peers.SlicedAhead(X, y, batch_size, "arrays")
+    return Classifier(
+        layer, loader.__iter__, lambda arrays: peers.bag_of_arrays(*arrays, layer.weight)
+    )
+
+
 def intents(options):
     X, y = read_intents(options)
     dataset = js.SparseDataset(X, y)
@@ -162,6 +198,7 @@ def intents(options):
             calls = {
                 OURS: Classifier(layer, loader.__iter__, layer),
                 BAG: _scipy_and_bag(X, y, batch_size),
+                f"{BAG}, sliced ahead": _sliced_ahead_and_bag(X, y, batch_size),
             }
             case = f"{name}, batches of {batch_size}"
             steps = len(loader)

@@ -1,6 +1,7 @@
 """The loaders that people use today."""
 
 import importlib
+import math
 
 import numpy as np
 import scipy.sparse
@@ -12,6 +13,9 @@ from benchmarks.harness import same
 
 #: The optional packages that a suite has asked for, each with whether it is installed.
 ASKED = {}
+
+SLICED_AHEAD = "SciPy, sliced ahead"
+ENTRIES_AHEAD = 1 << 20  # that it slices at a time
 
 
 def optional(name):
@@ -32,13 +36,14 @@ def has_real_data():
 
 def bag_product(matrix, dense):
     """Return a SciPy CSR matrix times a tensor, by the fastest product in plain torch."""
+    arrays = matrix.indptr, matrix.indices, matrix.data
+    return bag_of_arrays(*map(torch.from_numpy, arrays), dense)
+
+
+def bag_of_arrays(indptr, indices, values, dense):
+    """Do `bag_product` for a matrix that is given as three tensors."""
     return torch.nn.functional.embedding_bag(
-        torch.from_numpy(matrix.indices),
-        dense,
-        torch.from_numpy(matrix.indptr),
-        mode="sum",
-        per_sample_weights=torch.from_numpy(matrix.data),
-        include_last_offset=True,
+        indices, dense, indptr, mode="sum", per_sample_weights=values, include_last_offset=True
     )
 
 
@@ -108,9 +113,56 @@ class _TunedRows(_Rows):
 
 
 def tuned_scipy(X, y, batch_size, layout="coo"):
-    """The one to beat: one SciPy slice a batch, wrapped with `torch.from_numpy`."""
+    """A `DataLoader` that takes one SciPy slice a batch, wrapped with `torch.from_numpy`."""
     dataset = _TunedRows(X, y, layout)
     return DataLoader(dataset, batch_size, shuffle=True, collate_fn=lambda batch: batch)
+
+
+class SlicedAhead:
+    """A bare loop that has SciPy slice many batches at once, and yields views of that slice.
+
+    With the layout "arrays", a batch is a tuple of its `indptr`, `indices` and values.
+    """
+
+    def __init__(self, X, y, batch_size, layout="coo"):
+        self.X = X
+        self.y = y
+        self.batch_size = batch_size
+        self.layout = layout
+        self.rng = np.random.default_rng(0)
+        entries_per_batch = batch_size * X.nnz // len(y)
+        self.rows_ahead = batch_size * max(ENTRIES_AHEAD // entries_per_batch, 1)
+
+    def __len__(self):
+        return math.ceil(len(self.y) / self.batch_size)
+
+    def __iter__(self):
+        order = self.rng.permutation(len(self.y))
+        for start in range(0, len(order), self.rows_ahead):
+            rows = order[start : start + self.rows_ahead]
+            labels = torch.from_numpy(self.y[rows]).split(self.batch_size)
+            yield from zip(self._batches_of(self.X[rows]), labels, strict=True)
+
+    def _batches_of(self, ahead):
+        for first in range(0, ahead.shape[0], self.batch_size):
+            indptr = ahead.indptr[first : first + self.batch_size + 1]
+            entries = slice(indptr[0], indptr[-1])
+            arrays = indptr - indptr[0], ahead.indices[entries], ahead.data[entries]
+            yield self._as_batch(*arrays)
+
+    def _as_batch(self, indptr, indices, values):
+        shape = len(indptr) - 1, self.X.shape[1]
+        if self.layout == "coo":
+            rows = np.repeat(np.arange(shape[0]), np.diff(indptr))
+            coordinates = np.stack([rows, indices], dtype=np.int64)
+            tensors = torch.from_numpy(coordinates), torch.from_numpy(values)
+            return torch.sparse_coo_tensor(
+                *tensors, shape, is_coalesced=True, check_invariants=False
+            )
+        tensors = torch.from_numpy(indptr), torch.from_numpy(indices), torch.from_numpy(values)
+        if self.layout == "arrays":
+            return tensors
+        return torch.sparse_csr_tensor(*tensors, shape, check_invariants=False)
 
 
 def _forum_tensors(rows, labels, *, mended=False):

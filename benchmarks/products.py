@@ -15,6 +15,9 @@ SPECIALIST = "sparse_dot_topn"
 PRODUCT_FIRST = "jitsparse, the product and `topk`"
 TORCH_PRODUCT = "the product and `torch.topk`"
 SORTED_SCIPY = "SciPy, sorted"
+DENSE_INDEX = "embedding_bag on a dense index"
+MOST_DENSE = 1 << 25  # elements of a matrix that a peer would make dense
+ROWS_AT_A_TIME = 128  # of a peer's scores, so that they stay in the cache
 TOP = 10
 N_GROUPS = 50
 
@@ -55,14 +58,30 @@ def _top_entries(options, case, queries, documents, target=None):
         OURS: lambda: js.matmul_topk(our_queries, our_index, TOP),
         SPECIALIST: lambda: sp_matmul_topn(queries, index, TOP, sort=True, n_threads=threads),
     }
+    if index.shape[0] * index.shape[1] <= MOST_DENSE:
+        calls[DENSE_INDEX] = _search_of_a_dense_index(queries, index)
     expected = calls[OURS]().values.clamp(min=0)
 
     def check(name, result):
         if name == SPECIALIST:
             same(expected, js.as_csr(result).to_padded(TOP, order="value")[1])
+        if name == DENSE_INDEX:
+            same(expected, result)
 
     targets = {SPECIALIST: target} if target else {}
     return race(options, "retrieval", case, calls, targets, check=check)
+
+
+def _search_of_a_dense_index(queries, index):
+    dense_index = torch.from_numpy(index.toarray())
+    starts = range(0, queries.shape[0], ROWS_AT_A_TIME)
+    blocks = [queries[start : start + ROWS_AT_A_TIME] for start in starts]
+
+    def search():
+        best = [peers.bag_product(block, dense_index).topk(TOP).values for block in blocks]
+        return torch.cat(best)
+
+    return search
 
 
 def _dense_factors(options):
@@ -78,10 +97,23 @@ def _dense_factors(options):
         scores[seen_places] = -torch.inf
         return scores.topk(TOP).values
 
+    starts = range(0, n_users, ROWS_AT_A_TIME)
+    seen_by_block = [seen[start : start + ROWS_AT_A_TIME] for start in starts]
+    places_by_block = [(block.row_indices(), block.indices) for block in seen_by_block]
+
+    def with_torch_in_blocks():
+        best = []
+        for some_users, places in zip(users.split(ROWS_AT_A_TIME), places_by_block, strict=True):
+            scores = some_users @ items.T
+            scores[places] = -torch.inf
+            best.append(scores.topk(TOP).values)
+        return torch.cat(best)
+
     calls = {
         OURS: lambda: js.matmul_topk(users, items.T, TOP, exclude=seen).values,
         PRODUCT_FIRST: lambda: js.topk(users @ items.T, TOP, exclude=seen).values,
         TORCH_PRODUCT: with_torch,
+        f"{TORCH_PRODUCT}, in blocks": with_torch_in_blocks,
     }
     yield race(options, "factors", "4,096 × 27,000, with `exclude`", calls, {PRODUCT_FIRST: 1})
     share = footprint.peak(calls[OURS]) / max(footprint.peak(calls[PRODUCT_FIRST]), 1)
@@ -89,7 +121,9 @@ def _dense_factors(options):
     yield Figure("holding", case, share, "×", at_most=0.1)
 
 
-def _race_scipy(options, case, ours, left, right, target):
+def _race_scipy(options, case, ours, left, right, target, other_peers=None):
+    """Race a product. Only ours and `SORTED_SCIPY` put the columns of each row in order."""
+
     def with_scipy():
         product = left @ right
         product.sort_indices()
@@ -100,9 +134,16 @@ def _race_scipy(options, case, ours, left, right, target):
     def check(name, result):
         if name == OURS:
             same(result.indices.long(), expected.indices.astype(np.int64))
-            same(result.values, expected.data)
+        same(js.as_csr(result).values, expected.data)
 
-    calls = {OURS: Repeated(ours), SORTED_SCIPY: with_scipy}
+    left_tensor, right_tensor = peers.wrap(left.tocsr(), "csr"), peers.wrap(right, "csr")
+    calls = {
+        OURS: Repeated(ours),
+        SORTED_SCIPY: with_scipy,
+        "SciPy, unsorted": lambda: left @ right,
+        "torch, unsorted": lambda: left_tensor @ right_tensor,
+    }
+    calls |= other_peers or {}
     return race(options, "products", case, calls, {SORTED_SCIPY: target}, rounds=5, check=check)
 
 
@@ -117,7 +158,13 @@ def _sparse_products(options):
     chosen = counts[:, genes]
     X = js.as_csr(chosen)
     case = "`X.T @ X`, 12,000 cells × 2,000 genes"
-    yield _race_scipy(options, case, lambda: X.T @ X, chosen.T, chosen, 2)
+
+    def densely():
+        dense = chosen.toarray()
+        return dense.T @ dense
+
+    others = {"NumPy, dense": densely}
+    yield _race_scipy(options, case, lambda: X.T @ X, chosen.T, chosen, 2, others)
 
 
 def one_hot(n_cells):

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import jitsparse as js
-from benchmarks import ordinary, peers, workloads
+from benchmarks import combinations, ordinary, peers, unique, workloads
 from benchmarks.harness import OURS, Repeated, race, race_loaders, same
 
 TABLE = "replacing"
@@ -43,6 +43,7 @@ def _loading(options, X, y):
         SPARSE_TENSOR: DataLoader(tensors, BATCH_SIZE, shuffle=True, collate_fn=stack),
         COLLATE: peers.row_by_row(scipy.sparse.csr_matrix(X), numbers, BATCH_SIZE),
         "tuned SciPy": peers.tuned_scipy(X, numbers, BATCH_SIZE),
+        peers.SLICED_AHEAD: peers.SlicedAhead(X, numbers, BATCH_SIZE),
     }
     most_batches = {SPARSE_TENSOR: 5, COLLATE: 10}
     case = "A batch of 256 texts"
@@ -55,6 +56,7 @@ def _unique(options, X):
     calls = {
         OURS: lambda: js.unique(words, return_inverse=True),
         UNIQUE: lambda: torch.unique(words, return_inverse=True),
+        "a lookup table": lambda: unique.by_lookup_table(words),
     }
     if fastremap:
         calls["fastremap"] = lambda: _as_int64(fastremap.unique(words.numpy(), return_inverse=True))
@@ -96,5 +98,6 @@ def _combinations(options):
         OURS: Repeated(lambda: js.combinations(items)),
         COMBINATIONS: lambda: torch.combinations(items),
         "triu_indices": lambda: items[torch.triu_indices(n_items, n_items, 1)].T,
+        "NumPy, block copies": lambda: combinations.by_block_copies(items.numpy(), 2, False),
     }
     return race(options, TABLE, "All pairs of 1,000 items", calls)

@@ -16,6 +16,7 @@ from benchmarks.harness import OURS, Figure, no_check, race, same
 
 READ_FIRST = "jitsparse, reading it all first"
 READ_LAZY = "anndata's lazy reading"
+STOCK = "stock scvi-tools"
 COPIES = 8  # of 25,000 cells
 CELLS_PER_CHUNK = 2500  # that anndata reads at a time, as our blocks hold about as many
 
@@ -37,11 +38,13 @@ def run(options):
 
 
 def _write_atlas(options, folder):
-    """Write the same cells as a gzip `.h5ad` and as a packed file."""
+    """Write the same cells as `.h5ad`, with and without gzip, and as a packed file."""
     X = workloads.counts(int(25_000 * options.scale))
     stacked = scipy.sparse.csr_matrix(scipy.sparse.vstack([X] * COPIES))
-    anndata.AnnData(stacked).write_h5ad(folder / "atlas.h5ad", compression="gzip")
-    js.convert(folder / "atlas.h5ad", folder / "atlas.npz", fields=["X"], packed=True)
+    adata = anndata.AnnData(stacked)
+    adata.write_h5ad(folder / "gzip.h5ad", compression="gzip")
+    adata.write_h5ad(folder / "uncompressed.h5ad")
+    js.convert(folder / "uncompressed.h5ad", folder / "atlas.npz", fields=["X"], packed=True)
 
 
 def variances(counts, factors):
@@ -92,12 +95,12 @@ def stream_ours(folder):
     return analyse(adata, n_genes=2000, n_components=50)
 
 
-def _stream_theirs(folder):
+def _stream_theirs(path):
     import h5py
 
     from examples.scanpy_pipeline import analyse
 
-    with h5py.File(folder / "atlas.h5ad") as file:
+    with h5py.File(path) as file:
         obs, var = (anndata.io.read_elem(file[name]) for name in ("obs", "var"))
         X = anndata.experimental.read_elem_lazy(file["X"], chunks=(CELLS_PER_CHUNK, len(var)))
         return analyse(anndata.AnnData(X, obs, var), n_genes=2000, n_components=50)
@@ -110,7 +113,11 @@ def _scanpy(options, folder):
         explained = torch.tensor(result.uns["pca"]["variance"].tolist())
         same(expected.setdefault(OURS, explained), explained)
 
-    calls = {OURS: partial(stream_ours, folder), READ_LAZY: partial(_stream_theirs, folder)}
+    calls = {
+        OURS: partial(stream_ours, folder),
+        READ_LAZY: partial(_stream_theirs, folder / "gzip.h5ad"),
+        f"{READ_LAZY}, uncompressed": partial(_stream_theirs, folder / "uncompressed.h5ad"),
+    }
     case = "QC, normalising, variable genes and PCA"
     yield race(options, "scanpy", case, calls, {READ_LAZY: 1.5}, rounds=2, check=check)
     peak = footprint.anonymous("-m", "benchmarks.scverse", folder)
@@ -140,18 +147,22 @@ def _scvi_steps(options, case, adata, target=None):
     data = scvi_training.SparseCells(cells, "batch")
     ours = scvi_training.sparse_model(cells, "batch")
     stock = scvi_training.stock_model(adata, "batch")
+    dense_adata = anndata.AnnData(adata.X.toarray(), adata.obs.copy())
+    dense_stock = scvi_training.stock_model(dense_adata, "batch")
     batch = next(iter(data.train_dataloader()))
     our_loss = scvi_training.loss_on(ours.module, batch)
     stock_loss = scvi_training.loss_on(stock.module, batch | {"X": batch["X"].to_dense()})
     assert abs(our_loss / stock_loss - 1) < 1e-4
 
     epochs = 1 if options.quick else 2
+    train = scvi_training.seconds_to_train
     calls = {
-        OURS: partial(scvi_training.seconds_to_train, ours, epochs, datamodule=data),
-        "stock scvi-tools": partial(scvi_training.seconds_to_train, stock, epochs, train_size=1.0),
+        OURS: partial(train, ours, epochs, datamodule=data),
+        STOCK: partial(train, stock, epochs, train_size=1.0),
+        f"{STOCK}, on dense counts": partial(train, dense_stock, epochs, train_size=1.0),
     }
     steps = epochs * len(data.train_dataloader())
-    targets = {"stock scvi-tools": target} if target else {}
+    targets = {STOCK: target} if target else {}
     with warnings.catch_warnings(action="ignore"):
         return race(options, "scvi", case, calls, targets, steps=steps, rounds=5, check=no_check)
 

@@ -40,7 +40,7 @@ def _with_inverse(options, name, array, target):
     if fastremap and array.dtype.kind == "i":
         calls["fastremap"] = lambda: fastremap.unique(array, return_inverse=True, axis=dim)
     if name.startswith("ids"):
-        calls["a lookup table"] = lambda: _lookup_table(x)
+        calls["a lookup table"] = lambda: by_lookup_table(x)
     if polars and name in ("distinct", "floats"):
         calls["Polars"] = lambda: _polars_ranks(array)
     targets = {peer: 1 for peer in calls if not peer.startswith(OURS)} | {"torch": target}
@@ -54,7 +54,7 @@ def _with_inverse(options, name, array, target):
     return race(options, "unique", name, calls, targets, rounds=5, check=check)
 
 
-def _lookup_table(ids):
+def by_lookup_table(ids):
     """Serve small ids that are not negative, as a user who knows that would."""
     is_present = torch.zeros(int(ids.max()) + 1, dtype=torch.bool).index_fill_(0, ids, True)
     ranks = is_present.cumsum(0) - 1
