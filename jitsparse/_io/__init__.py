@@ -32,9 +32,9 @@ def load(
 ) -> SparseDataset:
     """Read a matrix from a file, with its labels and the names of its rows and columns.
 
-    The format is told from the content: SciPy ``.npz``, Matrix Market, svmlight, ``.h5ad``, zarr,
-    10x ``.h5`` or a count folder. Text may be gzip, bzip2 or xz. A file that `save` or `convert`
-    wrote is mapped, not read.
+    The format is told from the content: SciPy ``.npz``, Matrix Market, svmlight, ``.h5ad``,
+    ``.h5mu``, zarr, 10x ``.h5`` or a count folder. Text may be gzip, bzip2 or xz. A file that
+    `save` or `convert` wrote is mapped, not read.
 
     Parameters
     ----------
@@ -44,8 +44,9 @@ def load(
         Columns of an AnnData's ``obs``, or labels of a converted file: one field each. Strings and
         categories become integer codes, named in ``dataset.categories``.
     layer : str, optional
-        For AnnData: a layer, ``"raw"`` or ``"obsm/NAME"`` to read instead of ``X``. For 10x files
-        and count folders: the genome or matrix, if there are several.
+        For AnnData: a layer, ``"raw"`` or ``"obsm/NAME"`` to read instead of ``X``. For ``.h5mu``:
+        the modality, as ``"mod/NAME"``. For 10x files and count folders: the genome or matrix, if
+        there are several.
     n_features : int, optional
         For svmlight: the number of columns. By default, just enough for the indices.
     zero_based : bool
@@ -94,8 +95,9 @@ def from_anndata(
     Examples
     --------
     >>> import anndata
-    >>> cells = js.from_anndata(anndata.AnnData(np.eye(2), {"type": ["T", "B"]}), labels="type")
-    >>> cells.row_names, cells.fields[1], cells.categories
+    >>> adata = anndata.AnnData(np.eye(2), {"type": ["T", "B"]})
+    >>> cells = js.from_anndata(adata, fields=["X", "obs/type"])
+    >>> cells.row_names, cells.fields["type"], cells.categories
     (['0', '1'], tensor([1, 0]), {'type': ['B', 'T']})
     """
     if not is_anndata(adata):

@@ -15,7 +15,7 @@ from jitsparse._data.naming import Names
 from jitsparse._io import contents, stored
 from jitsparse._io.contents import Blocks, Contents, NamedValues, check_count
 from jitsparse._io.lists import are_row_numbers
-from jitsparse._io.options import MODALITIES, Options, key_of
+from jitsparse._io.options import Options, key_of
 from jitsparse._runtime.interop import import_optional
 
 _AXES = "rows", "columns"
@@ -77,7 +77,7 @@ def _read_group(
 def _read_modality(store: stored.Node, options: Options) -> Contents:
     """Read the AnnData within a MuData that `layer` begins with."""
     modalities = stored.member_names(store["mod"])
-    offered = [MODALITIES + name for name in modalities]
+    offered = [f"mod/{name}" for name in modalities]
     layer = options.layer or ""
     chosen = next((place for place in offered if f"{layer}/".startswith(f"{place}/")), None)
     if chosen is None:
@@ -139,9 +139,8 @@ def _choose_places(matrices: Matrices, obs_columns: list[str], options: Options)
     if options.is_survey:
         layers = [place for place in matrices if not place.startswith("obsm/")]
         return {place: place for place in (*layers, *(f"obs/{name}" for name in obs_columns))}
+    options.refuse_layer_with_fields(options.layer)
     if options.fields is not None:
-        if options.layer is not None:
-            raise ValueError("fields excludes layer, except to choose the modality of a MuData")
         places = [*matrices, *(f"obs/{name}" for name in obs_columns)]
         return options.choose({place: place for place in places})
     if unknown := [name for name in options.label_columns if name not in obs_columns]:

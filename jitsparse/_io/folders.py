@@ -75,6 +75,7 @@ def read(path: Path, options: Options) -> Contents:
     layer = options.layer
     if not has_matrix(path):
         path, layer = _subfolder(path, layer), None
+    options.refuse_layer_with_fields(layer)
     sample = _files_under(path)
     chosen: dict[str | None, str] = {}
     if options.fields is None:

@@ -10,7 +10,6 @@ from jitsparse._runtime.arguments import as_integer, check_shape
 T = TypeVar("T")
 
 ALL_OBS = "obs/*"
-MODALITIES = "mod/"  # where a MuData keeps them
 _OPTIONS_OF_LOAD = ("labels", "layer", "n_features", "zero_based", "feature_type", "fields")
 
 
@@ -42,9 +41,8 @@ class Options:
             raise ValueError(f"labels names a column twice: {self.labels}")
         if self.fields is None:
             return
-        chooses_matrix = self.layer and not self.layer.startswith(MODALITIES)
-        if self.labels is not None or chooses_matrix:
-            raise ValueError("fields excludes labels and layer: list 'obs/NAME' or 'layers/NAME'")
+        if self.labels is not None:
+            raise ValueError("fields excludes labels: list 'obs/NAME' among the fields")
         if not self.places or not all(isinstance(place, str) for place in self.places):
             raise ValueError(f"fields must be a list like ['X', 'obs/NAME']; got {self.fields!r}")
 
@@ -63,6 +61,13 @@ class Options:
             value = getattr(self, name)
             if name not in names and value is not getattr(Options, name):
                 raise ValueError(f"{name}={value!r} does not apply to {format}")
+
+    def refuse_layer_with_fields(self, layer: str | None) -> None:
+        """Raise if `layer` chooses a matrix, and `fields` does too."""
+        if layer is not None and self.fields is not None:
+            raise ValueError(
+                f"fields excludes layer={layer!r}: list 'layers/NAME' among the fields"
+            )
 
     def warn_unnamed(self, axis: str, cause: str) -> None:
         """Warn that the "rows" or "columns" lack the names that the file's format would give."""

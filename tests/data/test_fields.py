@@ -151,6 +151,7 @@ def test_strings_that_all_lack_join_with_categories(parts):
     ("options", "cause"),
     [
         ({"fields": ["X"], "labels": "type"}, "excludes labels"),
+        ({"fields": ["X"], "layer": "X"}, "excludes layer"),
         ({"fields": []}, "must be a list"),
         ({"fields": ["layers/counts"]}, r"no 'layers/counts'.*'layers/spliced'"),
         ({"fields": ["obsm/pca", "obs/*"]}, "both get the key 'pca'"),

@@ -376,6 +376,17 @@ def test_an_orientation_that_cannot_be_told_is_not_guessed_in_silence(tmp_path):
 
 
 @needs_data
+def test_layer_chooses_a_genome_or_a_subfolder_for_fields(tmp_path):
+    for name in "raw", "filtered":
+        shutil.copytree(DATA / "10x_v3_mtx", tmp_path / name, copy_function=shutil.copyfile)
+    for path, layer in (DATA / "10x_two_genomes.h5", "hg19_chr21"), (tmp_path, "filtered"):
+        chosen = js.load(path, layer=layer, fields=["X"])
+        assert_array_equal(chosen.fields["X"].to_dense(), array(js.load(path, layer=layer)))
+    with pytest.raises(ValueError, match="fields excludes layer='matrix'"):
+        js.load(tmp_path / "raw", layer="matrix", fields=["X"])
+
+
+@needs_data
 @pytest.mark.filterwarnings("ignore")
 def test_real_genomes_names_and_zarr_stores_match_their_references(anndata):
     path = DATA / "10x_two_genomes.h5"
