@@ -49,24 +49,25 @@ class VAE(nn.Module):
         return self.likelihood(log_mean, counts, self.log_theta), divergence
 
 
-def fit(train, test, epochs, layout, likelihood):
+def fit(train, test, batch_key, epochs, layout, likelihood):
     """Return the held-out log-likelihood of a cell, and the cells a second of the last epoch."""
     torch.manual_seed(0)
-    model = VAE(len(train.column_names), len(train.classes), likelihood)
+    model = VAE(len(train.column_names), len(train.categories[batch_key]), likelihood)
     optimizer = torch.optim.Adam(model.parameters(), 0.002, fused=True)
     batches = {"batch_size": 256, "layout": layout, "dtype": torch.float32, "seed": 0}
     loader = js.SparseLoader(train, shuffle=True, **batches)
     for _ in range(epochs):
         start = time.perf_counter()
-        for counts, batch in loader:
+        for cells in loader:
             optimizer.zero_grad()
-            fitted, divergence = model(counts, batch)
+            fitted, divergence = model(cells["X"], cells[batch_key])
             (divergence - fitted).mean().backward()
             optimizer.step()
     speed = len(train) / (time.perf_counter() - start)
     with torch.no_grad():
-        held_out = torch.cat([model(*cells)[0] for cells in js.SparseLoader(test, **batches)])
-    return held_out.mean(), speed
+        test_loader = js.SparseLoader(test, **batches)
+        held_out = [model(cells["X"], cells[batch_key])[0] for cells in test_loader]
+    return torch.cat(held_out).mean(), speed
 
 
 def main():
@@ -77,7 +78,8 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "atlas.npz")
-        js.convert(options.paths, path, join="outer", labels=options.batch, packed=True)
+        fields = ["X", f"obs/{options.batch}"]
+        js.convert(options.paths, path, join="outer", fields=fields, packed=True)
         cells = js.load(path)
         is_test = torch.arange(len(cells)) % 10 == 0
         train, test = cells.select(~is_test), cells.select(is_test)
@@ -85,7 +87,7 @@ def main():
             ("sparse", "matrix", sparse_likelihood),
             ("dense", "dense", dense_likelihood),
         ]:
-            held_out, speed = fit(train, test, options.epochs, layout, likelihood)
+            held_out, speed = fit(train, test, options.batch, options.epochs, layout, likelihood)
             print(f"{name}: held-out log-likelihood {held_out:.1f}, {speed:,.0f} cells a second")
 
 
