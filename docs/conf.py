@@ -12,6 +12,8 @@ release = jitsparse.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.intersphinx", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
+html_static_path = ["site.css"]
+html_css_files = ["site.css"]
 default_role = "code"
 myst_heading_anchors = 3
 
@@ -22,6 +24,7 @@ autodoc_default_options = {
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 autodoc_inherit_docstrings = False
+napoleon_use_param = False  # or a description that several parameters share is repeated for each
 napoleon_custom_sections = [("Attributes", "params_style")]
 
 intersphinx_mapping = {

@@ -1,7 +1,7 @@
 import doctest
-import inspect
 import re
 import runpy
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -48,6 +48,16 @@ def test_the_code_on_each_page_runs(page):
         assert f"]({plot.name})" in PAGES[page].read_text("utf-8")
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("g++") is None, reason="needs a C++ compiler")
+def test_the_served_model_compiles_ahead():
+    Path("page.py").write_text(CODE["serving.md"], "utf-8")
+    page = runpy.run_path("page.py")
+    package = torch._inductor.aoti_compile_and_package(page["program"], package_path="model.pt2")
+    compiled = torch._inductor.aoti_load_package(package)
+    torch.testing.assert_close(compiled(page["row"][[0, 0]])[:1], page["scores"])
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_each_docstring_has_examples_that_hold(name):
     needs = {"load": "sklearn", "from_anndata": "anndata", "SparseDataset": "anndata"}
@@ -61,11 +71,9 @@ def test_each_docstring_has_examples_that_hold(name):
     assert runner.tries > 0
 
 
-@pytest.mark.parametrize("name", sorted(set(PUBLIC) - {"CSRMatrix"}))
-def test_the_reference_gives_each_signature(name):
-    signature = inspect.signature(PUBLIC[name])
-    bare = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
-    assert f"`{name}{bare}`" in PAGES["api.md"].read_text("utf-8")
+def test_the_list_of_names_has_every_public_one():
+    listed = re.findall(r"`([\w.]+)`", PAGES["api.md"].read_text("utf-8"))
+    assert set(PUBLIC) <= set(listed)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,5 +1,7 @@
 """What earlier releases stored. The files in `stored` were written by those releases."""
 
+import inspect
+import operator
 import os
 import pickle
 import shutil
@@ -13,6 +15,18 @@ import jitsparse as js
 from tests.support import ROOT, A, dense, run
 
 STORED = ROOT / "tests" / "stored"
+
+
+def parameters_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+
+
+@pytest.mark.parametrize("signature", (STORED / "signatures.txt").read_text().splitlines())
+def test_released_parameters_keep_their_names_places_and_defaults(signature):
+    name, _, _ = signature.partition("(")
+    function = operator.attrgetter(name)(js)
+    assert f"{name}{inspect.Signature(parameters_of(function))}" == signature
 
 
 def test_what_release_0_1_pickled_still_opens():
