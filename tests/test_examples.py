@@ -101,6 +101,7 @@ def test_the_nearest_text_tells_the_intent():
 
 @pytest.mark.slow
 def test_a_string_field_is_tokenized_once_a_batch():
+    pytest.importorskip("transformers")
     hub = pytest.importorskip("huggingface_hub")
     try:
         hub.hf_hub_download("google-bert/bert-base-cased", "tokenizer.json")

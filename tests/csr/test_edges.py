@@ -71,6 +71,7 @@ def test_the_check_asks_for_no_csr_tensor_of_a_device_that_has_none(monkeypatch)
     assert not any(getattr(result, "is_sparse_csr", False) for result in results)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 takes only tensors as buffers")
 def test_a_matrix_can_be_a_modules_buffer(device):
     def module_of(matrix):
         module = torch.nn.Module()
