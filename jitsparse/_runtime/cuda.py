@@ -89,8 +89,8 @@ class Kernels:
 
     @functools.cached_property
     def source(self) -> str:
-        common = Path(__file__).with_name("common.cuh").read_text()
-        return common + self.prelude() + self.path.read_text()
+        common = Path(__file__).with_name("common.cuh").read_text("utf-8")
+        return common + self.prelude() + self.path.read_text("utf-8")
 
     @functools.cached_property
     def declarations(self) -> dict[str, Declaration]:

@@ -143,7 +143,7 @@ def test_the_manual_is_enough_to_read_it(tmp_path):
 def test_the_manuals_example_has_the_true_bytes():
     row = arrays_of(js.as_csr([[0, 0, 1, 1, 0, 0, 0, 0, 0, 3]], dtype=torch.float32))
     packed = packing.pack(row, packing.row_offsets(row)).tobytes().hex(" ")
-    assert f"`{packed}`" in (ROOT / "docs" / "format.md").read_text()
+    assert f"`{packed}`" in (ROOT / "docs" / "format.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("version", [3, 4])
