@@ -147,8 +147,6 @@ def _scvi_steps(options, case, adata, target=None):
     data = scvi_training.SparseCells(cells, "batch")
     ours = scvi_training.sparse_model(cells, "batch")
     stock = scvi_training.stock_model(adata, "batch")
-    dense_adata = anndata.AnnData(adata.X.toarray(), adata.obs.copy())
-    dense_stock = scvi_training.stock_model(dense_adata, "batch")
     batch = next(iter(data.train_dataloader()))
     our_loss = scvi_training.loss_on(ours.module, batch)
     stock_loss = scvi_training.loss_on(stock.module, batch | {"X": batch["X"].to_dense()})
@@ -159,8 +157,11 @@ def _scvi_steps(options, case, adata, target=None):
     calls = {
         OURS: partial(train, ours, epochs, datamodule=data),
         STOCK: partial(train, stock, epochs, train_size=1.0),
-        f"{STOCK}, on dense counts": partial(train, dense_stock, epochs, train_size=1.0),
     }
+    if scipy.sparse.issparse(adata.X):
+        dense_adata = anndata.AnnData(adata.X.toarray(), adata.obs.copy())
+        dense_stock = scvi_training.stock_model(dense_adata, "batch")
+        calls[f"{STOCK}, on dense counts"] = partial(train, dense_stock, epochs, train_size=1.0)
     steps = epochs * len(data.train_dataloader())
     targets = {STOCK: target} if target else {}
     with warnings.catch_warnings(action="ignore"):
