@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
 README = ROOT / "README.md"
 REAL, GENERATED = "real", "generated"
+MOST_COLUMNS = 5  # of contenders in a table; more get a line each
 
 
 class Job(NamedTuple):
@@ -65,7 +66,7 @@ REPLACEMENTS = [
         "stock scvi-tools",
     ),
     Replacement(
-        "scanpy on a lazily read `.h5ad`",
+        "scanpy on a lazily read gzip `.h5ad`",
         "[`load(path).to_anndata(lazy=True)`](docs/scverse.md#scanpy)",
         Job("scanpy", "QC, normalising, variable genes and PCA", "QC to PCA of 8 × 25,000 cells"),
         "anndata's lazy reading",
@@ -130,6 +131,7 @@ JOBS = {
             is_headline=True,
         ),
         Job("products", "`A @ A`, 80,000 nodes of 11 edges", "`A @ A` of a graph"),
+        Job("products", "`X.T @ X`, 12,000 cells × 2,000 genes", "`X.T @ X` of counts"),
         Job("tiny", "product", "`matmul` of 4 rows"),
         Job("matrices", "A + B", "`A + B`"),
         Job("matrices", "var(0)", "Variance of each column"),
@@ -180,10 +182,23 @@ def table(rows):
     else:
         names = list(dict.fromkeys(name for row in rows for name in row["ms"]))
         names.sort(key=lambda name: (name == LIMIT, name == FILL, not name.startswith(OURS)))
-        lines = [["Case", *names]]
-        for row in rows:
-            lines.append([row["case"], *(_cell(row, name) for name in names)])
+        lines = _one_line_each(rows) if len(names) > MOST_COLUMNS else _side_by_side(rows, names)
     return _markdown(lines)
+
+
+def _side_by_side(rows, names):
+    lines = [["Case", *names]]
+    for row in rows:
+        lines.append([row["case"], *(_cell(row, name) for name in names)])
+    return lines
+
+
+def _one_line_each(rows):
+    lines = [["Case", "Contender", "Time"]]
+    for row in rows:
+        for name in row["ms"]:
+            lines.append([row["case"] if name == OURS else "", name, _cell(row, name)])
+    return lines
 
 
 def _markdown(lines):
@@ -296,6 +311,8 @@ def chart(saved, path):
     from matplotlib.figure import Figure
 
     groups = jobs_of(saved)
+    ratios = [against_the_fastest_peer(row["ms"])[0] for jobs in groups.values() for _, row in jobs]
+    limits = min(*ratios, 1) / 1.2, max(ratios) * 12  # the longest bar needs room for its label
     figure = Figure(figsize=(10, 8.5), layout="constrained")
     figure.suptitle("jitsparse against the fastest peer for each job", weight="bold")
     panels = figure.subplots(len(groups), sharex=True, height_ratios=[*map(len, groups.values())])
@@ -311,9 +328,10 @@ def chart(saved, path):
             )
         axes.set_yticks(range(len(jobs)), [_chart_label(job) for job, _ in jobs])
         axes.set_title(kind, loc="left", weight="bold", size="medium")
-        axes.set(xscale="log", xlim=(0.25, 60), ylim=(len(jobs) - 0.5, -0.5))
+        axes.set(xscale="log", xlim=limits, ylim=(len(jobs) - 0.5, -0.5))
         axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(f"Times as fast, on {saved['machine']['CPU']}")
+    axes.set_xticks([0.25, 0.5, 1, 2, 5, 10])
     axes.xaxis.set_major_formatter("{x:g}×")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jitsparse"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
