@@ -25,11 +25,11 @@ ROLES: tuple[Role, ...] = ("left", "right", "product")
 def multiply_sparse(left: Csr, right: Csr, *, autocast: bool = True) -> Csr:
     """Return `left @ right`, whose shapes must fit. Entries that cancel stay, as stored zeros."""
     left, right = match_factors(left, right, autocast=autocast)
-    rest = left.indices, right.indptr, right.indices, right.n_columns
+    other_arguments = left.indices, right.indptr, right.indices, right.n_columns
     try:
-        indices, indptr = product_pattern(left.indptr, *rest)
+        indices, indptr = product_pattern(left.indptr, *other_arguments)
     except IndexOverflow:
-        indices, indptr = product_pattern(left.indptr.long(), *rest)
+        indices, indptr = product_pattern(left.indptr.long(), *other_arguments)
     values = _values_at(left, right, indptr, indices, right.n_columns)
     return Csr(indptr, indices, values, right.n_columns)
 

@@ -7,7 +7,7 @@ the union of some bitsets, which takes one operation for 64 columns instead of o
 import numpy as np
 
 from jitsparse._ops.sparse_product.rows import entries_of, is_outside
-from jitsparse._ops.structure import CsrIn
+from jitsparse._ops.structure import Csr, CsrIn
 from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows
 from jitsparse._runtime.simd import bit_count, load, store, trailing_zeros
@@ -25,11 +25,13 @@ def pays(left: CsrIn, right: CsrIn, n_terms: int) -> bool:
     return are_small and n_terms >= max(words_visited, FEWEST_USES * n_right_entries)
 
 
-def of_rows(parts: int, matrix: CsrIn) -> np.ndarray | None:
-    """Return a row of words for each row of a matrix, or None if a column lies outside it."""
-    shape = len(matrix.indptr) - 1, ceil_div(matrix.n_columns, WORD_BITS)
+def of_rows(parts: int, matrix: Csr) -> np.ndarray:
+    """Return the bitset of each row of a matrix whose `indptr` has been checked."""
+    shape = matrix.shape[0], ceil_div(matrix.n_columns, WORD_BITS)
     bitsets = np.zeros(shape, np.int64)
-    return bitsets if _set_bits(parts, matrix, bitsets) else None
+    if not _set_bits(parts, matrix, bitsets):
+        matrix.raise_invalid()
+    return bitsets
 
 
 @parallel

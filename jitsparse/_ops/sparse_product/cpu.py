@@ -1,7 +1,5 @@
 """Preparing the Numba kernels of sparse products: their widths, their threads and their memory."""
 
-from types import ModuleType
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,21 +24,22 @@ def pattern(left: Csr, right: Csr) -> tuple[Tensor, Tensor]:
     parts, work = _shared_out(left, left_in, right_in)
     limit = limits.most_entries(left.indptr.device)
 
-    method: ModuleType = kernels
-    right_rows: CsrIn | np.ndarray | None = right_in
+    # Both methods have the same two kernels, and differ in how those get the right matrix.
     if bitsets.pays(left_in, right_in, n_terms=int(work[-1])):
-        method, right_rows = bitsets, bitsets.of_rows(parts, right_in)
-    if right_rows is None:
-        right.raise_invalid()
+        count_columns, list_columns = bitsets.count_columns, bitsets.list_columns
+        right_rows: np.ndarray | CsrIn = bitsets.of_rows(parts, right)
+    else:
+        count_columns, list_columns = kernels.count_columns, kernels.list_columns
+        right_rows = right_in
 
     indptr = np.zeros(len(work), np.int64)
-    if not method.count_columns(parts, left_in, right_rows, work, limit, indptr[1:]):
+    if not count_columns(parts, left_in, right_rows, work, limit, indptr[1:]):
         right.raise_invalid()
     np.cumsum(indptr, out=indptr)
     limits.check_entries(int(indptr[-1]), limit)
 
     indices = memory.empty((int(indptr[-1]),), right.indices.dtype)
-    if not method.list_columns(parts, left_in, right_rows, work, indptr, indices):
+    if not list_columns(parts, left_in, right_rows, work, indptr, indices):
         right.raise_invalid()
     narrow_indices = to_torch(indices)
     return to_torch(indptr), narrow_indices if columns is None else columns[narrow_indices]

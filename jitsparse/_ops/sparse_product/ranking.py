@@ -79,8 +79,8 @@ def _rank_positive_sums(sums: np.ndarray, excluded: CsrIn, row: int, heap: Heap)
     size = 0
     bound = 0.0
     for run in range(0, width if capacity else 0, RUN):
-        is_whole_run = run + RUN <= width
-        candidates = exceeds(sums, run, bound, RUN) if is_whole_run else ~(-1 << (width - run))
+        is_whole_run = run + RUN <= width  # of a shorter one, every column is a candidate
+        candidates = exceeds(sums, run, bound, RUN) if is_whole_run else _lowest_bits(width - run)
         while candidates:
             column = run + trailing_zeros(candidates)
             candidates &= candidates - 1
@@ -89,6 +89,12 @@ def _rank_positive_sums(sums: np.ndarray, excluded: CsrIn, row: int, heap: Heap)
                 size = _admit(heap, size, score, column)
                 bound = load(heap.scores, 0) if size == capacity else 0.0
     return size == capacity
+
+
+@helper
+def _lowest_bits(count: int) -> int:
+    """Return a word whose lowest `count` bits are set. `count` must be below 64."""
+    return ~(-1 << count)
 
 
 @helper
