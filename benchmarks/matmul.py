@@ -2,7 +2,6 @@
 
 import scipy.sparse
 import torch
-from torch.nn import functional
 
 import jitsparse as js
 from benchmarks import limits, peers, workloads
@@ -16,15 +15,8 @@ BACKWARD = {
 
 
 def bag(x, weight):
-    """The fastest product in plain torch."""
-    return functional.embedding_bag(
-        x.col_indices(),
-        weight,
-        x.crow_indices(),
-        mode="sum",
-        per_sample_weights=x.values(),
-        include_last_offset=True,
-    )
+    """Do `peers.bag_product` for a CSR tensor."""
+    return peers.bag_of_arrays(x.crow_indices(), x.col_indices(), x.values(), weight)
 
 
 def run(options):
