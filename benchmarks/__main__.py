@@ -10,6 +10,7 @@ from benchmarks import peers, report, results
 from benchmarks.harness import Options
 
 SUITES = [
+    "real",
     "ordinary",
     "replacing",
     "host",

@@ -1,6 +1,7 @@
 """Timing: compare results, warm up, interleave, and keep medians with their spread."""
 
 import collections
+import contextlib
 import functools
 import gc
 import itertools
@@ -18,8 +19,7 @@ FIRST = "jitsparse, first call"
 PORTABLE = "jitsparse, portable"
 LIMIT, FILL = "limit", "fill"
 
-FAST_SECONDS = 0.005  # a call up to this long is repeated within a round, for `ROUND_SECONDS`
-ROUND_SECONDS = 0.05
+FAST_SECONDS = 0.005  # a call up to this long is repeated, to fill a round
 SLOW_SECONDS = 1.5  # a longer call runs in two rounds only
 
 
@@ -27,6 +27,7 @@ SLOW_SECONDS = 1.5  # a longer call runs in two rounds only
 class Options:
     quick: bool = False
     portable: bool = False  # whether to time that back end too
+    round_seconds: float = 0.05  # for which a fast call is repeated
 
     @property
     def scale(self):
@@ -66,6 +67,17 @@ def same(ours, theirs):
         theirs = theirs if isinstance(theirs, torch.Tensor) else torch.as_tensor(theirs)
         tolerance = 1e-3 if ours.is_floating_point() else 0
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+@contextlib.contextmanager
+def limited_to(threads):
+    """Have torch, and with it jitsparse, use a number of threads within a block."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def seconds(call, repeats=1):
@@ -131,7 +143,7 @@ def race(options, table, case, calls, targets=None, *, steps=1, rounds=7, check=
             if warm_seconds[name] <= FAST_SECONDS and not (
                 options.quick or isinstance(call, First)
             ):
-                repeats = int(ROUND_SECONDS / warm_seconds[name])
+                repeats = int(options.round_seconds / warm_seconds[name])
             gc.collect(1)
             samples[name].append(1e3 * _timed(call, repeats) / steps[name])
     ms = {name: statistics.median(times) for name, times in samples.items()}

@@ -1,7 +1,5 @@
 """Real data at ordinary sizes, and tiny calls, where the way to the kernel is most of the time."""
 
-import csv
-
 import numpy as np
 import scipy.sparse
 import torch
@@ -128,14 +126,8 @@ def sorted_entries(options):
 
 
 def read_intents(options):
-    """Return BANKING77's training texts as default TF-IDF, and their labels."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-
-    with open(workloads.DATA / "banking77" / "train.csv", newline="", encoding="utf-8") as file:
-        records = list(csv.reader(file))[1:]
-    texts, names = zip(*records[:: 20 if options.quick else 1], strict=True)
-    _, labels = np.unique(names, return_inverse=True)
-    return TfidfVectorizer(dtype=np.float32).fit_transform(texts), labels
+    """Return BANKING77's texts and labels. The quick run takes a twentieth of them."""
+    return workloads.intents(step=20 if options.quick else 1)
 
 
 class Classifier:

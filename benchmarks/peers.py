@@ -47,6 +47,36 @@ def bag_of_arrays(indptr, indices, values, dense):
     )
 
 
+class BagWithKeptTranspose:
+    """`embedding_bag` as a product whose gradient is another, on a transpose that was made ahead.
+
+    The matrix and its transpose are each given as their `indptr`, indices and values.
+    """
+
+    def __init__(self, arrays, transposed_arrays):
+        self.arrays = arrays
+        self.transposed_arrays = transposed_arrays
+
+    def __call__(self, dense):
+        return _BagBothWays.apply(dense, self)
+
+
+class _BagBothWays(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, dense, matrix):
+        ctx.matrix = matrix
+        return bag_of_arrays(*matrix.arrays, dense.detach())
+
+    @staticmethod
+    def backward(ctx, grad):
+        return bag_of_arrays(*ctx.matrix.transposed_arrays, grad), None
+
+
+def cupyx_sparse():
+    """Return CuPy's sparse module, or None where there is none, as on the stand-in GPU."""
+    return optional("cupyx.scipy.sparse") if torch.version.cuda else None
+
+
 def rows_of(X, layout, then=lambda rows: rows):
     """Return the check of a batch whose labels are its row numbers in `X`."""
 

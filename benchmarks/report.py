@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
 README = ROOT / "README.md"
 REAL, GENERATED = "real", "generated"
+#: By the number of threads, the name under which the real suite's results are saved.
+REAL_TABLES = {1: "real, one thread", 2: "real, two threads"}
 MOST_COLUMNS = 5  # of contenders in a table; more get a line each
 
 
@@ -220,6 +222,32 @@ def _cell(row, name):
         return ""
     time = _time(row, name)
     return time if name == OURS else f"{time} ({number(ms[name] / ms[OURS])}×)"
+
+
+def real_table(rows):
+    """Return the real suite as Markdown: each speed-up on two threads, and in brackets on one."""
+    races = {(row["table"], row["case"]): row["ms"] for row in rows if "ms" in row}
+    by_operation = {}
+    for (table_name, case), ms in races.items():
+        if table_name == REAL_TABLES[2]:
+            operation, _, matrix = case.rpartition(" on ")
+            by_operation.setdefault(operation, {})[matrix] = ms, races[REAL_TABLES[1], case]
+
+    matrices = list(next(iter(by_operation.values())))
+    lines = [["Operation", "Fastest peer", *matrices]]
+    for operation, by_matrix in by_operation.items():
+        winners = [against_the_fastest_peer(two)[1] for two, _ in by_matrix.values()]
+        cells = [f"{_speedup(two)} ({_speedup(one)})" for two, one in by_matrix.values()]
+        lines.append([operation, "; ".join(dict.fromkeys(winners)), *cells])
+    return _markdown(lines)
+
+
+def _speedup(ms):
+    """Write the speed-up over the fastest peer, in bold if that peer wins."""
+    ratio, _ = against_the_fastest_peer(ms)
+    if ratio < 1:
+        return f"**{min(ratio, 0.99):.2f}**"
+    return f"{ratio:.1f}" if ratio < 10 else f"{ratio:.0f}"
 
 
 def rows_of(saved):

@@ -1,11 +1,15 @@
-"""Seeded inputs. `scale` shrinks them for the quick run."""
+"""Real inputs, and seeded ones. `scale` shrinks the latter for the quick run."""
 
+import csv
 import functools
 import os
 from pathlib import Path
 
 import numpy as np
+import scipy.io
 import scipy.sparse
+
+import jitsparse as js
 
 #: The folder of the public data sets that benchmarks/README.md lists.
 DATA = Path(os.environ.get("JITSPARSE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -16,6 +20,37 @@ MATRICES = {
     "cells": (50_000, 20_000, 1_500),
     "text": (1_000_000, 100_000, 25),
 }
+
+#: The names of the real matrices, from the shortest rows to the longest.
+REAL = ["Cora", "Cora's words", "banking77", "bcsstk13", "bibtex", "pancreas"]
+
+
+def intents(step=1):
+    """Return every `step`th of BANKING77's training texts as default TF-IDF, and their labels."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    with open(DATA / "banking77" / "train.csv", newline="", encoding="utf-8") as file:
+        records = list(csv.reader(file))[1:]
+    texts, names = zip(*records[::step], strict=True)
+    _, labels = np.unique(names, return_inverse=True)
+    return TfidfVectorizer(dtype=np.float32).fit_transform(texts), labels
+
+
+@functools.cache
+def real_matrix(name):
+    """Return one of the `REAL` matrices, canonical, with float32 values and int32 indices."""
+    readers = {
+        "Cora": lambda: scipy.io.mmread(DATA / "cora" / "adjacency.mtx", spmatrix=False),
+        "Cora's words": lambda: scipy.sparse.load_npz(DATA / "cora" / "features.npz"),
+        "banking77": lambda: intents()[0],
+        "bcsstk13": lambda: scipy.io.mmread(DATA / "mtx" / "bcsstk13.mtx", spmatrix=False),
+        "bibtex": lambda: js.load(DATA / "bibtex.txt").fields[0].to_scipy(),
+        "pancreas": lambda: js.load(DATA / "pancreas_counts.h5ad").fields[0].to_scipy(),
+    }
+    X = scipy.sparse.csr_array(readers[name](), dtype=np.float32, copy=True)
+    X.sum_duplicates()
+    arrays = X.data, X.indices.astype(np.int32), X.indptr.astype(np.int32)
+    return scipy.sparse.csr_array(arrays, X.shape)
 
 
 def _assemble(rng, lengths, columns, n_columns):
