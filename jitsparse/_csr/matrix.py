@@ -19,7 +19,7 @@ from jitsparse._ops import structure
 from jitsparse._ops.entries.coordinates import Duplicates
 from jitsparse._ops.matmul import Operand, multiply
 from jitsparse._ops.picking import pad_rows
-from jitsparse._ops.rows import Request, gather_batch
+from jitsparse._ops.rows import Request, cached, gather_batch
 from jitsparse._ops.rows.operators import to_dense
 from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.rows.stacking import concatenate
@@ -31,6 +31,7 @@ from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.dtypes import HALVES
 from jitsparse._runtime.hints import Array, Device, Numbers, Position, SciPyMatrix
 from jitsparse._runtime.interop import as_operand, lasting_view
+from jitsparse._runtime.operators import can_skip_operator
 from jitsparse._runtime.tracing import guard_or_false, is_plain, is_watched, is_wrapper
 
 if TYPE_CHECKING:
@@ -192,9 +193,11 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         rows_are_wrapped = isinstance(rows, Tensor) and is_wrapper(rows)
         if is_watched() or not is_plain(arrays.values) or rows_are_wrapped:
             return indexing.select_rows(arrays, rows)
-        stack = stack_of(self)
-        numbers = as_positions([rows] if is_scalar(rows) else rows, stack.n_rows)
-        batch = gather_batch(stack, numbers, _AS_MATRIX)
+        numbers = as_positions([rows] if is_scalar(rows) else rows, self.shape[0])
+        is_in_memory = self._file is None and can_skip_operator(arrays.values)
+        if is_in_memory and cached.serves(arrays, len(numbers)):
+            return cached.take_rows(arrays, numbers)
+        batch = gather_batch(stack_of(self), numbers, _AS_MATRIX)
         if arrays.indptr.dtype is arrays.indices.dtype:
             return batch
         # The operator promises the wider of the two index types.

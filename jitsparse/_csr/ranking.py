@@ -19,7 +19,7 @@ from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer
 from jitsparse._runtime.dtypes import check_dtype
 from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand
-from jitsparse._runtime.tracing import guard_or_false, is_plain, is_watched
+from jitsparse._runtime.tracing import guard_or_false, is_plain, is_tracked, is_watched
 
 BLOCK = 1 << 22  # dense scores that are computed at a time
 FEWEST_ROWS = 16  # of a block; fewer would read the right operand too often
@@ -177,8 +177,11 @@ def _top_of_dense(scores: Tensor, k: int, excluded: Csr) -> tuple[Tensor, Tensor
     columns = top_columns(scores.detach(), k, excluded.indptr, excluded.indices)
     if guard_or_false(scores.shape[1] == 0):
         return scores.new_full(columns.shape, -torch.inf), columns
-    rows = torch.arange(scores.shape[0], device=scores.device)
-    best = scores[rows[:, None], columns]  # `gather` would keep all scores for backward
+    if is_tracked(scores):  # `gather` would keep all scores for backward
+        rows = torch.arange(scores.shape[0], device=scores.device)
+        best = scores[rows[:, None], columns]
+    else:
+        best = scores.gather(1, columns.clamp(min=0))
     return best.where(columns >= 0, -torch.inf), columns
 
 

@@ -84,6 +84,11 @@ def as_positions(index: Any, size: int, axis: str = "row") -> np.ndarray:
     if type(index) is list and index and type(index[0]) is int:
         with contextlib.suppress(struct.error):  # three times faster than NumPy's conversion
             index = np.frombuffer(struct.pack(f"{len(index)}q", *index), np.int64)
+    elif isinstance(index, Tensor) or hasattr(index, "__cuda_array_interface__"):
+        tensor = as_tensor(index, f"{axis}s")
+        if tensor.is_floating_point():
+            raise TypeError(f"{axis}s must be integers or a boolean mask; got {tensor.dtype}")
+        index = to_numpy(tensor if tensor.is_cpu else tensor.cpu())
     if type(index) is np.ndarray and index.dtype == np.int64 and index.strides == (8,):
         highest = np.maximum.reduce(index.view(np.uint64), initial=0)  # negatives wrap high
         if highest < size:
@@ -95,11 +100,6 @@ def as_positions(index: Any, size: int, axis: str = "row") -> np.ndarray:
         for end in (*index[:1], *index[-1:]):  # before a huge one is listed
             as_position(end, size, axis)
         index = np.arange(index.start, index.stop, index.step, dtype=np.int64)
-    elif isinstance(index, Tensor) or hasattr(index, "__cuda_array_interface__"):
-        tensor = as_tensor(index, f"{axis}s")
-        if tensor.is_floating_point():
-            raise TypeError(f"{axis}s must be integers or a boolean mask; got {tensor.dtype}")
-        index = to_numpy(tensor.cpu())
     return _positions_of_vector(index, size, axis)
 
 

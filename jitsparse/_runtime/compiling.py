@@ -153,8 +153,14 @@ def _without_garbage_collection() -> Iterator[None]:
 def _platform() -> tuple:
     """Return what, besides the source, decides whether machine code can be used."""
     processor = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
-    features = numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
-    return sys.implementation.cache_tag, numba.__version__, processor, features
+    return sys.implementation.cache_tag, numba.__version__, processor, processor_features()
+
+
+def processor_features() -> str:
+    """Return the instruction sets that Numba compiles for, as in "+avx2,-avx512f"."""
+    if numba.config.CPU_FEATURES is not None:  # `NUMBA_CPU_NAME=generic` makes it ""
+        return numba.config.CPU_FEATURES
+    return llvmlite.binding.get_host_cpu_features().flatten()
 
 
 @functools.cache

@@ -24,12 +24,14 @@ from jitsparse._compat.numba_helpers import allocating_helper, helper, summing_h
 from jitsparse._compat.numba_private import array_value, compiler_lock, without_reference_counts
 from jitsparse._runtime import threads
 from jitsparse._runtime.compiling import check_jit, compile_cached, source_digest
-from jitsparse._runtime.dtypes import DTYPES
+from jitsparse._runtime.dtypes import DTYPES, SIGNED, as_words
 from jitsparse._runtime.simd import I64, Lowering, select
 
 __all__ = [
     "In",
     "Out",
+    "RawIn",
+    "RawOut",
     "allocating_helper",
     "helper",
     "kernel",
@@ -44,17 +46,23 @@ __all__ = [
 
 #: An array that a kernel only reads. Its caller gives a C-contiguous array or any CPU tensor.
 In = Annotated[np.ndarray, "read"]
-#: A C-contiguous array that a kernel writes.
+#: A C-contiguous array, or a new CPU tensor, that a kernel writes.
 Out = Annotated[np.ndarray, "write"]
+#: The same two, for elements that a kernel only moves. It gets them as integers of their size, so
+#: one build serves all types of that size.
+RawIn = Annotated[np.ndarray, "read", "raw"]
+RawOut = Annotated[np.ndarray, "write", "raw"]
+_ARRAYS = In, Out, RawIn, RawOut
 
 #: The work, in simple operations on one element, that pays for waking one more thread.
 GRAIN = 1 << 15
+#: What it costs to begin a row, counted in entries.
+ROW_WORK = 4
 
 
 def _after_fork() -> None:
     compiler_lock.release()
-    if threads.start.cache_info().currsize:  # torch shares OpenMP, and would wait for lost threads
-        torch.set_num_threads(1)
+    threads.after_fork()
 
 
 if hasattr(os, "register_at_fork"):  # a child forked during a compile would inherit a held lock
@@ -112,10 +120,24 @@ def locate(offsets: np.ndarray, position: int) -> int:
 
 @helper
 def part_rows(indptr: np.ndarray, part: int, parts: int) -> tuple[int, int]:
-    """Return one of `parts` runs of rows with nearly equal entries. Empty rows may be left out."""
-    nnz = indptr[len(indptr) - 1] - indptr[0]
-    start, stop = part_range(nnz, part, parts)
-    return locate(indptr, indptr[0] + start), locate(indptr, indptr[0] + stop)
+    """Return one of `parts` runs of rows with nearly equal work. Every row is in one of them."""
+    n_rows = len(indptr) - 1
+    work = indptr[n_rows] - indptr[0] + ROW_WORK * n_rows
+    start, stop = part_range(work, part, parts)
+    return _rows_within(indptr, start), _rows_within(indptr, stop)
+
+
+@helper
+def _rows_within(indptr: np.ndarray, work: int) -> int:
+    """Return how many of the first rows take at most `work` together."""
+    low = 0
+    size = len(indptr)
+    while size > 1:
+        middle = low + (size >> 1)
+        work_before = indptr[middle] - indptr[0] + ROW_WORK * middle
+        low = select(work_before <= work, middle, low)
+        size -= size >> 1
+    return low
 
 
 class _Kernel:
@@ -141,7 +163,8 @@ class _Kernel:
                 flat_annotations += annotation.__annotations__.values()
             else:
                 flat_annotations.append(annotation)
-        self.array_positions = [i for i, kind in enumerate(flat_annotations) if kind in (In, Out)]
+        self.array_positions = [i for i, kind in enumerate(flat_annotations) if kind in _ARRAYS]
+        self.raw_positions = {i for i, kind in enumerate(flat_annotations) if _is_raw(kind)}
 
     def __call__(self, *args: Any) -> Any:
         lowered = list(args)
@@ -151,13 +174,18 @@ class _Kernel:
         copies = []  # they must live until the kernel returns
         for position in self.array_positions:
             array = lowered[position]
-            dtypes.append(array.dtype)
-            if type(array) is not np.ndarray and isinstance(array, Tensor):
-                address = array.data_ptr()
-                if not (address and array.is_cpu and array.is_contiguous()) or array.is_neg():
-                    copies.append(_plain_copy(array))
-                    address = copies[-1].data_ptr()
-                lowered[position] = (address, *array.shape)
+            is_raw = position in self.raw_positions
+            if type(array) is np.ndarray or not isinstance(array, Tensor):
+                if is_raw:
+                    array = lowered[position] = as_words(array)
+                dtypes.append(array.dtype)
+                continue
+            dtypes.append(array.itemsize if is_raw else array.dtype)
+            address = array.data_ptr()
+            if not (address and array.is_cpu and array.is_contiguous()) or array.is_neg():
+                copies.append(_plain_copy(array))
+                address = copies[-1].data_ptr()
+            lowered[position] = (address, *array.shape)
         key = tuple(dtypes)
         if (build := self.builds.get(key)) is None:
             build = self.builds[key] = self.compile(args)
@@ -192,7 +220,7 @@ class _ParallelKernel(_Kernel):
 
     def run(self, build: Callable, lowered: tuple) -> bool:
         parts = lowered[0]
-        if parts == 1:
+        if parts < 2:
             outcome = build(0, 0, lowered)
         else:
             outcome = self.launcher.launch(build, lowered, _driver_address)
@@ -222,6 +250,10 @@ def _is_record(annotation: object) -> bool:
     return hasattr(annotation, "_fields")
 
 
+def _is_raw(annotation: object) -> bool:
+    return annotation in (RawIn, RawOut)
+
+
 def _plain_copy(tensor: Tensor) -> Tensor:
     """Return a copy whose memory holds a tensor's elements in order."""
     if not tensor.is_cpu:
@@ -239,10 +271,13 @@ def _argument_types(args: tuple, annotations: list) -> tuple[types.Tuple, types.
             lowered_fields, received_fields = _argument_types(argument, fields)
             lowered_types += list(lowered_fields)
             received_types.append(types.BaseTuple.from_types(list(received_fields), annotation))
-        elif annotation in (In, Out):
-            is_tensor = annotation == In and isinstance(argument, Tensor)
-            dtype = numba.from_dtype(DTYPES[argument.dtype] if is_tensor else argument.dtype)
-            array = types.Array(dtype, argument.ndim, "C", readonly=annotation == In)
+        elif annotation in _ARRAYS:
+            is_tensor = isinstance(argument, Tensor)
+            dtype = DTYPES[argument.dtype] if is_tensor else argument.dtype
+            if _is_raw(annotation):
+                dtype = DTYPES[SIGNED[dtype.itemsize]]
+            is_read_only = annotation in (In, RawIn)
+            array = types.Array(numba.from_dtype(dtype), argument.ndim, "C", readonly=is_read_only)
             lowered_types.append(types.UniTuple(int64, 1 + argument.ndim) if is_tensor else array)
             received_types.append(array)
         else:
@@ -299,6 +334,7 @@ def _compiled_driver() -> CFunc:
     return compile_cached(function, "drive", source_digest(threads.__name__), jit)
 
 
+@functools.cache
 def _driver_address() -> int:
     return _compiled_driver().address
 

@@ -102,6 +102,11 @@ def view_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
+def in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Do `Tensor.to`, which takes microseconds to find that there is nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def convert_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Do `Tensor.to` as the CPU does. A GPU would clamp a negative float to an unsigned 0."""
     if not (tensor.is_floating_point() and dtype in _WIDE_UNSIGNED):

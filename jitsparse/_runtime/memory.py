@@ -27,10 +27,14 @@ Block = np.ndarray | torch.Tensor
 
 LINE = 64  # bytes of a cache line
 HUGE_PAGE = 2 << 20  # bytes
+#: Up to this size, an array that is read at random stays in the caches, and needs no prefetching.
+CACHED = 4 << 20
 #: From this size on, a block outgrows the caches, and `malloc` takes new, zeroed pages for it.
 LARGE = 32 << 20
 #: Smaller blocks are left to `malloc`, which keeps their pages by itself.
 RECYCLED = 128 << 10
+#: Below this size, torch allocates a tensor in less time than a lease saves.
+RECYCLED_TENSOR = 4 << 20
 #: Finding the start of a cache line takes longer than it saves in a smaller block.
 UNALIGNED = 16 << 10
 #: The most that is kept of dropped blocks, beyond as many bytes as are in use.
@@ -59,6 +63,13 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, advice: str = "") -> np.nd
         return np.empty(shape, DTYPES[dtype])
     array, _ = recycled(shape, dtype, advice)
     return array
+
+
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Allocate a result on the host that only kernels fill. It begins on a cache line."""
+    if math.prod(shape) * dtype.itemsize < RECYCLED_TENSOR:
+        return torch.empty(*shape, dtype=dtype, device=CPU)
+    return to_torch(empty(shape, dtype))
 
 
 def recycled(

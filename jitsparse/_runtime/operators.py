@@ -27,6 +27,7 @@ from jitsparse._compat.torch_private import (
     count_dispatch_modes,
     is_jit_tracing,
 )
+from jitsparse._runtime.backends import CPU, NUMBA, backend_of
 from jitsparse._runtime.tracing import is_tracked, is_watched, uncompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -96,6 +97,18 @@ class operator:
 def is_dispatched() -> bool:
     """Tell whether the running operator was called by torch, as from a compiled graph."""
     return _dispatched.get()
+
+
+def can_skip_operator(*tensors: Tensor) -> bool:
+    """Tell whether Numba serves some tensors, and nothing would notice a direct call of it."""
+    if is_watched() or backend_of(CPU) is not NUMBA:
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu:
+            return False
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return False
+    return True
 
 
 def first_result(result: Result) -> Tensor:

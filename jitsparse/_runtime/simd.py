@@ -4,6 +4,7 @@ The intrinsics take arrays, which they index as if flat, or pointers. They neith
 wrap negative indices.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from jitsparse._runtime.compiling import processor_features
+
 #: What an intrinsic's typing function returns: a signature and a code generator.
 Lowering = tuple[Signature, Callable[..., ir.Value | None]]
 #: Within a kernel, a typed address that `load`, `store` and `move` index like an array.
@@ -22,6 +25,8 @@ Pointer = Any
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
+#: The bytes of a vector: one register of AVX-512 or of AVX2, or two of Arm's.
+VECTOR_BYTES = 64 if "+avx512f" in processor_features() else 32
 STREAM_LANES = 16  # a cache line of 32-bit elements
 
 
@@ -43,6 +48,12 @@ class Buffer:
         """Return a pointer to `lanes` elements from `index` on."""
         pointer = self.builder.gep(self.data, [index])
         return self.builder.bitcast(pointer, vector(self.element, lanes).as_pointer())
+
+    def from_element(self, index: ir.Value) -> "Buffer":
+        """Return the buffer that begins at one of this one's elements."""
+        later = copy.copy(self)
+        later.data = self.address(index)
+        return later
 
     def read(self, index: ir.Value, dtype: types.Type, lanes: int = 1) -> ir.Value:
         """Load `lanes` elements, converted to `dtype`."""
@@ -75,6 +86,13 @@ def operands(
     return converted
 
 
+def members(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.BaseTuple, value: ir.Value
+) -> list[Any]:
+    """Do `operands` for the members of a tuple."""
+    return operands(context, builder, types.void(*kind), cgutils.unpack_tuple(builder, value))
+
+
 def storage(dtype: types.Type) -> ir.Type:
     """Return the LLVM type that holds one element of a Numba dtype in memory."""
     if isinstance(dtype, types.Record):
@@ -101,6 +119,14 @@ def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     blank = ir.Constant(vector(value.type, lanes), ir.Undefined)
     first = builder.insert_element(blank, value, I32(0))
     return builder.shuffle_vector(first, blank, ir.Constant(vector(I32, lanes), None))
+
+
+def add_scaled(
+    builder: ir.IRBuilder, total: ir.Value, scale: ir.Value, value: ir.Value
+) -> ir.Value:
+    """Return `total + scale * value`, in one instruction where the processor has it."""
+    may_fuse = ("contract",)
+    return builder.fadd(total, builder.fmul(scale, value, flags=may_fuse), flags=may_fuse)
 
 
 def _lanes(value: ir.Value) -> int:
@@ -242,6 +268,19 @@ def load(_: object, array: types.Type, index: types.Type) -> Lowering:
 
 
 @intrinsic
+def zero_of(_: object, array: types.Type) -> Lowering:
+    """Zero, in the type that `load` gives for an array of numbers."""
+    dtype = widened(array.dtype)
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        return context.get_constant_null(dtype)
+
+    return dtype(array), generate
+
+
+@intrinsic
 def store(_: object, array: types.Type, index: types.Type, value: types.Type) -> Lowering:
     """`array[index] = value`, converted."""
     dtype = types.unliteral(value)
@@ -277,6 +316,22 @@ def move(
         target.write(offset, elements, source.dtype)
 
     return types.void(source, start, target, offset, lanes), generate
+
+
+@intrinsic
+def move_within(
+    _: object, array: types.Type, start: types.Type, offset: types.Type, count: types.Type
+) -> Lowering:
+    """`array[offset:offset + count] = array[start:start + count]`. The two may overlap."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> None:
+        array, start, offset, count = operands(context, builder, signature, args)
+        source, target = array.address(start), array.address(offset)
+        cgutils.raw_memmove(builder, target, source, count, array.itemsize)
+
+    return types.void(array, start, offset, count), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -321,8 +376,8 @@ def compress(
         data = source.read(start, source.dtype, count)
         flag_bytes = flags.read(start, flags.dtype, count)
         mask = builder.icmp_unsigned("!=", flag_bytes, ir.Constant(flag_bytes.type, None))
-        _, _, processor_features = context.codegen().magic_tuple()
-        if count == 16 and source.itemsize == 4 and "+avx512f" in processor_features:
+        _, _, features = context.codegen().magic_tuple()
+        if count == 16 and source.itemsize == 4 and "+avx512f" in features:
             # Within a register: some processors take a hundred cycles for a compressing store.
             kind = ir.FunctionType(data.type, [data.type, data.type, mask.type])
             name = "llvm.x86.avx512.mask.compress.v16i32"
@@ -399,10 +454,8 @@ def prefetch(_: object, array: types.Type, index: types.Type) -> Lowering:
 
 
 @intrinsic(prefer_literal=True)
-def ascends(
-    _: object, array: types.Type, index: types.Type, lanes: types.IntegerLiteral
-) -> Lowering:
-    """Tell whether each of `lanes` integers from `index` on is below its successor.
+def falls(_: object, array: types.Type, index: types.Type, lanes: types.IntegerLiteral) -> Lowering:
+    """Return a bit for each of `lanes` integers from `index` on, set unless the next is larger.
 
     `lanes` must be a constant above 1.
     """
@@ -415,10 +468,9 @@ def ascends(
         numbers = array.read(index, array.dtype, count)
         successors = array.read(builder.add(index, I64(1)), array.dtype, count)
         compare = builder.icmp_signed if array.dtype.signed else builder.icmp_unsigned
-        out_of_order = _mask_as_bits(builder, compare(">=", numbers, successors))
-        return builder.icmp_unsigned("==", out_of_order, I64(0))
+        return _mask_as_bits(builder, compare(">=", numbers, successors))
 
-    return types.boolean(array, index, lanes), generate
+    return types.int64(array, index, lanes), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -496,5 +548,17 @@ def bit_count(_: object, bits: types.Type) -> Lowering:
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
     ) -> ir.Value:
         return builder.ctpop(args[0])
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def lowest_bits(_: object, count: types.Type) -> Lowering:
+    """An int64 whose lowest `count` bits are set. `count` must be from 0 to 63."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
+    ) -> ir.Value:
+        return builder.not_(builder.shl(I64(-1), args[0]))
 
     return types.int64(types.int64), generate

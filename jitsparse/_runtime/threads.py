@@ -45,7 +45,7 @@ _CLOCK = 0  # where there is no such clock, threads are never given up
 if os.name == "posix":
     _CLOCK = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 
-_importing_pid = os.getpid()
+_is_forked = False
 _lock = threading.Lock()  # Numba's workqueue layer aborts if two threads enter it
 
 
@@ -63,7 +63,7 @@ class Launcher:
     def launch(self, build: Callable[..., int], args: tuple, driver: Callable[[], int]) -> int:
         """Call a build of `run_parts`. `driver` returns the address of a compiled `drive`."""
         parts = args[0]
-        if parts < 2 or not is_free() or time.perf_counter_ns() < self.paused_until:
+        if not is_free() or (self.pause and time.perf_counter_ns() < self.paused_until):
             return build(0, 0, args)
         with _lock:  # unlike `acquire` and `try`, it leaves no gap for Ctrl-C
             address = driver()
@@ -96,7 +96,15 @@ class Launcher:
 
 def is_free() -> bool:
     """Tell whether the thread pool is idle and safe here: OpenMP does not survive a fork."""
-    return os.getpid() == _importing_pid and get_worker_info() is None and not _lock.locked()
+    return not _is_forked and get_worker_info() is None and not _lock.locked()
+
+
+def after_fork() -> None:
+    """Keep a forked child from waiting for its parent's threads, which torch shares."""
+    global _is_forked
+    _is_forked = True
+    if start.cache_info().currsize:
+        torch.set_num_threads(1)
 
 
 @functools.cache

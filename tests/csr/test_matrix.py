@@ -95,7 +95,7 @@ def test_columns_past_32_bits_can_be_chosen(device):
 
 @pytest.mark.parametrize("needs_gradients", [False, True])
 def test_a_result_that_outgrows_its_indices_gets_wider_ones(needs_gradients, monkeypatch):
-    for module in "structure.rearranging", "rows":
+    for module in "structure.rearranging", "rows", "rows.cached":
         monkeypatch.setattr(f"jitsparse._ops.{module}.index_dtype", lambda *_: torch.int64)
     matrix = js.as_csr(A.copy())
     matrix.values.requires_grad_(needs_gradients)

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 import jitsparse as js
 from jitsparse._ops.matmul import blocked, pattern
-from jitsparse._ops.matmul.cpu import _multiply
+from jitsparse._ops.matmul.cpu import _gather
+from jitsparse._runtime import memory
 from jitsparse._runtime.dtypes import FLOAT16
 from tests.support import DATA, FLOATS, A, needs_data, random_csr, run_code
 
@@ -157,11 +158,35 @@ def test_a_reused_matrix_is_transposed_once_and_never_stale(device, set_threads,
     source = torch.tensor(A.toarray(), device=device).to_sparse_csr()
     matrix = js.as_csr(source)
     dense = B.to(device, copy=True).requires_grad_()
-    js.matmul(matrix, dense).sum().backward()
+    for _ in range(2):
+        js.matmul(matrix, dense).sum().backward()
     monkeypatch.setattr(pattern, "transposed_structure", None)
     source.values().mul_(2)
     (grad,) = torch.autograd.grad(js.matmul(matrix, dense).sum(), dense)
     assert grad.tolist() == [[2, 2], [6, 6], [4, 4]]
+
+
+@pytest.mark.parametrize("width", [2, 16, 70, 300])
+def test_keeping_the_transpose_changes_no_bit_of_the_gradient(width, threads):
+    torch.manual_seed(0)
+    matrix = js.as_csr(random_csr(width, 30, 200))
+    matrix = matrix.with_values(torch.randn(matrix.nnz))
+    dense = torch.randn(200, width, requires_grad=True)
+    grad = torch.randn(30, width)
+    first, *later = (torch.autograd.grad(matrix @ dense, dense, grad)[0] for _ in range(3))
+    assert_close(first, matrix.to_dense().T @ grad, atol=1e-4, rtol=1e-4)
+    assert all(torch.equal(first, other) for other in later)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_sampled_products_of_every_width_match_dense_float64(dtype, threads):
+    source = random_csr(0, 9, 20)
+    matrix = js.as_csr(source)
+    for width in [*range(35), 63, 64, 65, 128, 256, 300]:
+        left = torch.randint(-2, 3, (9, width)).to(dtype)
+        right = torch.randint(-2, 3, (20, width)).to(dtype)
+        expected = (left.double() @ right.double().T)[source.nonzero()]
+        assert torch.equal(js.sampled_matmul(matrix, left, right).values, expected.to(dtype))
 
 
 def test_threads_may_split_both_the_entries_and_the_width(set_threads):
@@ -219,11 +244,9 @@ def test_results_repeat_bit_for_bit(device, threads):
 
 @pytest.mark.parametrize("cpu", ["x86_64 haswell", "x86_64 x86-64", "aarch64 generic"])
 def test_the_vector_code_compiles_for_other_processors(cpu):
-
     index, halves = np.zeros(2, np.int32), np.zeros((1, 1), FLOAT16)
-
-    arguments = (index, index, halves[0]), halves, (0, 0), (0, 0), halves, 0
-    multiply = numba.njit(_nrt=False)(_multiply.py_func)  # Numba's reference counts are per host
+    arguments = 0, 1, (index, index, halves[0]), halves, halves
+    multiply = numba.njit(_nrt=False)(_gather.function)  # Numba's reference counts are per host
     signature = tuple(map(numba.typeof, arguments))
     multiply.compile(signature)
     llvm.initialize_all_targets()
@@ -362,6 +385,7 @@ def test_blocked_products_match_dense_and_give_way_to_unsorted_rows(
     set_threads(parts)
     monkeypatch.setattr(blocked, "pays", lambda *_, **__: True)
     monkeypatch.setattr(blocked, "SUMMED_ROWS", 5)
+    monkeypatch.setattr(memory, "CACHED", 0)
     finished = []
     run = blocked._run
     monkeypatch.setattr(blocked, "_run", lambda *a: finished.append(run(*a)) or finished[-1])

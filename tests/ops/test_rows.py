@@ -26,6 +26,29 @@ def test_chosen_rows_match_scipy(layout, index, device, threads):
         assert_array_equal(dense(batch), X[rows].toarray())
 
 
+@pytest.mark.parametrize("cache_bytes", [0, 1 << 30], ids=["large", "cached"])
+def test_indexing_matches_scipy_whether_or_not_the_matrix_fits_the_cache(
+    cache_bytes, threads, monkeypatch
+):
+    monkeypatch.setattr(memory, "CACHED", cache_bytes)
+    for seed in range(20):
+        X = random_csr(seed)
+        rng = np.random.default_rng(seed)
+        rows = rng.integers(-40, 40, rng.integers(0, 70))
+        assert (js.as_csr(X)[rows].to_scipy() != X[rows]).nnz == 0
+
+
+def test_one_column_out_of_order_is_noticed_anywhere(threads):
+    X = random_csr(3, 12, 20)
+    for entry in np.setdiff1d(np.arange(X.nnz), X.indptr):
+        broken = X.copy()
+        matrix = js.as_csr(broken)
+        broken.indices[entry] = broken.indices[entry - 1]
+        with pytest.raises(ValueError, match="changed after as_csr"):
+            matrix[np.arange(12)]
+        assert js.as_csr(broken).nnz == X.nnz - 1
+
+
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_is_kept(layout, dtype, device):

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import jitsparse as js
 from jitsparse._csr import ranking
 from jitsparse._data import field
-from jitsparse._ops.sparse_product import bitsets, limits, portable
+from jitsparse._ops.sparse_product import bitsets, cpu, limits, portable
 from tests.support import largest_first, traced_memory
 
 
@@ -85,14 +85,16 @@ def test_the_product_has_the_entries_values_and_gradients_of_the_dense_one(devic
         assert_same_gradients(product.to_dense(), expected, [left, right])
 
 
-@pytest.fixture(params=[True, False], ids=["bitsets", "terms"])
-def either_method(request, monkeypatch):
-    monkeypatch.setattr(bitsets, "pays", lambda *_, **__: request.param)
+@pytest.fixture(params=["bitsets", "terms", "one pass"])
+def each_method(request, monkeypatch):
+    monkeypatch.setattr(bitsets, "pays", lambda *_, **__: request.param == "bitsets")
+    if request.param == "terms":
+        monkeypatch.setattr(cpu, "MOST_TERMS_AT_ONCE", -1)
 
 
-@pytest.mark.usefixtures("either_method", "threads")
+@pytest.mark.usefixtures("each_method", "threads")
 @pytest.mark.parametrize("width", [0, 1, 63, 64, 65, 700])
-def test_both_methods_find_the_columns_that_scipy_finds(width):
+def test_each_method_finds_the_entries_that_scipy_finds(width):
     rng = np.random.default_rng(width)
     for density in 0.01, 0.5:
         left = random_matrix(rng, 150, 40, 0.1, lowest=1)
@@ -101,6 +103,7 @@ def test_both_methods_find_the_columns_that_scipy_finds(width):
         product = left @ right
         assert product.indptr.tolist() == expected.indptr.tolist()
         assert product.indices.tolist() == expected.indices.tolist()
+        assert product.values.tolist() == expected.data.tolist()
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -126,6 +129,19 @@ def test_matmul_topk_ranks_the_dense_product(sparse_sides, device):
         assert_close(tuple(untracked), tuple(best), rtol=0, atol=0)
         if best.values.requires_grad:
             assert_same_gradients(best.values, at_columns(scores, expected), [left, right])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("k", [9, 40, 150, 160])
+def test_a_large_share_of_a_row_is_ranked_as_a_small_one_is(k, dtype, threads):
+    rng = np.random.default_rng(k)
+    special = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1, 1 + 2**-40]
+    numbers = rng.standard_normal((12, 150)) * 10.0 ** rng.integers(-20, 20, (12, 1))
+    is_special = rng.random((12, 150)) < np.linspace(0, 1, 12)[:, None]
+    scores = torch.tensor(np.where(is_special, rng.choice(special, (12, 150)), numbers)).to(dtype)
+    excluded = random_matrix(rng, 12, 150, 0.2)
+    expected = best_columns(scores, is_stored(excluded) == 0, k)
+    assert torch.equal(js.topk(scores, k, exclude=excluded).indices, expected)
 
 
 def test_nan_ranks_first_and_minus_infinity_still_competes(device):
@@ -268,7 +284,7 @@ def test_bad_operands_are_refused():
             call()
 
 
-@pytest.mark.usefixtures("either_method")
+@pytest.mark.usefixtures("each_method")
 @pytest.mark.parametrize("column", [-1, 3, 2**30])
 def test_a_structure_that_was_broken_later_raises(column):
     sound, broken = (js.as_csr(torch.ones(3, 3)) for _ in range(2))

@@ -31,7 +31,7 @@ def block(megabytes):
 CALLS = {
     "unique": lambda: js.unique(torch.arange(300_000) % 7, return_inverse=True)[1],
     "combinations": lambda: js.combinations(torch.arange(600)),
-    "matmul": lambda: js.matmul(random_csr(0, 3000), torch.ones(60, 100)),
+    "matmul": lambda: js.matmul(random_csr(0, 3000), torch.ones(60, 400)),
 }
 HOLDERS = {
     "a slice": lambda x: x[1:],

@@ -12,6 +12,7 @@ from torch import Tensor
 from jitsparse._runtime.arguments import as_positions
 from jitsparse._runtime.cpu import In
 from jitsparse._runtime.cuda import queue_of, upload
+from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.interop import to_numpy, to_torch
 from jitsparse._runtime.memo import Memo
 
@@ -54,10 +55,15 @@ class Choice:
         self.has_repeats = bool((self.sorted_columns[1:] == self.sorted_columns[:-1]).any())
         self._uploaded: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
+    @property
+    def place_dtype(self) -> torch.dtype:
+        """The type of the places in `tables`."""
+        return torch.int16 if self.width < 2**15 else torch.int32
+
     @functools.cached_property
     def tables(self) -> Tables:
         columns, places = self.sorted_columns, self.places
-        dtype = np.int16 if self.width < 2**15 else np.int32
+        dtype = DTYPES[self.place_dtype]
         repeats = np.flatnonzero(columns[1:] == columns[:-1]) + 1
         first_place = np.full(self.n_columns, -1, dtype)
         first_place[np.delete(columns, repeats)] = np.delete(places, repeats)
@@ -95,7 +101,7 @@ def choice_of(columns: Tensor | range, n_columns: int) -> Choice:
 def _are_equal(first: np.ndarray | range, second: np.ndarray | range) -> bool:
     if isinstance(first, range) or isinstance(second, range):
         return type(first) is type(second) and first == second
-    return first.dtype == second.dtype and np.array_equal(first, second)
+    return first.dtype == second.dtype and first.tobytes() == second.tobytes()
 
 
 def _on_host(columns: Tensor) -> np.ndarray:

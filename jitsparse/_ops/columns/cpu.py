@@ -17,18 +17,31 @@ from jitsparse._ops.rows import Request
 from jitsparse._ops.rows.cpu import stream_row
 from jitsparse._ops.rows.reading import Source, is_sound, launch, length_of, peek, read, reader_for
 from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, Stack
-from jitsparse._ops.structure import Csr, CsrIn, CsrOut
-from jitsparse._ops.structure.checks import is_canonical_row
+from jitsparse._ops.rows.stacking import concatenate
+from jitsparse._ops.structure import Csr, RawCsrIn, RawCsrOut
+from jitsparse._ops.structure.checks import are_canonical_rows
+from jitsparse._ops.structure.gaps import Gapped, RawGapped
 from jitsparse._ops.structure.rearranging import result_index_dtype
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, part_rows, parts_for
-from jitsparse._runtime.dtypes import DTYPES, SIGNED, as_words, index_dtype
+from jitsparse._runtime.backends import CPU
+from jitsparse._runtime.cpu import (
+    In,
+    Out,
+    helper,
+    kernel,
+    parallel,
+    part_range,
+    part_rows,
+    parts_for,
+)
+from jitsparse._runtime.dtypes import index_dtype
 from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import (
     bit_count,
     fence,
     fill,
     load,
+    lowest_bits,
     matches,
     move,
     prefetch,
@@ -38,16 +51,9 @@ from jitsparse._runtime.simd import (
 
 MOSTLY = 0.8  # of the columns; if as many are chosen, a branch on each entry is predictable
 AHEAD = 1024  # entries by which a matrix is prefetched
+BLOCK = 64  # entries that are filtered together, with a bit for each
+CHECKED_ROWS = 32  # that are checked together, and are still in the cache when they are filtered
 CHUNK = 1 << 22  # entries that are filtered at a time, which bounds the scratch memory
-
-
-class _Filtered(NamedTuple):
-    """The chosen entries, and where each row's lie among them. There may be gaps between rows."""
-
-    places: Out
-    values: Out
-    starts: Out
-    stops: Out
 
 
 class _StackTables(NamedTuple):
@@ -67,33 +73,27 @@ class _Densifying(NamedTuple):
 
 def take_columns(matrix: Csr, choice: Choice) -> Csr:
     """Return the matrix of the chosen columns."""
-    source = CsrIn.of_words(matrix)
-    inner_cuts = np.searchsorted(source.indptr, np.arange(CHUNK, matrix.nnz, CHUNK)).tolist()
+    matrix.check_indptr()
+    if matrix.nnz <= CHUNK:
+        return _take_from_chunk(matrix, matrix.indptr, matrix.nnz, choice)
+    inner_cuts = torch.searchsorted(
+        matrix.indptr, torch.arange(CHUNK, matrix.nnz, CHUNK, device=CPU)
+    )
     pieces = []
-    for start, stop in itertools.pairwise([0, *inner_cuts, matrix.shape[0]]):
-        chunk = source._replace(indptr=source.indptr[start : stop + 1])
-        pieces.append(_take_from_chunk(matrix, chunk, choice))
-    indptr, indices, values = pieces[0] if len(pieces) == 1 else _stacked(pieces)
-    values = values.view(DTYPES[matrix.values.dtype])
-    return Csr(to_torch(indptr), to_torch(indices), to_torch(values), choice.width)
+    for start, stop in itertools.pairwise([0, *inner_cuts.tolist(), matrix.shape[0]]):
+        bounds = matrix.indptr[start : stop + 1]
+        pieces.append(_take_from_chunk(matrix, bounds, int(bounds[-1] - bounds[0]), choice))
+    return concatenate(pieces, 0)
 
 
-def _take_from_chunk(matrix: Csr, chunk: CsrIn, choice: Choice) -> CsrOut:
-    nnz = int(chunk.indptr[-1] - chunk.indptr[0])
-    starts, stops, lengths = np.zeros((3, len(chunk.indptr) - 1), np.int64)
-    places = memory.empty((nnz,), SIGNED[choice.tables.first_place.itemsize])
-    values = memory.empty((nnz,), SIGNED[chunk.values.itemsize])
-    filtered = _Filtered(places, values, starts, stops)
-    if not _filter(parts_for(2 * nnz), chunk, choice.tables, filtered, lengths):
+def _take_from_chunk(matrix: Csr, bounds: Tensor, nnz: int, choice: Choice) -> Csr:
+    """Do `take_columns` for the `nnz` entries that lie within `bounds`, a slice of `indptr`."""
+    index = result_index_dtype(matrix)
+    filtered = Gapped.empty(bounds.numel() - 1, nnz, choice.place_dtype, matrix.values.dtype)
+    chunk = bounds, matrix.indices, matrix.values, matrix.n_columns
+    if not _filter(parts_for(3 * nnz), chunk, choice.tables, filtered):
         matrix.raise_invalid()
-    return _packed(choice, filtered, lengths, result_index_dtype(matrix))
-
-
-def _stacked(pieces: list[CsrOut]) -> CsrOut:
-    lengths = np.concatenate([np.diff(piece.indptr) for piece in pieces])
-    indices = np.concatenate([piece.indices for piece in pieces])
-    values = np.concatenate([piece.values for piece in pieces])
-    return CsrOut(_indptr_of(lengths), indices, values)
+    return _packed(choice, filtered, index, matrix.values.dtype)
 
 
 def gather_columns(
@@ -115,44 +115,31 @@ def gather_columns(
         launch(_densify_spans, 2 * nnz + out.size // 4, stack, spans, tables, method, out)
         return to_torch(out)
 
-    places = memory.empty((nnz,), SIGNED[tables.first_place.itemsize])
-    starts = spans[:-1, OFFSET].copy()
-    filtered = _Filtered(places, memory.empty((nnz,), dtype), starts, starts.copy())
+    filtered = Gapped.empty(len(rows), nnz, choice.place_dtype, dtype)
+    filtered.starts[:] = spans[:-1, OFFSET]
     launch(_filter_spans, 2 * nnz, stack, spans, tables, filtered)
-
     index = torch.promote_types(stack.index_dtype, index_dtype(choice.width))
-    filtered = filtered._replace(values=as_words(filtered.values))
-    indptr, indices, words = _packed(choice, filtered, filtered.stops - filtered.starts, index)
-    values = words.view(DTYPES[dtype])
-    return Csr(to_torch(indptr), to_torch(indices), to_torch(values), choice.width)
+    return _packed(choice, filtered, index, dtype)
 
 
-def _packed(choice: Choice, filtered: _Filtered, lengths: np.ndarray, index: torch.dtype) -> CsrOut:
-    """Return the canonical matrix of filtered rows, which have `lengths` with their repeats."""
-    indptr = _indptr_of(lengths)
-    nnz = int(indptr[-1])
-    values = memory.empty((nnz,), SIGNED[filtered.values.itemsize])
-    out = CsrOut(indptr, memory.empty((nnz,), index), values)
-    parts = parts_for(8 * nnz)
+def _packed(choice: Choice, filtered: Gapped, index: torch.dtype, dtype: torch.dtype) -> Csr:
+    """Return the canonical matrix of filtered rows, with indices and values of these types."""
     if choice.is_ascending:
-        _pack(parts, filtered, out)
-    else:
-        _pack_sorted(parts, filtered, choice.tables.next_place, choice.width, out)
-    return out
-
-
-def _indptr_of(lengths: np.ndarray) -> np.ndarray:
-    indptr = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=indptr[1:])
-    return indptr
+        return filtered.closed(choice.width, index, dtype)
+    next_place = choice.tables.next_place
+    indptr = np.empty(len(filtered.starts) + 1, np.int64)
+    nnz = _count_copies(filtered, next_place, indptr)
+    indices, values = memory.new_tensor((nnz,), index), memory.new_tensor((nnz,), dtype)
+    _pack_sorted(parts_for(8 * nnz), filtered, next_place, choice.width, (indptr, indices, values))
+    return Csr(to_torch(indptr), indices, values, choice.width)
 
 
 @helper
 def _chosen_bits(is_chosen: np.ndarray, indices: np.ndarray, start: int, stop: int) -> int:
-    """Return a bit for each of up to 64 entries, so that one that is not chosen costs no branch."""
+    """Return a bit for each of up to `BLOCK` entries, so that passing one over costs no branch."""
     bits = 0
-    if start + 64 <= stop:
-        for k in range(64):  # unrolled, which doubles the speed
+    if start + BLOCK <= stop:
+        for k in range(BLOCK):  # unrolled, which doubles the speed
             bits |= int64(load(is_chosen, load(indices, start + k))) << k
     else:
         for k in range(stop - start):
@@ -169,70 +156,78 @@ def _filter_row(row: tuple, upcoming: tuple, tables: tuple, out: tuple, count: i
     `first_place`, and `out` the places and the values.
     """
     indices, values, start, stop = row
-    upcoming_indices, upcoming_values = upcoming
     is_chosen, first_place = tables
-    out_places, out_values = out
-    for block in range(start, stop, 64):
-        for k in range(0, 64, 16):  # the hardware loses track of scattered reads
-            prefetch(upcoming_indices, block + k)
-            prefetch(upcoming_values, block + k)
+    for block in range(start, stop, BLOCK):
+        _prefetch_block(upcoming, block)
         chosen = _chosen_bits(is_chosen, indices, block, stop)
-        while chosen:
-            entry = block + trailing_zeros(chosen)
-            chosen &= chosen - 1
-            store(out_places, count, load(first_place, load(indices, entry)))
-            move(values, entry, out_values, count, 1)
-            count += 1
+        count = _append_chosen((indices, values, block, chosen), first_place, out, count)
+    return count
+
+
+@helper
+def _prefetch_block(arrays: tuple, block: int) -> None:
+    """Prefetch a block of indices and values, since the hardware loses track of scattered reads."""
+    indices, values = arrays
+    for k in range(0, BLOCK, 16):
+        prefetch(indices, block + k)
+        prefetch(values, block + k)
+
+
+@helper
+def _append_chosen(entries: tuple, first_place: np.ndarray, out: tuple, count: int) -> int:
+    """Append the chosen entries of a block to the `count` in `out`. Return their new number.
+
+    `entries` holds the indices, the values, the block's first entry, and its `_chosen_bits`.
+    """
+    indices, values, block, chosen = entries
+    out_places, out_values = out
+    while chosen:
+        entry = block + trailing_zeros(chosen)
+        chosen &= chosen - 1
+        store(out_places, count, load(first_place, load(indices, entry)))
+        move(values, entry, out_values, count, 1)
+        count += 1
     return count
 
 
 @parallel
-def _filter(
-    part: int, parts: int, matrix: CsrIn, tables: Tables, out: _Filtered, lengths: Out
-) -> bool:
+def _filter(part: int, parts: int, matrix: RawCsrIn, tables: Tables, out: RawGapped) -> bool:
     """Filter a run of rows into `out`. Tell whether they were canonical.
 
-    `lengths` gets the number of entries that each row will have once repeated columns are copied.
+    It takes `BLOCK` entries at a time whatever rows they lie in, so short rows cost no branches.
     """
     indptr, indices, values, n_columns = matrix
-    is_chosen, first_place, next_place = tables
+    is_chosen, first_place, _ = tables
     places, out_values, starts, stops = out
     upcoming = indices[AHEAD:], values[AHEAD:]
     first_row, stop_row = part_rows(indptr, part, parts)
     count = int64(indptr[first_row] - indptr[0])
-    for row in range(first_row, stop_row):
-        start, stop = load(indptr, row), load(indptr, row + 1)
-        if not is_canonical_row(indices, start, stop, n_columns):
+    for top in range(first_row, stop_row, CHECKED_ROWS):
+        bottom = min(top + CHECKED_ROWS, stop_row)
+        if not are_canonical_rows(indptr, indices, top, bottom, n_columns):
             return False
-        starts[row] = count
-        entries = indices, values, start, stop
-        count = _filter_row(
-            entries, upcoming, (is_chosen, first_place), (places, out_values), count
-        )
-        stops[row] = count
-
-        length = count - starts[row]
-        if len(next_place):
-            for i in range(starts[row], count):
-                place = load(next_place, load(places, i))
-                while place >= 0:
-                    length += 1
-                    place = load(next_place, place)
-        lengths[row] = length
+        row, stop = top, int64(indptr[bottom])
+        row_start = count
+        for block in range(indptr[top], stop + 1, BLOCK):
+            chosen = _chosen_bits(is_chosen, indices, block, stop)
+            while row < bottom and load(indptr, row + 1) < block + BLOCK:  # it ends in this block
+                store(starts, row, row_start)
+                row_start = count + bit_count(chosen & lowest_bits(load(indptr, row + 1) - block))
+                store(stops, row, row_start)
+                row += 1
+            _prefetch_block(upcoming, block)
+            entries = indices, values, block, chosen
+            count = _append_chosen(entries, first_place, (places, out_values), count)
     return True
 
 
 @parallel
-def _filter_spans(
-    part: int, parts: int, source: Source, tables: _StackTables, out: _Filtered
-) -> bool:
+def _filter_spans(part: int, parts: int, source: Source, tables: _StackTables, out: Gapped) -> bool:
     """Filter rows of a stack into `out`, each from its start there or earlier."""
     members, spans, kind, index_type, value_type = source
     shifts, is_chosen, first_place = tables
     places, out_values, starts, stops = out
     first_row, stop_row = part_rows(spans[:, OFFSET], part, parts)
-    if part == 0:
-        first_row = 0  # a packed row may only seem empty, through damage
     reader = reader_for(spans, first_row, stop_row, index_type, value_type)
     for i in range(first_row, stop_row):
         member = spans[i, MEMBER]
@@ -298,23 +293,31 @@ def _densify_spans(
     return True
 
 
-@parallel
-def _pack(part: int, parts: int, filtered: _Filtered, out: CsrOut) -> None:
-    """Copy filtered rows whose places ascend into `out`, whose `indptr` is filled in already."""
-    places, values, starts, stops = filtered
-    indptr, out_indices, out_values = out
-    for row in range(*part_rows(indptr, part, parts)):
-        shift = indptr[row] - starts[row]
-        for i in range(starts[row], stops[row]):
-            move(places, i, out_indices, i + shift, 1)
-            move(values, i, out_values, i + shift, 1)
+@kernel
+def _count_copies(filtered: RawGapped, next_place: In, indptr: Out) -> int:
+    """Write the `indptr` that filtered rows have once each entry is in all its places.
+
+    Return the number of entries.
+    """
+    places, _, starts, stops = filtered
+    nnz = indptr[0] = 0
+    for row in range(len(starts)):
+        nnz += stops[row] - starts[row]
+        if len(next_place):
+            for i in range(starts[row], stops[row]):
+                place = load(next_place, load(places, i))
+                while place >= 0:
+                    nnz += 1
+                    place = load(next_place, place)
+        indptr[row + 1] = nnz
+    return nnz
 
 
 @parallel
 def _pack_sorted(
-    part: int, parts: int, filtered: _Filtered, next_place: In, width: int, out: CsrOut
+    part: int, parts: int, filtered: RawGapped, next_place: In, width: int, out: RawCsrOut
 ) -> None:
-    """Do `_pack` for places in any order, and copy each entry to all its places.
+    """Copy filtered rows into `out`, whose `indptr` is filled in, each entry to all its places.
 
     Each row is sorted by a bitmap of its places: an entry goes after as many as have lower bits.
     Places are flagged in bytes, because setting a bit would wait for the last write to its word. A
@@ -356,7 +359,7 @@ def _pack_sorted(
         for i in range(starts[row], stops[row]):
             place = int64(load(places, i))
             while place >= 0:
-                lower_bits = load(words, place >> 6) & ~(-1 << (place & 63))
+                lower_bits = load(words, place >> 6) & lowest_bits(place & 63)
                 target = load(first_entries, place >> 6) + bit_count(lower_bits)
                 store(out_indices, target, place)
                 move(values, i, out_values, target, 1)

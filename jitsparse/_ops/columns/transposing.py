@@ -1,38 +1,44 @@
-"""The Numba kernel that sorts the entries of a matrix by column, and its three uses."""
+"""The Numba kernels that sort the entries of a matrix by column, and their three uses."""
 
 import numpy as np
 import torch
+from numba import int64
 from torch import Tensor
 
-from jitsparse._ops.structure import Csr, CsrIn, CsrOut
-from jitsparse._ops.structure.checks import arrays_fit, is_canonical_row, raise_invalid
+from jitsparse._ops.structure import Csr, RawCsrIn, RawCsrOut
+from jitsparse._ops.structure.checks import (
+    are_canonical_rows,
+    arrays_fit,
+    is_outside,
+    raise_invalid,
+)
+from jitsparse._ops.structure.counting import counts_to_cursors
 from jitsparse._ops.structure.rearranging import result_index_dtype
 from jitsparse._ops.unique.cpu import distinct_bits
 from jitsparse._ops.unique.keys import CODES, Wanted
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import kernel
-from jitsparse._runtime.dtypes import DTYPES, as_words, index_dtype
-from jitsparse._runtime.interop import to_numpy, to_torch
+from jitsparse._runtime.backends import CPU
+from jitsparse._runtime.cpu import Out, parallel, part_rows, parts_for
+from jitsparse._runtime.dtypes import DTYPES, index_dtype
+from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import load, move, store
 
 #: The `indptr` and the indices of a transpose, and the number of each of its entries in the source.
 Structure = tuple[Tensor, Tensor, Tensor]
+
+ENTRIES_PER_COUNTER = 4  # the fewest that pay for one more thread's counters
 
 _WITH_INVERSE = Wanted(inverse=True, counts=False)
 
 
 def transpose(matrix: Csr) -> Csr:
     """Return the transpose of a matrix that should be canonical."""
-    n_rows, n_columns = matrix.shape
-    dtype = torch.promote_types(result_index_dtype(matrix), index_dtype(matrix.nnz, n_rows))
-    indptr = memory.empty((n_columns + 1,), dtype)
-    rows = memory.empty((matrix.nnz,), dtype)
-    values = memory.empty((matrix.nnz,), matrix.values.dtype)
-    source = matrix.indptr, matrix.indices, as_words(to_numpy(matrix.values)), n_columns
-    must_be_canonical = True
-    if not _transpose(source, must_be_canonical, (indptr, rows, as_words(values))):
+    fits_int32 = index_dtype(matrix.nnz, matrix.shape[0]) is torch.int32
+    index = result_index_dtype(matrix) if fits_int32 else torch.int64
+    transposed = _transposed(matrix, index, must_be_canonical=True)
+    if transposed is None:
         matrix.raise_invalid()
-    return Csr(to_torch(indptr), to_torch(rows), to_torch(values), n_rows)
+    return transposed
 
 
 def transposed_structure(indptr: Tensor, indices: Tensor, n_columns: int) -> Structure:
@@ -45,60 +51,73 @@ def transposed_structure(indptr: Tensor, indices: Tensor, n_columns: int) -> Str
 
 def group_entries(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[Tensor, Structure]:
     """Return the distinct columns, and the transposed structure of the matrix of only those."""
+    columns, ranks = rank_columns(indptr, indices, n_columns)
+    return to_torch(columns), transposed_structure(indptr, ranks, len(columns))
+
+
+def rank_columns(indptr: Tensor, indices: Tensor, n_columns: int) -> tuple[np.ndarray, Tensor]:
+    """Return the distinct columns as int64, and for each entry the rank of its own among them."""
     columns, ranks, _ = distinct_bits(indices, CODES[indices.dtype], _WITH_INVERSE)
-    is_in_range = len(columns) == 0 or (columns[0] >= 0 and columns[-1] < n_columns)
-    structure = _transpose_entry_numbers(indptr, ranks, len(columns)) if is_in_range else None
-    if structure is None:
+    if len(columns) and not 0 <= columns.item(0) <= columns.item(-1) < n_columns:
         raise_invalid(indptr, indices, (indptr.numel() - 1, n_columns), trusted=False)
-    return to_torch(columns.astype(np.int64)), structure
+    return columns.astype(np.int64), to_torch(ranks)
 
 
-def _transpose_entry_numbers(
-    indptr: Tensor, indices: Tensor | np.ndarray, n_columns: int
-) -> Structure | None:
+def _transpose_entry_numbers(indptr: Tensor, indices: Tensor, n_columns: int) -> Structure | None:
     """Transpose the matrix whose values number its entries. Return None if it is broken."""
-    nnz = indices.shape[0]
-    dtype = index_dtype(nnz, indptr.numel())
-    column_indptr = memory.empty((n_columns + 1,), dtype)
-    rows = memory.empty((nnz,), dtype)
-    order = memory.empty((nnz,), dtype)
-    source = indptr, indices, np.arange(nnz, dtype=DTYPES[dtype]), n_columns
-    must_be_canonical = False
-    if not _transpose(source, must_be_canonical, (column_indptr, rows, order)):
+    index = index_dtype(indices.numel(), indptr.numel())
+    numbers = torch.arange(indices.numel(), dtype=index, device=CPU)
+    matrix = Csr(indptr, indices, numbers, n_columns)
+    transposed = _transposed(matrix, index, must_be_canonical=False)
+    return None if transposed is None else transposed[:3]
+
+
+def _transposed(matrix: Csr, index: torch.dtype, *, must_be_canonical: bool) -> Csr | None:
+    """Return the transpose, by a counting sort, or None if the matrix is broken."""
+    nnz, n_columns = matrix.nnz, matrix.n_columns
+    most_parts = nnz // max(ENTRIES_PER_COUNTER * n_columns, 1)
+    parts = max(min(parts_for(2 * nnz), most_parts), 1)
+    cursors = np.zeros((parts, n_columns), DTYPES[index])
+    if not _count_columns(parts, matrix, must_be_canonical, cursors):
         return None
-    return to_torch(column_indptr), to_torch(rows), to_torch(order)
+    indptr = memory.new_tensor((n_columns + 1,), index)
+    counts_to_cursors(cursors, indptr)
+    rows = memory.new_tensor((nnz,), index)
+    values = memory.new_tensor((nnz,), matrix.values.dtype)
+    _distribute(parts, matrix, cursors, (indptr, rows, values))
+    return Csr(indptr, rows, values, matrix.indptr.numel() - 1)
 
 
-@kernel
-def _transpose(matrix: CsrIn, must_be_canonical: bool, out: CsrOut) -> bool:
-    """Write the transpose of `matrix` into `out`, by a counting sort. Tell whether it was sound."""
+@parallel
+def _count_columns(
+    part: int, parts: int, matrix: RawCsrIn, must_be_canonical: bool, counts: Out
+) -> bool:
+    """Count this part's entries of each column, in its row of `counts`. Tell if they are sound."""
     indptr, indices, values, n_columns = matrix
-    cursors, out_rows, out_values = out
-    n_rows = len(indptr) - 1
-    if not arrays_fit(indptr, indices, values, n_rows):
+    if not arrays_fit(indptr, indices, values, len(indptr) - 1):
         return False
-    if must_be_canonical:
-        for row in range(n_rows):
-            if not is_canonical_row(indices, indptr[row], indptr[row + 1], n_columns):
-                return False
-
-    # Count each column's entries, and add the counts up to where each column ends.
-    for column in range(n_columns + 1):
-        store(cursors, column, 0)
-    for entry in range(len(indices)):
+    first_row, stop_row = part_rows(indptr, part, parts)
+    part_counts = counts[part]
+    for entry in range(load(indptr, first_row), load(indptr, stop_row)):
         column = load(indices, entry)
-        if not 0 <= column < n_columns:
+        if is_outside(column, n_columns):
             return False
-        store(cursors, column, load(cursors, column) + 1)
-    for column in range(n_columns):
-        store(cursors, column + 1, load(cursors, column + 1) + load(cursors, column))
+        store(part_counts, column, load(part_counts, column) + 1)
+    if must_be_canonical:
+        return are_canonical_rows(indptr, indices, first_row, stop_row, n_columns)
+    return True
 
-    # Fill each column from its end, which leaves each cursor at its start.
-    for row in range(n_rows - 1, -1, -1):
-        for entry in range(indptr[row + 1] - 1, indptr[row] - 1, -1):
+
+@parallel
+def _distribute(part: int, parts: int, matrix: RawCsrIn, cursors: Out, out: RawCsrOut) -> None:
+    """Move each entry to its column. `cursors[part, column]` is where this part's next one goes."""
+    indptr, indices, values, _ = matrix
+    _, out_rows, out_values = out
+    part_cursors = cursors[part]
+    for row in range(*part_rows(indptr, part, parts)):
+        for entry in range(load(indptr, row), load(indptr, row + 1)):
             column = load(indices, entry)
-            place = load(cursors, column) - 1
-            store(cursors, column, place)
+            place = int64(load(part_cursors, column))
+            store(part_cursors, column, place + 1)
             store(out_rows, place, row)
             move(values, entry, out_values, place, 1)
-    return True

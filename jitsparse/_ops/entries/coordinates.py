@@ -9,7 +9,6 @@ from jitsparse._ops import reductions
 from jitsparse._ops.entries import portable, sorting
 from jitsparse._ops.reductions import statistics
 from jitsparse._ops.structure import Csr
-from jitsparse._ops.structure.checks import check_range
 from jitsparse._runtime.backends import NUMBA, backend_of, choose_backend
 from jitsparse._runtime.dtypes import index_dtype, index_select
 from jitsparse._runtime.operators import Call, dynamic_size, operator
@@ -30,7 +29,7 @@ def canonical(
     """Return the matrix of some entries. Gradients flow to `values`."""
     n_rows, n_columns = shape
     is_compiling = torch.compiler.is_compiling()
-    index = torch.int64 if is_compiling else index_dtype(len(rows), n_rows, n_columns)
+    index = torch.int64 if is_compiling else index_dtype(rows.numel(), n_rows, n_columns)
     if _has_plain_cpu_memory(rows, columns, values):
         matrix = sorting.compress_if_sorted(rows, columns, values, shape, index)
         if matrix is not None:
@@ -41,7 +40,7 @@ def canonical(
         last_of_each_place = order[starts[1:] - 1]
         return Csr(indptr, indices, index_select(values, last_of_each_place), n_columns)
     values = index_select(values, order)
-    if is_compiling or len(indices) < len(order):
+    if is_compiling or indices.numel() < order.numel():
         repeats = Csr(starts, order, values, reductions.ANY_WIDTH)  # a row for each place
         values = statistics.stored_maximum(repeats) if duplicates == "max" else _sum(repeats)
     return Csr(indptr, indices, values, n_columns)
@@ -76,9 +75,7 @@ def sort_entries(
     """
     if rows.shape != columns.shape:
         raise ValueError(f"there are {len(rows)} rows but {len(columns)} columns")
-    check_range(rows, n_rows, "row")
-    check_range(columns, n_columns)
-    fits_items = max(len(rows), n_columns) < 2**31
+    fits_items = max(rows.numel(), n_columns) < 2**31
     backend = choose_backend(rows.device, sorting, portable) if fits_items else portable
     return backend.sort_entries(rows.contiguous(), columns.contiguous(), (n_rows, n_columns), index)
 

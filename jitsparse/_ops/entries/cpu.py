@@ -3,50 +3,79 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numba import int64
 from torch import Tensor
 
-from jitsparse._ops.structure import Csr, CsrIn, CsrOut
-from jitsparse._ops.structure.checks import is_canonical_row, sound_indptr
+from jitsparse._ops.structure import Csr, CsrOut, RawCsrIn, RawCsrOut
+from jitsparse._ops.structure.checks import are_canonical_rows, is_sound_indptr
 from jitsparse._ops.structure.rearranging import result_index_dtype
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, parallel, part_range, part_rows, parts_for
-from jitsparse._runtime.dtypes import as_words
-from jitsparse._runtime.interop import to_numpy, to_torch
-from jitsparse._runtime.simd import bit_length, compress, load, move, select, store
+from jitsparse._runtime.cpu import (
+    In,
+    Out,
+    RawIn,
+    RawOut,
+    kernel,
+    parallel,
+    part_range,
+    part_rows,
+    parts_for,
+)
+from jitsparse._runtime.dtypes import index_dtype
+from jitsparse._runtime.simd import (
+    bit_count,
+    bit_length,
+    compress,
+    load,
+    lowest_bits,
+    matches,
+    move,
+    move_within,
+    select,
+    store,
+)
 
+RUN = 64  # flags that are counted at once
 LANES = 16  # entries that are filtered at once
 TOGETHER = 32  # searches that advance in step, so that their waits for memory overlap
 
 
 def filter_entries(matrix: Csr, mask: Tensor) -> Csr:
     """Return the matrix of the entries at which `mask` is true."""
-    source = CsrIn.of_words(matrix)
-    flags = to_numpy(mask).view(np.uint8)
-    parts = parts_for(matrix.nnz)
-    indptr = np.zeros(len(source.indptr), np.int64)
-    _count_kept(parts, source.indptr, flags, indptr[1:])
-    np.cumsum(indptr, out=indptr)
-
-    indices = memory.empty((int(indptr[-1]),), matrix.indices.dtype)
-    values = memory.empty(indices.shape, matrix.values.dtype)
-    if not _keep(parts, source, flags, CsrOut(indptr, indices, as_words(values))):
+    indptr = memory.new_tensor(matrix.indptr.shape, result_index_dtype(matrix))
+    nnz = _count_kept(matrix.indptr, mask, indptr)
+    if nnz < 0:
         matrix.raise_invalid()
-    return Csr(to_torch(indptr), to_torch(indices), to_torch(values), matrix.n_columns)
+    indices = memory.new_tensor((nnz,), matrix.indices.dtype)
+    values = memory.new_tensor((nnz,), matrix.values.dtype)
+    if not _keep(parts_for(matrix.nnz), matrix, mask, (indptr, indices, values)):
+        matrix.raise_invalid()
+    return Csr(indptr, indices, values, matrix.n_columns)
+
+
+@kernel
+def _count_kept(indptr: In, flags: RawIn, out_indptr: Out) -> int:
+    """Write the `indptr` of the flagged entries. Return their number, or -1 on a fault."""
+    if not is_sound_indptr(indptr, len(flags)):
+        return -1
+    count = row = 0
+    for run in range(0, len(flags) + 1, RUN):
+        if run + RUN <= len(flags):
+            bits = ~matches(flags, run, 0, RUN)
+        else:
+            bits = 0
+            for k in range(len(flags) - run):
+                bits |= int64(load(flags, run + k) != 0) << k
+        while row < len(indptr) and load(indptr, row) < run + RUN:  # it begins within this run
+            store(out_indptr, row, count + bit_count(bits & lowest_bits(load(indptr, row) - run)))
+            row += 1
+        count += bit_count(bits)
+    return count
 
 
 @parallel
-def _count_kept(part: int, parts: int, indptr: In, flags: In, lengths: Out) -> None:
-    """Write how many of each row's entries have their flag set."""
-    for row in range(*part_rows(indptr, part, parts)):
-        count = 0
-        for entry in range(load(indptr, row), load(indptr, row + 1)):
-            count += load(flags, entry) != 0
-        lengths[row] = count
-
-
-@parallel
-def _keep(part: int, parts: int, matrix: CsrIn, flags: In, out: CsrOut) -> bool:
+def _keep(part: int, parts: int, matrix: RawCsrIn, flags: RawIn, out: RawCsrOut) -> bool:
     """Copy the flagged entries into `out`, whose `indptr` is filled in already.
 
     Every entry is written, and one that is not kept is overwritten by the next. Tell whether the
@@ -55,22 +84,18 @@ def _keep(part: int, parts: int, matrix: CsrIn, flags: In, out: CsrOut) -> bool:
     indptr, indices, values, n_columns = matrix
     out_indptr, out_indices, out_values = out
     first_row, stop_row = part_rows(indptr, part, parts)
-    entry = int64(indptr[first_row])
-    place, stop_place = out_indptr[first_row], out_indptr[stop_row]
-    for row in range(first_row, stop_row):
-        stop = load(indptr, row + 1)
-        while entry + LANES <= stop and place + LANES <= stop_place:
-            compress(indices, flags, entry, out_indices, place, LANES)
-            place += compress(values, flags, entry, out_values, place, LANES)
-            entry += LANES
-        while entry < stop and place < stop_place:
-            move(indices, entry, out_indices, place, 1)
-            move(values, entry, out_values, place, 1)
-            place += load(flags, entry) != 0
-            entry += 1
-        if not is_canonical_row(out_indices, out_indptr[row], out_indptr[row + 1], n_columns):
-            return False
-    return True
+    entry, stop = int64(indptr[first_row]), int64(indptr[stop_row])
+    place, stop_place = int64(out_indptr[first_row]), int64(out_indptr[stop_row])
+    while entry + LANES <= stop and place + LANES <= stop_place:
+        compress(indices, flags, entry, out_indices, place, LANES)
+        place += compress(values, flags, entry, out_values, place, LANES)
+        entry += LANES
+    while entry < stop and place < stop_place:
+        move(indices, entry, out_indices, place, 1)
+        move(values, entry, out_values, place, 1)
+        place += load(flags, entry) != 0
+        entry += 1
+    return are_canonical_rows(out_indptr, out_indices, first_row, stop_row, n_columns)
 
 
 class _Pair(NamedTuple):
@@ -89,56 +114,68 @@ def merge(first: Csr, second: Csr, values: Tensor) -> Csr:
 
     Each part begins to write where it would if no column were shared. The gaps are closed after.
     """
-    pair = _Pair(
-        sound_indptr(first.indptr, first.indices),
-        to_numpy(first.indices),
-        sound_indptr(second.indptr, second.indices),
-        to_numpy(second.indices),
-        to_numpy(values),
-        first.n_columns,
-    )
-    widest_indptr = np.add(pair.indptr, pair.other_indptr, dtype=np.int64)
-    parts = parts_for(4 * len(values))
-    lengths = np.zeros(len(widest_indptr), np.int64)
-    indices = memory.empty((len(values),), result_index_dtype(first))
-    sums = memory.empty((len(values),), values.dtype)
-    written = np.zeros((parts, 2), np.int64)
-    if not _merge(parts, pair, widest_indptr, CsrOut(lengths, indices, sums), written):
+    nnz, index = values.numel(), result_index_dtype(first)
+    pair = first.indptr, first.indices, second.indptr, second.indices, values, first.n_columns
+    parts = parts_for(4 * nnz)
+    widest_indptr = np.empty(first.indptr.numel(), np.int64)
+    indptr = memory.new_tensor(first.indptr.shape, index_dtype(nnz))
+    indices = memory.new_tensor((nnz,), index)
+    sums = memory.new_tensor((nnz,), values.dtype)
+    out = indptr, indices, sums
+    if not (_add_indptrs(pair, widest_indptr) and _merge(parts, pair, widest_indptr, out)):
         first.verify()
         second.raise_invalid()
+    n_merged = _close_gaps(parts, widest_indptr, out)
+    return Csr(indptr, indices[:n_merged], sums[:n_merged], first.n_columns)
 
-    nnz = 0
-    for start, stop in written.tolist():
-        if start > nnz:
-            for array in indices, as_words(sums):
-                array[nnz : nnz + stop - start] = array[start:stop]
-        nnz += stop - start
-    indptr = lengths.cumsum()
-    return Csr(to_torch(indptr), to_torch(indices[:nnz]), to_torch(sums[:nnz]), first.n_columns)
+
+@kernel
+def _add_indptrs(pair: _Pair, widest_indptr: Out) -> bool:
+    """Write the `indptr` that the sum has if no column is shared. Tell whether both are sound."""
+    indptr, indices, other_indptr, other_indices, _, _ = pair
+    for row in range(len(widest_indptr)):
+        store(widest_indptr, row, int64(load(indptr, row)) + load(other_indptr, row))
+    return is_sound_indptr(indptr, len(indices)) and is_sound_indptr(
+        other_indptr, len(other_indices)
+    )
+
+
+@kernel
+def _close_gaps(parts: int, widest_indptr: In, out: RawCsrOut) -> int:
+    """Move each part's entries up to those before, and sum the lengths. Return their total."""
+    indptr, indices, values = out
+    nnz = indptr[0] = 0
+    for part in range(parts):
+        first_row, stop_row = part_rows(widest_indptr, part, parts)
+        source, target = widest_indptr[first_row], nnz
+        for row in range(first_row, stop_row):
+            nnz += load(indptr, row + 1)
+            store(indptr, row + 1, nnz)
+        if source > target:
+            move_within(indices, source, target, nnz - target)
+            move_within(values, source, target, nnz - target)
+    return nnz
 
 
 @parallel
-def _merge(
-    part: int, parts: int, pair: _Pair, widest_indptr: In, out: CsrOut, written: Out
-) -> bool:
+def _merge(part: int, parts: int, pair: _Pair, widest_indptr: In, out: CsrOut) -> bool:
     """Merge each row of a pair. Tell whether all were canonical.
 
-    `out.indptr[row + 1]` gets the row's length, and `written[part]` the bounds of the entries that
-    this part has written.
+    `out.indptr[row + 1]` gets the row's length.
     """
     indptr, indices, other_indptr, other_indices, values, n_columns = pair
     lengths, out_indices, sums = out
     other_values = len(indices)  # where the second matrix's values begin
     first_row, stop_row = part_rows(widest_indptr, part, parts)
+    if not are_canonical_rows(indptr, indices, first_row, stop_row, n_columns):
+        return False
+    if not are_canonical_rows(other_indptr, other_indices, first_row, stop_row, n_columns):
+        return False
+
     place = widest_indptr[first_row]
     for row in range(first_row, stop_row):
         i, stop = int64(indptr[row]), int64(indptr[row + 1])
         j, other_stop = int64(other_indptr[row]), int64(other_indptr[row + 1])
-        if not is_canonical_row(indices, i, stop, n_columns):
-            return False
-        if not is_canonical_row(other_indices, j, other_stop, n_columns):
-            return False
-
         row_start = place
         while i < stop and j < other_stop:
             column, other_column = load(indices, i), load(other_indices, j)
@@ -160,8 +197,6 @@ def _merge(
             move(values, other_values + j + k, sums, place + k, 1)
         place += (stop - i) + (other_stop - j)
         lengths[row + 1] = place - row_start
-    written[part, 0] = widest_indptr[first_row]
-    written[part, 1] = place
     return True
 
 
@@ -170,23 +205,21 @@ class _Queries(NamedTuple):
 
     rows: In
     columns: In
-    elements: Out
+    elements: RawOut
     is_stored: Out
 
 
 def look_up(matrix: Csr, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     """Return the element at each row and column, and whether it is stored."""
-    elements = memory.empty((len(rows),), matrix.values.dtype)
-    is_stored = np.empty(len(rows), bool)
-    source = matrix.indptr, matrix.indices, as_words(to_numpy(matrix.values)), matrix.n_columns
-    queries = rows, columns, as_words(elements), is_stored
-    if not _look_up(parts_for(16 * len(rows)), source, queries):
+    elements = memory.new_tensor(rows.shape, matrix.values.dtype)
+    is_stored = memory.new_tensor(rows.shape, torch.bool)
+    if not _look_up(parts_for(16 * rows.numel()), matrix, (rows, columns, elements, is_stored)):
         matrix.raise_invalid()
-    return to_torch(elements), to_torch(is_stored)
+    return elements, is_stored
 
 
 @parallel
-def _look_up(part: int, parts: int, matrix: CsrIn, queries: _Queries) -> bool:
+def _look_up(part: int, parts: int, matrix: RawCsrIn, queries: _Queries) -> bool:
     """Bisect the rows of `TOGETHER` queries at a time. Tell whether their bounds were sound."""
     indptr, indices, values, n_columns = matrix
     rows, columns, elements, is_stored = queries

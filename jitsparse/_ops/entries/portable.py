@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.structure import Csr, indptr_to_rows, lengths_to_indptr, rows_to_indptr
+from jitsparse._ops.structure.checks import check_range
 from jitsparse._runtime.cuda import check_sortable
 from jitsparse._runtime.dtypes import as_signed, index_select
 
@@ -11,19 +12,24 @@ from jitsparse._runtime.dtypes import as_signed, index_select
 def sort_entries(
     rows: Tensor, columns: Tensor, shape: tuple[int, int], index: torch.dtype
 ) -> tuple[Tensor, ...]:
-    """Do the operator of this name, by a stable sort of the columns and then of the rows."""
+    """Do the operator of this name."""
+    check_range(rows, shape[0], "row")
+    check_range(columns, shape[1])
+    order, starts = group_by_place(rows, columns)
+    distinct = order[starts[:-1]]
+    indptr = rows_to_indptr(rows[distinct].long(), shape[0])
+    return order.to(index), starts.to(index), columns[distinct].to(index), indptr.to(index)
+
+
+def group_by_place(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the stable order of entries by row and column, and where each place begins in it."""
     check_sortable(rows)
     by_column = columns.argsort(stable=True)
     rows, by_row = rows[by_column].sort(stable=True)
     order = by_column[by_row]
-    columns = columns[order]
-
     is_start = rows.new_ones(len(rows) + 1, dtype=torch.bool)
-    is_start[1:-1] = (rows.diff() != 0) | (columns.diff() != 0)
-    starts = is_start.nonzero()[:, 0]
-    indices = columns[starts[:-1]]
-    indptr = rows_to_indptr(rows[starts[:-1]].long(), shape[0])
-    return order.to(index), starts.to(index), indices.to(index), indptr.to(index)
+    is_start[1:-1] = (rows.diff() != 0) | (columns[order].diff() != 0)
+    return order, is_start.nonzero()[:, 0]
 
 
 def filter_entries(matrix: Csr, mask: Tensor) -> Csr:

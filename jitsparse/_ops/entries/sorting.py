@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numba import int64
 from torch import Tensor
 
 from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.checks import check_range, is_outside
+from jitsparse._ops.structure.counting import counts_to_cursors, sum_lengths
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, parallel, part_range, part_rows, parts_for
-from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import bit_length, load, prefetch, store
 from jitsparse._runtime.sorting import (
     MOST_INSERTED,
@@ -45,12 +47,12 @@ def compress_if_sorted(
     nnz = rows.numel()
     if nnz == 0 or columns.numel() != nnz:
         return None
-    indptr = memory.empty((n_rows + 1,), index)
-    indices = memory.empty((nnz,), index)
+    indptr = memory.new_tensor((n_rows + 1,), index)
+    indices = memory.new_tensor((nnz,), index)
     if not _compress(parts_for(nnz), (rows, columns), n_columns, indptr, indices):
         return None
-    copied_values = to_torch(memory.empty((nnz,), values.dtype)).copy_(values)
-    return Csr(to_torch(indptr), to_torch(indices), copied_values, n_columns)
+    copied_values = memory.new_tensor((nnz,), values.dtype).copy_(values)
+    return Csr(indptr, indices, copied_values, n_columns)
 
 
 @parallel
@@ -87,41 +89,45 @@ def _compress(
 def sort_entries(
     rows: Tensor, columns: Tensor, shape: tuple[int, int], index: torch.dtype
 ) -> tuple[Tensor, ...]:
-    """Do the operator of this name, for checked coordinates."""
+    """Do the operator of this name."""
     n_rows, n_columns = shape
-    size = len(rows)
+    size = rows.numel()
     parts = parts_for(8 * size)
 
     # Put an item for each entry, of its column and its number, into its row.
     counting_parts = min(parts, max(size // max(n_rows, 1), 1))  # each has a counter for every row
-    counts = np.zeros((counting_parts, n_rows), np.int64)
-    _count_rows(counting_parts, rows, counts)
-    bounds = np.append(0, counts.sum(0).cumsum())
-    cursors = bounds[:-1] + counts.cumsum(0) - counts
+    cursors = np.zeros((counting_parts, n_rows), np.int64)
+    if not _count_rows(counting_parts, (rows, columns), n_columns, cursors):
+        check_range(rows, n_rows, "row")
+        check_range(columns, n_columns)
+    bounds = np.empty(n_rows + 1, np.int64)
+    counts_to_cursors(cursors, bounds)
     items = memory.empty((size,), torch.int64)
     _distribute(counting_parts, (rows, columns), cursors, items)
 
-    indptr = np.zeros(n_rows + 1, np.int64)
+    indptr = memory.new_tensor((n_rows + 1,), index)
     column_bits = max(n_columns - 1, 0).bit_length()
-    _sort_rows(parts, bounds, items, column_bits, indptr[1:])
-    np.cumsum(indptr, out=indptr)
+    _sort_rows(parts, bounds, items, column_bits, indptr)
+    n_places = sum_lengths(indptr)
 
-    n_places = int(indptr[-1])
-    order = memory.empty((size,), index)
-    starts = memory.empty((n_places + 1,), index)
-    indices = memory.empty((n_places,), index)
-    _unpack(parts, bounds, items, indptr, _Sorted(order, starts, indices))
-    starts[-1] = size
-    return to_torch(order), to_torch(starts), to_torch(indices), to_torch(indptr).to(index)
+    order = memory.new_tensor((size,), index)
+    starts = memory.new_tensor((n_places + 1,), index)
+    indices = memory.new_tensor((n_places,), index)
+    _unpack(parts, bounds, items, indptr, (order, starts, indices))
+    return order, starts, indices, indptr
 
 
 @parallel
-def _count_rows(part: int, parts: int, rows: In, counts: Out) -> None:
-    """Count this part's entries of each row, in its row of `counts`."""
+def _count_rows(part: int, parts: int, entries: _Coordinates, n_columns: int, counts: Out) -> bool:
+    """Count this part's entries of each row, in its row of `counts`. Tell if they are in range."""
+    rows, columns = entries
     part_counts = counts[part]
     for entry in range(*part_range(len(rows), part, parts)):
         row = load(rows, entry)
+        if is_outside(row, len(part_counts)) or is_outside(load(columns, entry), n_columns):
+            return False
         store(part_counts, row, load(part_counts, row) + 1)
+    return True
 
 
 @parallel
@@ -144,9 +150,9 @@ def _distribute(part: int, parts: int, entries: _Coordinates, cursors: Out, item
 
 @parallel
 def _sort_rows(
-    part: int, parts: int, bounds: In, items: Out, column_bits: int, n_distinct: Out
+    part: int, parts: int, bounds: In, items: Out, column_bits: int, lengths: Out
 ) -> None:
-    """Sort the items of each row, which lie between its `bounds`, and count its columns."""
+    """Sort the items of each row, between its `bounds`. `lengths[row + 1]` counts its columns."""
     counts = np.empty(1 << WIDEST_DIGIT, np.uint32)
     scratch = np.empty(0, np.int64)
     for row in range(*part_rows(bounds, part, parts)):
@@ -166,15 +172,17 @@ def _sort_rows(
         count = min(size, 1)
         for i in range(start + 1, stop):
             count += key_of(load(items, i)) != key_of(load(items, i - 1))
-        n_distinct[row] = count
+        lengths[row + 1] = count
 
 
 @parallel
 def _unpack(part: int, parts: int, bounds: In, items: In, indptr: In, out: _Sorted) -> None:
     """Take sorted items apart. Each row's lie between its `bounds`, and its places in `indptr`."""
     order, starts, indices = out
+    if part == 0:
+        starts[len(starts) - 1] = len(items)
     for row in range(*part_rows(bounds, part, parts)):
-        place = indptr[row]
+        place = int64(indptr[row])
         previous_column = -1
         for i in range(bounds[row], bounds[row + 1]):
             item = load(items, i)

@@ -5,11 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jitsparse._ops.matmul import cpu
 from jitsparse._ops.matmul.extremes import extreme_product
 from jitsparse._ops.matmul.operators import product, sampled_product, side_by_side
+from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
 from jitsparse._runtime.backends import check_device
+from jitsparse._runtime.operators import can_skip_operator
 from jitsparse._runtime.tracing import guard_or_false
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -28,6 +31,8 @@ def multiply(sparse: Operand, dense: Tensor, *, autocast: bool = True) -> Tensor
     """Return the product of a sparse matrix and a vector, a matrix or a batch of matrices."""
     (indptr, indices, values, n_columns), transposed, trusted = sparse
     n_rows = indptr.numel() - 1
+    if not transposed and _needs_only_the_kernel(values, dense, n_columns):
+        return cpu.product(Pattern(indptr, indices, (n_rows, n_columns), trusted), values, dense)
     matrix = as_wide((n_columns, n_rows) if transposed else (n_rows, n_columns), dense)
     values, matrix = match_operands(values, matrix, autocast=autocast)
     dense_by_column = not matrix.is_contiguous() and matrix.stride(0) == 1
@@ -35,6 +40,21 @@ def multiply(sparse: Operand, dense: Tensor, *, autocast: bool = True) -> Tensor
     options = transposed, trusted, dense_by_column, by_column
     out = product(indptr, indices, values, n_columns, matrix, *options)
     return out if dense.ndim == 2 else shaped_like(dense, out)
+
+
+def _needs_only_the_kernel(values: Tensor, dense: Tensor, n_columns: int) -> bool:
+    """Tell whether a product has nothing to refuse, convert or record.
+
+    The general way takes longer than the kernel does on ten thousand entries.
+    """
+    return (
+        can_skip_operator(values, dense)
+        and dense.dtype is values.dtype
+        and values.dtype in _FLOAT_DTYPES
+        and 1 <= dense.ndim <= 2
+        and dense.shape[0] == n_columns
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def multiply_and_reduce(sparse: Csr, dense: Tensor, reduce: str) -> Tensor:

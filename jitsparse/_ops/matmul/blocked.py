@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.matmul.pattern import Matrix, Pattern
-from jitsparse._ops.matmul.tiles import TILE_BYTES, gather_block, scatter_block
-from jitsparse._ops.structure.checks import check_one_value_each, sound_indptr
+from jitsparse._ops.matmul.tiles import PANEL_BYTES, gather_block, scatter_block
+from jitsparse._ops.structure.checks import check_one_value_each, check_sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.cpu import (
@@ -35,18 +35,17 @@ BLOCK_ROWS = 512
 SUMMED_ROWS = 1024  # of the result, whose running sums share the cache with a block
 LEAST_RUN = 6  # entries of the average row in one block, to pay for moving its cursor
 LEAST_USES = 3  # of the average row of a block, to pay for packing it
-LEAST_BYTES = 1 << 20  # of the wide operand; a smaller one is cached as it is
 AHEAD = 4  # rows
 
 
-def pays(pattern: Pattern, width: int, dtype: torch.dtype, *, by_column: bool) -> bool:
-    """Tell whether blocks suit a product whose dense operands have `width` columns.
+def pays(pattern: Pattern, dense: Tensor) -> bool:
+    """Tell whether blocks suit a product with `dense`, or with the transpose.
 
-    If the wide one is stored `by_column`, packing its blocks turns it round at no further cost.
+    That is asked only if the wide operand outgrows the cache, or if it is stored by column, since
+    packing its blocks then turns it round at no further cost.
     """
     n_rows, n_columns = pattern.shape
-    if n_columns * width * dtype.itemsize < LEAST_BYTES and not by_column:
-        return False
+    width, dtype = dense.shape[1], dense.dtype
     nnz = pattern.indices.numel()
     padded_width = ceil_div(width, _panel(dtype)) * _panel(dtype)
     has_long_runs = nnz * BLOCK_ROWS >= LEAST_RUN * n_rows * n_columns
@@ -84,7 +83,7 @@ def transposed_product(
 
 def _panel(dtype: torch.dtype) -> int:
     """Return the number of columns in a panel. 16-bit floats are packed as float32."""
-    return TILE_BYTES // max(dtype.itemsize, 4)
+    return PANEL_BYTES // max(dtype.itemsize, 4)
 
 
 def _plan(values: Tensor, dense: Tensor, narrow_rows: int, *, by_column: bool) -> _Plan:
@@ -99,10 +98,10 @@ def _plan(values: Tensor, dense: Tensor, narrow_rows: int, *, by_column: bool) -
 def _run(
     kernel: Callable, pattern: Pattern, values: Tensor, plan: _Plan, dense: Tensor, out: np.ndarray
 ) -> bool:
-    indptr = sound_indptr(pattern.indptr, pattern.indices, trusted=pattern.trusted)
+    check_sound_indptr(pattern.indptr, pattern.indices, trusted=pattern.trusted)
     check_one_value_each(pattern.indices, values)
     parts = len(plan.scratch)
-    return kernel(parts, (indptr, pattern.indices, values), plan, dense, out)
+    return kernel(parts, (pattern.indptr, pattern.indices, values), plan, dense, out)
 
 
 @helper

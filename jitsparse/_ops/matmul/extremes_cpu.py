@@ -26,13 +26,13 @@ def argmax_product(
     matrix: Csr, dense: Tensor, *, largest: bool, keep: bool
 ) -> tuple[Tensor, Tensor]:
     """Do the operator of this name."""
-    source = CsrIn.of(matrix)
+    matrix.check_indptr()
     n_rows, width = matrix.shape[0], dense.shape[1]
     product = memory.empty((n_rows, width), dense.dtype)
     argmax = memory.empty((n_rows if keep else 0, width), matrix.indptr.dtype)
     sign = np.array([1 if largest else -1], SUMMED_IN[dense.dtype])
     parts = parts_for(matrix.nnz * width // 2)
-    if not _argmax_product(parts, source, dense, sign, _Result(product, argmax)):
+    if not _argmax_product(parts, matrix, dense, sign, _Result(product, argmax)):
         matrix.raise_invalid()
     return to_torch(product), to_torch(argmax)
 
@@ -41,16 +41,16 @@ def argmax_backward(
     matrix: Csr, dense: Tensor, argmax: Tensor, grad: Tensor, *, to_values: bool
 ) -> Tensor:
     """Do the operator of this name."""
-    source = CsrIn.of(matrix)
+    matrix.check_indptr()
     shape = matrix.values.shape if to_values else dense.shape
     out = memory.cache_aligned(tuple(shape), at_least_float32(grad.dtype))
     result = to_torch(out).zero_()
     parts = parts_for(4 * grad.numel())
     if to_values:
-        _values_backward(parts, source, argmax, grad, dense, out)
+        _values_backward(parts, matrix, argmax, grad, dense, out)
     else:
         lines_in_a_row = max(grad.shape[1] * out.itemsize // LINE, 1)
-        _dense_backward(min(parts, lines_in_a_row), source, argmax, grad, out)
+        _dense_backward(min(parts, lines_in_a_row), matrix, argmax, grad, out)
     return result.to(grad.dtype)
 
 

@@ -13,9 +13,8 @@ from jitsparse._ops.matmul.pattern import Matrix, Pattern
 from jitsparse._ops.structure.checks import arrays_fit
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
-from jitsparse._runtime.dtypes import SUMMED_IN
 from jitsparse._runtime.interop import to_torch
-from jitsparse._runtime.simd import load, store
+from jitsparse._runtime.simd import load, store, zero_of
 
 BAND = 4  # rows of `weight`, as the kernels spell them out
 WORK_PER_TERM = 4  # each is likely to miss the cache
@@ -31,12 +30,11 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     """Return `A @ dense`, for a `dense` that is stored by column."""
     indptr, indices, (n_rows, _), _ = pattern
     width = dense.shape[1]
-    out = memory.empty((n_rows, width), dense.dtype)
-    zero = np.zeros(1, SUMMED_IN[dense.dtype])
+    out = memory.new_tensor((n_rows, width), dense.dtype)
     parts = parts_for(WORK_PER_TERM * indices.numel() * width)
-    if not _gather(parts, (indptr, indices, values), dense.t(), zero, out):
+    if not _gather(parts, (indptr, indices, values), dense.t(), out):
         pattern.raise_invalid(values)
-    return to_torch(out)
+    return out
 
 
 def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
@@ -71,8 +69,8 @@ def _band(first: int, stop: int) -> tuple[int, int, int, int]:
 
 
 @parallel
-def _gather(part: int, parts: int, matrix: Matrix, weight: In, zero: In, out: Out) -> bool:
-    """Write `A @ weight.T`. The parts share the rows of `weight`. `zero` gives the sums' type."""
+def _gather(part: int, parts: int, matrix: Matrix, weight: In, out: Out) -> bool:
+    """Write `A @ weight.T`. The parts share the rows of `weight`."""
     indptr, indices, values = matrix
     width, n_columns = weight.shape
     if not _is_sound(indptr, indices, values, len(out), n_columns):
@@ -81,7 +79,7 @@ def _gather(part: int, parts: int, matrix: Matrix, weight: In, zero: In, out: Ou
     for first in range(start, stop, BAND):
         k0, k1, k2, k3 = _band(first, stop)
         for row in range(len(out)):
-            sum0 = sum1 = sum2 = sum3 = zero[0]
+            sum0 = sum1 = sum2 = sum3 = zero_of(weight)
             for entry in range(load(indptr, row), load(indptr, row + 1)):
                 column, value = load(indices, entry), load(values, entry)
                 sum0 += value * load(weight, k0 * n_columns + column)

@@ -15,6 +15,8 @@ from jitsparse._runtime.operators import is_dispatched
 
 #: By a pattern's indices: its transpose, the order of that one's entries, and its own `indptr`.
 _transposes = Memo[tuple["Pattern", Tensor, Tensor]]()
+#: By a pattern's indices: True once a product has used its transpose.
+_was_transposed = Memo[bool]()
 
 
 class Matrix(NamedTuple):
@@ -38,6 +40,18 @@ class Pattern(NamedTuple):
         if values is not None:
             check_one_value_each(self.indices, values)
         raise_invalid(self.indptr, self.indices, self.shape, trusted=self.trusted)
+
+    def is_transposed_again(self) -> bool:
+        """Note that a product uses the transpose. Tell whether one has before, and it can be kept.
+
+        A graph that every step uses pays for transposing, and a batch does not.
+        """
+        if not self.trusted or self.indptr.is_inference() or self.indices.is_inference():
+            return False
+        if _was_transposed.get(self.indices):
+            return True
+        _was_transposed.put(self.indices, True)
+        return False
 
     def transposed(self) -> tuple["Pattern", Tensor]:
         """Return the transposed structure, and for each of its entries the entry here.

@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
-from jitsparse._ops.columns import group_by_column, transposed_structure
-from jitsparse._ops.matmul import Operand, multiply, sample_product
+from jitsparse._ops.columns import group_by_column, transposed_structure, transposing
+from jitsparse._ops.matmul import Operand, cpu, multiply, sample_product
 from jitsparse._ops.matmul.operators import sampled_product
+from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.structure import Csr, coo_tensor
 from jitsparse._ops.structure.checks import check_compressed
-from jitsparse._runtime.operators import Context
+from jitsparse._runtime import memory
+from jitsparse._runtime.interop import to_torch
+from jitsparse._runtime.operators import Context, can_skip_operator
 from jitsparse._runtime.tracing import is_transformed, uncompiled
 
 
@@ -102,9 +105,23 @@ class _SampledRowSparse(torch.autograd.Function):
 
 def _row_sparse_gradient(ctx: Context, matrix: Csr, dense: Tensor) -> Tensor:
     """Return `matrix.T @ dense` as a coalesced COO tensor of the rows that have any terms."""
-    columns, transpose = group_by_column(matrix)
-    rows = multiply(Operand(transpose), dense, autocast=False)
+    most_bytes = matrix.nnz * dense.shape[1] * dense.itemsize
+    if most_bytes <= memory.CACHED and can_skip_operator(matrix.values, dense):
+        columns, rows = _scatter_into_rows(matrix, dense)
+    else:
+        distinct, transpose = group_by_column(matrix)
+        columns = distinct.unsqueeze(0)
+        rows = multiply(Operand(transpose), dense, autocast=False)
     # Autograd would take over a gradient that nobody else holds, forget that it is coalesced, and
     # fail to resize NumPy's memory when it adds the next one. This way it makes a copy.
-    ctx.held = coo_tensor(columns.unsqueeze(0), rows, ctx.shape)
+    ctx.held = coo_tensor(columns, rows, ctx.shape)
     return ctx.held
+
+
+def _scatter_into_rows(matrix: Csr, dense: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the coordinates and the values of a gradient so small that sorting would not pay."""
+    indptr, _, values, _ = matrix
+    columns, ranks = transposing.rank_columns(indptr, matrix.indices, matrix.n_columns)
+    compact = Pattern(indptr, ranks, (dense.shape[0], len(columns)), trusted=False)
+    rows = cpu.transposed_product(compact, values, dense, by_column=False)
+    return to_torch(columns[None]), rows

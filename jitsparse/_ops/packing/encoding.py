@@ -64,10 +64,7 @@ def _pack_rows(
     gaps = np.empty(GROUP + 4, np.int64)
     excesses = np.empty(GROUP + 4, np.int64)
     group = np.empty(HEADER + 16 * GROUP + 8, np.uint8)
-    first_row, stop_row = part_rows(indptr, part, parts)
-    if part == 0:
-        first_row = 0  # even an empty row has a check value
-    for row in range(first_row, stop_row):
+    for row in range(*part_rows(indptr, part, parts)):
         row_start = 0 if is_measuring else offsets[row]
         position = row_start
         previous_column = -1

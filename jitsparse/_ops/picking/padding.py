@@ -7,13 +7,12 @@ import torch
 from numba import int64
 from torch import Tensor
 
-from jitsparse._ops.structure import Csr, CsrIn
+from jitsparse._ops.structure import Csr, RawCsrIn, longest_row
 from jitsparse._ops.structure.checks import is_canonical_row
 from jitsparse._ops.unique.keys import CODES, Code, digit, encode
 from jitsparse._runtime import memory
-from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
-from jitsparse._runtime.dtypes import as_words
-from jitsparse._runtime.interop import to_numpy, to_torch
+from jitsparse._runtime.cpu import Out, RawIn, RawOut, helper, parallel, part_range, parts_for
+from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import bit_length, load, move, store, trailing_zeros
 from jitsparse._runtime.sorting import (
     MOST_INSERTED,
@@ -32,34 +31,34 @@ class _Padded(NamedTuple):
     """Three arrays of shape `(rows, length)`."""
 
     columns: Out
-    values: Out
-    mask: Out
+    values: RawOut
+    mask: RawOut
 
 
 class _Keys(NamedTuple):
     """What the entries are sorted by: the bits of a number for each, and how to read those."""
 
-    bits: In
+    bits: RawIn
     code: Code
 
 
 def pad(matrix: Csr, length: int, keys: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Do `pad_rows`."""
-    source = CsrIn.of_words(matrix)
+    matrix.check_indptr()
     shape = matrix.shape[0], length
     columns = memory.empty(shape, torch.int64, ADVICE)
     mask = memory.empty(shape, torch.bool, ADVICE)
     values = memory.empty(shape, matrix.values.dtype, ADVICE)
-    out = _Padded(columns, as_words(values), as_words(mask))
+    out = _Padded(columns, values, mask)
     if keys is None:
-        is_sound = _pad(parts_for(2 * columns.size), source, out)
+        is_sound = _pad(parts_for(2 * columns.size), matrix, out)
     else:
-        longest = int(np.diff(source.indptr).max(initial=0))
+        longest = int(longest_row(matrix.indptr))
         if longest > POSITION:
             raise ValueError(f"order='value' takes rows of under 2**32 entries; got {longest}")
         parts = parts_for(2 * columns.size + 8 * matrix.nnz)
-        sort_by = _Keys(as_words(to_numpy(keys)), CODES[keys.dtype])
-        is_sound = _pad_sorted(parts, source, sort_by, longest, out)
+        sort_by = keys, CODES[keys.dtype]
+        is_sound = _pad_sorted(parts, matrix, sort_by, longest, out)
     if not is_sound:
         matrix.raise_invalid()
     return to_torch(values), to_torch(columns), to_torch(mask)
@@ -80,7 +79,7 @@ def _finish_row(out: _Padded, row: int, n_used: int) -> None:
 
 
 @parallel
-def _pad(part: int, parts: int, matrix: CsrIn, out: _Padded) -> bool:
+def _pad(part: int, parts: int, matrix: RawCsrIn, out: _Padded) -> bool:
     """Copy each row's first entries into `out`. Tell whether those were canonical."""
     indptr, indices, values, n_columns = matrix
     out_columns, out_values, _ = out
@@ -100,7 +99,7 @@ def _pad(part: int, parts: int, matrix: CsrIn, out: _Padded) -> bool:
 
 @parallel
 def _pad_sorted(
-    part: int, parts: int, matrix: CsrIn, keys: _Keys, longest: int, out: _Padded
+    part: int, parts: int, matrix: RawCsrIn, keys: _Keys, longest: int, out: _Padded
 ) -> bool:
     """Do `_pad` with each row's entries from the largest key down. No row is over `longest`."""
     indptr, indices, values, n_columns = matrix

@@ -5,26 +5,35 @@ import torch
 from numba import int64
 from torch import Tensor
 
+from jitsparse._ops.picking import selecting
 from jitsparse._ops.picking.heap import Heap, heapify, offer, sort_best_first
 from jitsparse._ops.structure import Csr
-from jitsparse._ops.structure.checks import is_canonical_row, sound_indptr
+from jitsparse._ops.structure.checks import is_canonical_row
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, parallel, part_range, parts_for
-from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.memory import LINE
-from jitsparse._runtime.simd import exceeds, load, prefetch, trailing_zeros
+from jitsparse._runtime.simd import exceeds, load, lowest_bits, prefetch, trailing_zeros
 
 RUN = 64  # scores that are compared with the worst so far at once
 AHEAD = 1024  # scores by which a row is prefetched
+# The heap serves up to `FEW` places, or rows with more than so many columns for each place.
+FEW = 8
+MOST_COLUMNS_PER_PLACE = 128
 
 
 def top_columns(scores: Tensor, k: int, excluded: Csr) -> Tensor:
     """Do the operator of this name."""
-    indptr = sound_indptr(excluded.indptr, excluded.indices)
-    out = memory.empty((len(scores), k), torch.int64)
-    if not _top_columns(parts_for(scores.numel() // 2), scores, indptr, excluded.indices, out):
+    excluded.check_indptr()
+    n_rows, width = scores.shape
+    out = memory.new_tensor((n_rows, k), torch.int64)
+    is_large_share = k > FEW and k * MOST_COLUMNS_PER_PLACE >= width
+    kernel = _top_columns
+    if is_large_share and width <= selecting.MOST_COLUMNS:
+        kernel = selecting.top_columns
+    parts = parts_for(n_rows * (width // 2 + 16 * k))
+    if not kernel(parts, scores, excluded.indptr, excluded.indices, out):
         excluded.raise_invalid()
-    return to_torch(out)
+    return out
 
 
 @parallel
@@ -63,7 +72,7 @@ def _top_columns(part: int, parts: int, scores: In, indptr: In, excluded: In, ou
                     prefetch(scores, row_start + run + AHEAD + line)
                 candidates = exceeds(scores, row_start + run, load(best_scores, 0), RUN)
             else:
-                candidates = ~(-1 << (width - run))
+                candidates = lowest_bits(width - run)
             while candidates:
                 column = run + trailing_zeros(candidates)
                 candidates &= candidates - 1

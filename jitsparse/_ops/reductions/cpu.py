@@ -1,5 +1,6 @@
 """Numba kernels of the reductions. They read each value once, and allocate only their results."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,14 @@ from numba import int32
 from torch import Tensor
 
 from jitsparse._ops.structure import Csr
-from jitsparse._ops.structure.checks import sound_indptr
+from jitsparse._ops.structure.checks import check_sound_indptr, is_outside, is_sound_indptr
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import (
+    ROW_WORK,
     In,
     Out,
+    RawIn,
+    RawOut,
     helper,
     parallel,
     part_range,
@@ -20,22 +24,26 @@ from jitsparse._runtime.cpu import (
     parts_for,
     summing_helper,
 )
-from jitsparse._runtime.dtypes import DTYPES, as_words, numpy_index_dtype
-from jitsparse._runtime.interop import to_host_array, to_numpy, to_torch
+from jitsparse._runtime.dtypes import DTYPES, SIGNED, in_dtype
+from jitsparse._runtime.interop import to_host_array, to_torch
 from jitsparse._runtime.lanes import extreme
-from jitsparse._runtime.simd import load, store
+from jitsparse._runtime.simd import fill, load, store, zero_of
 
 NONZERO, SQUARES, AMAX, AMIN = range(4)
 KINDS = {"nonzero": NONZERO, "squares": SQUARES, "amax": AMAX, "amin": AMIN}
 ENTRIES_PER_RESULT = 4  # the fewest for each column that pay for one more thread's results
+LANES = 16  # entries that are filled at once
+
+_NO_CENTERS = torch.empty(0, dtype=torch.float64, device="cpu")
 
 
 def sum_rows(matrix: Csr, dtype: torch.dtype) -> Tensor:
     """Return the sum of each row, in `dtype`."""
-    indptr = sound_indptr(matrix.indptr, matrix.indices)
-    sums = np.zeros(matrix.shape[0], DTYPES[dtype])
-    _sum_rows(parts_for(matrix.nnz // 2), indptr, _addends(matrix.values, dtype), sums)
-    return to_torch(sums)
+    indptr, _, values, _ = matrix
+    sums = memory.new_tensor((indptr.numel() - 1,), dtype)
+    if not _sum_rows(_parts_by_row(matrix), indptr, _addends(values, dtype), sums):
+        matrix.raise_invalid()
+    return sums
 
 
 def sum_columns(matrix: Csr, dtype: torch.dtype) -> Tensor:
@@ -44,15 +52,15 @@ def sum_columns(matrix: Csr, dtype: torch.dtype) -> Tensor:
     sums = np.zeros((parts, matrix.n_columns), DTYPES[dtype])
     if not _sum_columns(parts, matrix.indices, _addends(matrix.values, dtype), sums):
         matrix.raise_invalid()
-    return to_torch(sums.sum(0))
+    return to_torch(functools.reduce(np.add, sums))
 
 
 def repeat(indptr: Tensor, indices: Tensor, per_row: Tensor) -> Tensor:
     """Return each row's element of `per_row`, once for each of its entries."""
-    bounds = sound_indptr(indptr, indices)
-    out = memory.empty((len(indices),), per_row.dtype)
-    _repeat(parts_for(len(out) // 2), bounds, as_words(to_numpy(per_row)), as_words(out))
-    return to_torch(out)
+    out = memory.new_tensor(indices.shape, per_row.dtype)
+    if not _repeat(parts_for(indices.numel() // 2 + per_row.numel()), indptr, per_row, out):
+        check_sound_indptr(indptr, indices)
+    return out
 
 
 class _Reduction(NamedTuple):
@@ -64,19 +72,19 @@ class _Reduction(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Csr, kind: str, centers: Tensor | None) -> "_Reduction":
-        array = np.empty(0) if centers is None else to_numpy(centers.double().contiguous())
-        return cls(KINDS[kind], to_numpy(matrix.values), array)
+        array = _NO_CENTERS if centers is None else in_dtype(centers, torch.float64)
+        return cls(KINDS[kind], matrix.values, array)  # type: ignore[arg-type]
 
 
 def reduce_rows(
     matrix: Csr, kind: str, centers: Tensor | None, initial: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return each row's result, which is its `initial` one if it is empty, and its length."""
-    indptr = sound_indptr(matrix.indptr, matrix.indices)
-    results = to_host_array(initial).copy()
-    _reduce_rows(parts_for(matrix.nnz // 2), _Reduction.of(matrix, kind, centers), indptr, results)
-    lengths = np.diff(indptr).astype(np.int64)
-    return to_torch(results).to(initial.dtype), to_torch(lengths)
+    """Return each row's result, written over its `initial` one, and its length."""
+    lengths = memory.new_tensor(initial.shape, torch.int64)
+    reduction = _Reduction.of(matrix, kind, centers)
+    if not _reduce_rows(_parts_by_row(matrix), reduction, matrix.indptr, initial, lengths):
+        matrix.raise_invalid()
+    return initial, lengths
 
 
 def reduce_columns(
@@ -84,16 +92,18 @@ def reduce_columns(
 ) -> tuple[Tensor, Tensor]:
     """Do `reduce_rows` for each column."""
     parts = _parts_by_column(matrix)
-    count_dtype = numpy_index_dtype(matrix.shape[0])
-    results = np.tile(to_host_array(initial), (parts, 1))
-    if kind == "nonzero":
-        results = results.astype(count_dtype)
-    counts = np.zeros(results.shape, count_dtype)
+    results = to_host_array(initial)[None].repeat(parts, 0)
+    counts = np.zeros(results.shape, np.int64)
     reduction = _Reduction.of(matrix, kind, centers)
     if not _reduce_columns(parts, reduction, matrix.indices, results, counts):
         matrix.raise_invalid()
-    combine = {"amax": np.max, "amin": np.min}.get(kind, np.sum)
-    return to_torch(combine(results, 0)).to(initial.dtype), to_torch(counts.sum(0, np.int64))
+    combine = {"amax": np.maximum, "amin": np.minimum}.get(kind, np.add)
+    combined = to_torch(functools.reduce(combine, results))
+    return in_dtype(combined, initial.dtype), to_torch(functools.reduce(np.add, counts))
+
+
+def _parts_by_row(matrix: Csr) -> int:
+    return parts_for(matrix.nnz // 2 + 4 * ROW_WORK * matrix.indptr.numel())
 
 
 def _parts_by_column(matrix: Csr) -> int:
@@ -102,11 +112,12 @@ def _parts_by_column(matrix: Csr) -> int:
     return min(parts_for(matrix.nnz), max(most, 1))
 
 
-def _addends(values: Tensor, dtype: torch.dtype) -> np.ndarray:
+def _addends(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Return values that Numba adds to `dtype` without leaving it."""
-    array = to_numpy(values)
     would_become_floats = values.dtype is torch.uint64 and dtype is torch.int64
-    return as_words(array) if would_become_floats or values.dtype is torch.bool else array
+    if would_become_floats or values.dtype is torch.bool:
+        return values.view(SIGNED[values.itemsize])
+    return values
 
 
 @summing_helper
@@ -118,10 +129,13 @@ def add_up(values: np.ndarray, start: int, stop: int, total: float) -> float:
 
 
 @parallel
-def _sum_rows(part: int, parts: int, indptr: In, values: In, sums: Out) -> None:
-    """Add each row's `values` to its element of `sums`."""
+def _sum_rows(part: int, parts: int, indptr: In, values: In, sums: Out) -> bool:
+    """Write the sum of each row's `values`. Tell whether `indptr` is sound."""
+    if not is_sound_indptr(indptr, len(values)):
+        return False
     for row in range(*part_rows(indptr, part, parts)):
-        sums[row] = add_up(values, load(indptr, row), load(indptr, row + 1), sums[row])
+        sums[row] = add_up(values, load(indptr, row), load(indptr, row + 1), zero_of(sums))
+    return True
 
 
 @parallel
@@ -130,19 +144,31 @@ def _sum_columns(part: int, parts: int, indices: In, values: In, sums: Out) -> b
     part_sums = sums[part]
     for entry in range(*part_range(len(indices), part, parts)):
         column = load(indices, entry)
-        if np.uint64(column) >= np.uint64(len(part_sums)):
+        if is_outside(column, len(part_sums)):
             return False
         store(part_sums, column, load(part_sums, column) + load(values, entry))
     return True
 
 
 @parallel
-def _repeat(part: int, parts: int, indptr: In, per_row: In, out: Out) -> None:
-    """Write each row's element of `per_row` at all its entries in `out`."""
-    for row in range(*part_rows(indptr, part, parts)):
+def _repeat(part: int, parts: int, indptr: In, per_row: RawIn, out: RawOut) -> bool:
+    """Write each row's element of `per_row` at all its entries. Tell whether `indptr` is sound.
+
+    A row is filled in whole vectors, and the rows that follow overwrite what spills over.
+    """
+    if not is_sound_indptr(indptr, len(out)):
+        return False
+    first_row, stop_row = part_rows(indptr, part, parts)
+    for row in range(first_row, stop_row):
         value = load(per_row, row)
-        for entry in range(load(indptr, row), load(indptr, row + 1)):
-            store(out, entry, value)
+        start, stop = load(indptr, row), load(indptr, row + 1)
+        if stop + LANES <= load(indptr, stop_row):
+            for entry in range(start, stop, LANES):
+                fill(out, entry, value, LANES)
+        else:
+            for entry in range(start, stop):
+                store(out, entry, value)
+    return True
 
 
 @summing_helper
@@ -167,11 +193,19 @@ def _count_nonzero(values: np.ndarray, start: int, stop: int) -> int:
 
 
 @parallel
-def _reduce_rows(part: int, parts: int, reduction: _Reduction, indptr: In, results: Out) -> None:
-    """Write each row's result. The extreme of an empty row is left as it is."""
+def _reduce_rows(
+    part: int, parts: int, reduction: _Reduction, indptr: In, results: Out, lengths: Out
+) -> bool:
+    """Write each row's result and length. Tell whether `indptr` is sound.
+
+    The extreme of an empty row is left as it is.
+    """
     kind, values, centers = reduction
+    if not is_sound_indptr(indptr, len(values)):
+        return False
     for row in range(*part_rows(indptr, part, parts)):
         start, stop = load(indptr, row), load(indptr, row + 1)
+        store(lengths, row, stop - start)
         if kind == NONZERO:
             store(results, row, _count_nonzero(values, start, stop))
         elif kind == SQUARES:
@@ -180,6 +214,7 @@ def _reduce_rows(part: int, parts: int, reduction: _Reduction, indptr: In, resul
             store(results, row, extreme(values, start, stop, ">"))
         elif start < stop:
             store(results, row, extreme(values, start, stop, "<"))
+    return True
 
 
 @parallel
@@ -194,7 +229,7 @@ def _reduce_columns(
     part_results, part_counts = results[part], counts[part]
     for entry in range(*part_range(len(indices), part, parts)):
         column, value = load(indices, entry), load(values, entry)
-        if np.uint64(column) >= np.uint64(len(part_results)):
+        if is_outside(column, len(part_results)):
             return False
         so_far = load(part_results, column)
         if kind == NONZERO:

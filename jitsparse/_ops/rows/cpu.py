@@ -6,6 +6,8 @@ mapped file open unread, and keeps a source that was changed after `as_csr` from
 Each kernel copies the rows of one `Source`, and returns False if one of them is faulty.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numba import int64
@@ -23,29 +25,48 @@ from jitsparse._ops.rows.reading import (
     reader_for,
     unpack,
 )
-from jitsparse._ops.rows.stack import KIND, OFFSET, Stack
+from jitsparse._ops.rows.stack import INDEX_SIZE, KIND, NNZ, OFFSET, START, VALUE_SIZE, WIDTH, Stack
+from jitsparse._ops.structure.checks import has_ends_within
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
-from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, part_range, part_rows
+from jitsparse._runtime.cpu import (
+    ROW_WORK,
+    In,
+    Out,
+    helper,
+    kernel,
+    parallel,
+    part_range,
+    part_rows,
+)
 from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.memory import Block, writable
 from jitsparse._runtime.simd import (
     STREAM_LANES,
     Pointer,
+    falls,
     fence,
     fill,
     load,
+    lowest_bits,
     move,
     prefetch,
     store,
     stream,
 )
 
-LANES = 8  # entries that are copied at once
+LANES = 16  # entries that are copied at once
 # Rows lie at random addresses, which the hardware cannot foresee. The first entry of a row is
 # prefetched far ahead, to cover its page walk. The rest follow at the pace of the copying.
 FAR, NEAR = 16, 4  # rows
 CACHED_ROW = 1 << 20  # bytes; a dense row up to this size can be put together in the cache
+
+
+class _Batching(NamedTuple):
+    """How `copy` writes its rows."""
+
+    size: int  # the rows in a batch
+    may_spill: bool  # False if another launch may have written the next row already
 
 
 def copy(stack: Stack, spans: np.ndarray, batch_size: int, indices: Block, values: Block) -> None:
@@ -53,8 +74,16 @@ def copy(stack: Stack, spans: np.ndarray, batch_size: int, indices: Block, value
 
     If `indices` is twice as long as `values`, each batch's row numbers precede its columns.
     """
-    outputs = batch_size, writable(indices), writable(values)
-    launch(_copy_rows, 4 * len(values), stack, spans, *outputs, if_packed=_unpack_rows)
+    batching = _Batching(batch_size, may_spill=len(stack.kinds) == 1)
+    outputs = batching, writable(indices), writable(values)
+    launch(
+        _copy_rows,
+        4 * (len(values) + ROW_WORK * len(spans)),
+        stack,
+        spans,
+        *outputs,
+        if_packed=_unpack_rows,
+    )
 
 
 def densify(stack: Stack, spans: np.ndarray, block: Block, *, holds_zeros: bool) -> None:
@@ -89,57 +118,99 @@ def _write_indptrs(spans: In, out: Out) -> None:
 
 @parallel
 def _copy_rows(
-    part: int, parts: int, source: Source, batch_size: int, out_indices: Out, out_values: Out
+    part: int, parts: int, source: Source, batching: _Batching, out_indices: Out, out_values: Out
 ) -> bool:
     """Do `copy` for plain rows, a vector at a time, while prefetching the rows that follow."""
     members, spans, kind, index_type, value_type = source
+    batch_size, may_spill = batching
     is_coo = len(out_indices) > len(out_values)
     start, stop = part_rows(spans[:, OFFSET], part, parts)
     reader = reader_for(spans, start, stop, index_type, value_type)
-    for i in range(start, stop):
-        near_indices, near_values = _look_ahead(members, spans, i, reader)
-        if member_column(members, spans, i, KIND) != kind:
-            continue
-        indices, values = read(members, spans, i, reader)
-        row_number, rows_start, columns_start = _destinations(spans, i, batch_size, is_coo)
-        offset, length = offset_of(spans, i), length_of(spans, i)
-        if length < LANES:
-            for k in range(length):
-                fill(out_indices, rows_start + k, row_number, 1)
-                move(indices, k, out_indices, columns_start + k, 1)
-                move(values, k, out_values, offset + k, 1)
-        else:
-            for step in range(0, length, LANES):
-                prefetch(near_indices, step + LANES)
-                prefetch(near_values, step + LANES)
-                k = min(step, length - LANES)  # the last vector overlaps the one before it
-                if is_coo:
-                    fill(out_indices, rows_start + k, row_number, LANES)
-                move(indices, k, out_indices, columns_start + k, LANES)
-                move(values, k, out_values, offset + k, LANES)
-        if not is_sound(members, spans, i, reader, indices):
-            return False
+    is_cached = _are_cached(members)
+    for first in range(start - start % batch_size, stop, batch_size):
+        rows_shift, columns_shift = _shifts(spans, first, batch_size, is_coo)
+        last = min(first + batch_size, stop)
+        for i in range(max(first, start), last):
+            if member_column(members, spans, i, KIND) != kind:
+                continue
+            row = read(members, spans, i, reader)
+            upcoming = row if is_cached else _look_ahead(members, spans, i, reader)
+            offset, length = offset_of(spans, i), length_of(spans, i)
+            room = offset_of(spans, last) - offset if may_spill else length
+            readable = member_column(members, spans, i, NNZ) - spans[i, START] - 1
+            if is_coo:
+                _fill_row(pointer_into(out_indices, rows_shift + offset), i - first, length, room)
+            columns = pointer_into(out_indices, columns_shift + offset)
+            target = columns, pointer_into(out_values, offset)
+            if not copy_row(row, target, length, min(readable, room), upcoming):
+                return False
+            if not has_ends_within(row[0], 0, length, member_column(members, spans, i, WIDTH)):
+                return False
     return True
+
+
+@helper
+def copy_row(source: tuple, target: tuple, length: int, room: int, upcoming: tuple) -> bool:
+    """Copy `length` entries, and tell whether their columns ascend.
+
+    Each tuple holds a pointer to columns and one to values. As many are prefetched of `upcoming`.
+    Up to `room` entries may be written, and one more may be read. So the last vector usually spills
+    over, a short row takes one step, and no branch depends on its length.
+    """
+    indices, values = source
+    out_indices, out_values = target
+    done = out_of_order = 0
+    while done < length and done + LANES <= room:
+        prefetch(upcoming[0], done + LANES)
+        prefetch(upcoming[1], done + LANES)
+        move(indices, done, out_indices, done, LANES)
+        move(values, done, out_values, done, LANES)
+        within_row = lowest_bits(min(length - done - 1, LANES))
+        out_of_order |= falls(indices, done, LANES) & within_row
+        done += LANES
+    for k in range(done, length):
+        move(indices, k, out_indices, k, 1)
+        move(values, k, out_values, k, 1)
+        if k + 1 < length:
+            out_of_order |= load(indices, k) >= load(indices, k + 1)
+    return out_of_order == 0
+
+
+@helper
+def _fill_row(out: Pointer, number: int, length: int, room: int) -> None:
+    """Write a number `length` times, in vectors that may spill over up to `room`."""
+    done = 0
+    while done < length and done + LANES <= room:
+        fill(out, done, number, LANES)
+        done += LANES
+    for k in range(done, length):
+        store(out, k, number)
+
+
+@helper
+def _are_cached(members: np.ndarray) -> bool:
+    """Tell whether a stack is one matrix that is so small that prefetching would only slow it."""
+    entry_bytes = members[0, INDEX_SIZE] + members[0, VALUE_SIZE]
+    return len(members) == 1 and members[0, NNZ] * entry_bytes <= memory.CACHED
 
 
 @parallel
 def _unpack_rows(
-    part: int, parts: int, source: Source, batch_size: int, out_indices: Out, out_values: Out
+    part: int, parts: int, source: Source, batching: _Batching, out_indices: Out, out_values: Out
 ) -> bool:
     """Do `copy` for packed rows. They are unpacked straight into their places."""
     members, spans, kind, _, value_type = source
+    batch_size, _ = batching
     is_coo = len(out_indices) > len(out_values)
-    start, stop = part_rows(spans[:, OFFSET], part, parts)
-    if part == 0:
-        start = 0  # a row may only seem empty, through damage
-    for i in range(start, stop):
+    for i in range(*part_rows(spans[:, OFFSET], part, parts)):
         if member_column(members, spans, i, KIND) != kind:
             continue
-        row_number, rows_start, columns_start = _destinations(spans, i, batch_size, is_coo)
+        first = i - i % batch_size
+        rows_shift, columns_shift = _shifts(spans, first, batch_size, is_coo)
         if is_coo:
             for k in range(length_of(spans, i)):
-                store(out_indices, rows_start + k, row_number)
-        indices = pointer_into(out_indices, columns_start)
+                store(out_indices, rows_shift + offset_of(spans, i) + k, i - first)
+        indices = pointer_into(out_indices, columns_shift + offset_of(spans, i))
         values = pointer_into(out_values, offset_of(spans, i))
         if not unpack(members, spans, i, value_type, indices, values):
             return False
@@ -158,18 +229,14 @@ def _look_ahead(
 
 
 @helper
-def _destinations(spans: np.ndarray, i: int, batch_size: int, is_coo: bool) -> tuple[int, int, int]:
-    """Return row `i`'s number in its batch, and where its row numbers and its columns go.
+def _shifts(spans: np.ndarray, first: int, batch_size: int, is_coo: bool) -> tuple[int, int]:
+    """Return how far from its value an entry's row number goes, and how far its column.
 
-    Without row numbers both places are the same, so a column overwrites whatever is put there.
+    That holds for the batch that begins at row `first`. Without row numbers both are 0.
     """
-    offset = offset_of(spans, i)
     if not is_coo:
-        return 0, offset, offset
-    row_number = int64(np.uint64(i) % np.uint64(batch_size))
-    batch_start = i - row_number
-    batch_stop = min(batch_start + batch_size, len(spans) - 1)
-    return row_number, offset_of(spans, batch_start) + offset, offset_of(spans, batch_stop) + offset
+        return 0, 0
+    return offset_of(spans, first), offset_of(spans, min(first + batch_size, len(spans) - 1))
 
 
 @parallel

@@ -2,6 +2,7 @@
 
 A product is a sum of *terms*: each entry of the left matrix, times each entry in the row of the
 right one that its column names. It is computed in two steps, its pattern and then its values.
+A small one on the CPU that needs no gradient takes one step.
 """
 
 from typing import Literal
@@ -15,7 +16,7 @@ from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._ops.structure.rearranging import IndexOverflow, contiguous_csr
 from jitsparse._runtime.backends import choose_backend
 from jitsparse._runtime.dtypes import index_dtype
-from jitsparse._runtime.operators import Call, dynamic_size, operator
+from jitsparse._runtime.operators import Call, can_skip_operator, dynamic_size, operator
 from jitsparse._runtime.tracing import is_tracked
 
 Role = Literal["left", "right", "product"]
@@ -25,6 +26,10 @@ ROLES: tuple[Role, ...] = ("left", "right", "product")
 def multiply_sparse(left: Csr, right: Csr, *, autocast: bool = True) -> Csr:
     """Return `left @ right`, whose shapes must fit. Entries that cancel stay, as stored zeros."""
     left, right = match_factors(left, right, autocast=autocast)
+    if can_skip_operator(left.values, right.values):
+        product = cpu.product_at_once(contiguous_csr(*left), contiguous_csr(*right))
+        if product is not None:
+            return product
     other_arguments = left.indices, right.indptr, right.indices, right.n_columns
     try:
         indices, indptr = product_pattern(left.indptr, *other_arguments)

@@ -6,8 +6,9 @@ the union of some bitsets, which takes one operation for 64 columns instead of o
 
 import numpy as np
 
-from jitsparse._ops.sparse_product.rows import entries_of, is_outside
+from jitsparse._ops.sparse_product.rows import entries_of
 from jitsparse._ops.structure import Csr, CsrIn
+from jitsparse._ops.structure.checks import is_outside
 from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows
 from jitsparse._runtime.simd import bit_count, load, store, trailing_zeros
@@ -16,11 +17,11 @@ WORD_BITS = 64
 FEWEST_USES = 2  # of the right matrix's average entry, which pay for making the bitsets
 
 
-def pays(left: CsrIn, right: CsrIn, n_terms: int) -> bool:
+def pays(left: Csr, right: Csr, n_terms: int) -> bool:
     """Tell whether bitsets are no larger than the right matrix, and quicker than the terms."""
     n_words = ceil_div(right.n_columns, WORD_BITS)
-    n_right_rows, n_right_entries = len(right.indptr) - 1, len(right.indices)
-    words_visited = n_words * (len(left.indices) + len(left.indptr))
+    n_right_rows, n_right_entries = right.shape[0], right.nnz
+    words_visited = n_words * (left.nnz + left.indptr.numel())
     are_small = n_words * n_right_rows <= n_right_entries
     return are_small and n_terms >= max(words_visited, FEWEST_USES * n_right_entries)
 

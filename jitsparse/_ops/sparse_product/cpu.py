@@ -5,41 +5,61 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.sparse_product import bitsets, kernels, limits, ranking
-from jitsparse._ops.structure import Csr, CsrIn
+from jitsparse._ops.structure import Csr
+from jitsparse._ops.structure.gaps import Gapped
+from jitsparse._ops.structure.rearranging import result_index_dtype
 from jitsparse._ops.unique import unique
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import parts_for
-from jitsparse._runtime.dtypes import DTYPES, at_least_float32
+from jitsparse._runtime.dtypes import DTYPES, SUMMED_IN, at_least_float32
 from jitsparse._runtime.interop import to_torch
 
 # A product is narrowed to the columns that have entries if it is wider than both of these.
 ALWAYS_NARROW_ENOUGH = 1 << 16
 MOST_COLUMNS_PER_ENTRY = 8
+WORK_PER_TERM = 4
+MOST_TERMS_AT_ONCE = 1 << 24  # `product_at_once` has room for an entry for each
+
+
+def product_at_once(left: Csr, right: Csr) -> Csr | None:
+    """Return a product from one pass over its terms, or None if it is better to count it first."""
+    parts, work = _shared_out(left, right)
+    n_terms, width = work.item(-1), right.n_columns
+    if n_terms > MOST_TERMS_AT_ONCE or width > ALWAYS_NARROW_ENOUGH:
+        return None
+    if bitsets.pays(left, right, n_terms):
+        return None
+    index = torch.promote_types(result_index_dtype(left), result_index_dtype(right))
+    dtype = left.values.dtype
+    rows = Gapped.empty(len(work) - 1, n_terms, index, dtype)
+    scratch = np.zeros((parts, width), SUMMED_IN[dtype])
+    if not kernels.list_and_sum(parts, left, right, work, scratch, rows):
+        right.raise_invalid()
+    return rows.closed(width, index, dtype)
 
 
 def pattern(left: Csr, right: Csr) -> tuple[Tensor, Tensor]:
     """Return the `indptr` and the indices of a product. It is counted before it is allocated."""
     columns, (right,) = _narrowed(right)
-    left_in, right_in = CsrIn.of(left), CsrIn.of(right)
-    parts, work = _shared_out(left, left_in, right_in)
+    parts, work = _shared_out(left, right)
     limit = limits.most_entries(left.indptr.device)
 
     # Both methods have the same two kernels, and differ in how those get the right matrix.
-    if bitsets.pays(left_in, right_in, n_terms=int(work[-1])):
+    if bitsets.pays(left, right, n_terms=int(work[-1])):
         count_columns, list_columns = bitsets.count_columns, bitsets.list_columns
-        right_rows: np.ndarray | CsrIn = bitsets.of_rows(parts, right)
+        right_rows: np.ndarray | Csr = bitsets.of_rows(parts, right)
     else:
         count_columns, list_columns = kernels.count_columns, kernels.list_columns
-        right_rows = right_in
+        right_rows = right
 
     indptr = np.zeros(len(work), np.int64)
-    if not count_columns(parts, left_in, right_rows, work, limit, indptr[1:]):
+    if not count_columns(parts, left, right_rows, work, limit, indptr[1:]):
         right.raise_invalid()
     np.cumsum(indptr, out=indptr)
     limits.check_entries(int(indptr[-1]), limit)
 
     indices = memory.empty((int(indptr[-1]),), right.indices.dtype)
-    if not list_columns(parts, left_in, right_rows, work, indptr, indices):
+    if not list_columns(parts, left, right_rows, work, indptr, indices):
         right.raise_invalid()
     narrow_indices = to_torch(indices)
     return to_torch(indptr), narrow_indices if columns is None else columns[narrow_indices]
@@ -48,8 +68,8 @@ def pattern(left: Csr, right: Csr) -> tuple[Tensor, Tensor]:
 def sum_terms(left: Csr, right: Csr, product: Csr, wanted: str, dtype: torch.dtype) -> Tensor:
     """Do the operator of this name, in at least float32."""
     _, (right, product) = _narrowed(right, product)
-    left_in, right_in, product_in = map(CsrIn.of, (left, right, product))
-    parts, work = _shared_out(left, left_in, right_in)
+    product.check_indptr()
+    parts, work = _shared_out(left, right)
     kernel, target = {
         "left": (kernels.sum_for_left, left),
         "right": (kernels.sum_for_right, right),
@@ -57,7 +77,7 @@ def sum_terms(left: Csr, right: Csr, product: Csr, wanted: str, dtype: torch.dty
     }[wanted]
     out = memory.empty((target.nnz,), at_least_float32(dtype))
     scratch = np.zeros((parts, right.n_columns), out.dtype)
-    if not kernel(parts, left_in, right_in, product_in, work, scratch, out):
+    if not kernel(parts, left, right, product, work, scratch, out):
         product.verify()
         right.raise_invalid()
     return to_torch(out)
@@ -66,13 +86,13 @@ def sum_terms(left: Csr, right: Csr, product: Csr, wanted: str, dtype: torch.dty
 def top_entries(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:
     """Return the values and the columns of each row's `k` largest entries."""
     columns, (right, excluded) = _narrowed(right, excluded)
-    left_in, right_in, excluded_in = map(CsrIn.of, (left, right, excluded))
-    parts, work = _shared_out(left, left_in, right_in)
+    excluded.check_indptr()
+    parts, work = _shared_out(left, right)
     dtype = at_least_float32(left.values.dtype)
     shape = left.shape[0], k
     best = ranking.Best(memory.empty(shape, dtype), memory.empty(shape, torch.int64))
     scratch = np.zeros((parts, right.n_columns), DTYPES[dtype])
-    if not ranking.rank_rows(parts, left_in, right_in, excluded_in, work, scratch, best):
+    if not ranking.rank_rows(parts, left, right, excluded, work, scratch, best):
         excluded.verify()
         right.raise_invalid()
     values, chosen = map(to_torch, best)
@@ -103,11 +123,15 @@ def _narrowed(*matrices: Csr) -> tuple[Tensor | None, list[Csr]]:
     return columns, narrow
 
 
-def _shared_out(left: Csr, left_in: CsrIn, right_in: CsrIn) -> tuple[int, np.ndarray]:
-    """Return the threads that a product is worth, and the work before each row and in all."""
-    work = np.zeros(len(left_in.indptr), np.int64)
-    if not kernels.count_work(left_in.indptr, left_in.indices, right_in.indptr, work):
+def _shared_out(left: Csr, right: Csr) -> tuple[int, np.ndarray]:
+    """Return the threads that a product is worth, and the work before each row and in all.
+
+    It checks the left matrix, and the `indptr` of the right one.
+    """
+    work = np.empty(left.indptr.numel(), np.int64)
+    if not kernels.count_work(left.indptr, left.indices, right.indptr, right.nnz, work):
+        right.check_indptr()
         left.raise_invalid()
-    total = int(work[-1])
-    scratch_pays_for = max(total // max(right_in.n_columns, 1), 1)  # each thread clears its own
-    return min(parts_for(total), scratch_pays_for), work
+    total = work.item(-1)
+    scratch_pays_for = max(total // max(right.n_columns, 1), 1)  # each thread clears its own
+    return min(parts_for(WORK_PER_TERM * total), scratch_pays_for), work

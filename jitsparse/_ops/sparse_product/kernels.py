@@ -7,27 +7,33 @@ of threads. `work` is like an `indptr`, and shares out the rows.
 import numpy as np
 
 from jitsparse._ops.sparse_product.rows import (
+    COLUMNS_PER_SORTED,
     FAULTY,
     add_terms,
     entries_of,
     flag_columns,
     forget_columns,
     has_many_terms,
-    is_outside,
     nothing_seen,
+    see_and_add_terms,
     see_columns,
     sort_columns,
     take_columns,
     take_count,
 )
 from jitsparse._ops.structure import CsrIn
+from jitsparse._ops.structure.checks import is_outside, is_sound_indptr
+from jitsparse._ops.structure.gaps import Gapped
 from jitsparse._runtime.cpu import In, Out, helper, kernel, parallel, part_rows
 from jitsparse._runtime.simd import load, store
 
 
 @kernel
-def count_work(indptr: In, indices: In, right_indptr: In, work: Out) -> bool:
-    """Write the running total of each row's terms, plus one a row. Check the left matrix."""
+def count_work(indptr: In, indices: In, right_indptr: In, right_nnz: int, work: Out) -> bool:
+    """Write the running total of each row's terms, plus one a row. Check all that this reads."""
+    if not (is_sound_indptr(indptr, len(indices)) and is_sound_indptr(right_indptr, right_nnz)):
+        return False
+    work[0] = 0
     n_inner = len(right_indptr) - 1
     for row in range(len(indptr) - 1):
         n_terms = 0
@@ -79,6 +85,36 @@ def list_columns(
             return False
         for place in range(count):
             store(indices, indptr[row] + place, load(seen.columns, place))
+    return True
+
+
+@parallel
+def list_and_sum(
+    part: int, parts: int, left: CsrIn, right: CsrIn, work: In, scratch: Out, out: Gapped
+) -> bool:
+    """Write each row of the product. A part begins where it would if no terms shared a column."""
+    indices, values, starts, stops = out
+    sums = scratch[part]
+    seen = nothing_seen(right.n_columns)
+    first_row, stop_row = part_rows(work, part, parts)
+    entry = work[first_row]
+    for row in range(first_row, stop_row):
+        count = see_and_add_terms(left, row, right, seen, sums)
+        if count == FAULTY:
+            return False
+        if count * COLUMNS_PER_SORTED >= right.n_columns:
+            take_columns(seen)
+        else:
+            forget_columns(seen, count)
+            sort_columns(seen, count)
+        starts[row] = entry
+        for place in range(count):
+            column = load(seen.columns, place)
+            store(indices, entry + place, column)
+            store(values, entry + place, load(sums, column))
+            store(sums, column, 0.0)
+        entry += count
+        stops[row] = entry
     return True
 
 

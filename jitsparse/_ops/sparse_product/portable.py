@@ -47,7 +47,7 @@ def _places(left: Csr, right: Csr) -> Iterator[tuple[Tensor, Tensor]]:
     for terms in _terms(left, right):
         rows = torch.cat([open_rows, terms.rows])
         columns = torch.cat([open_columns, terms.columns])
-        order, starts, _, _ = entries.sort_entries(rows, columns, (0, 0), torch.int64)
+        order, starts = entries.group_by_place(rows, columns)
         distinct = order[starts[:-1]]
         rows, columns = rows[distinct], columns[distinct]
         n_finished = int(torch.searchsorted(rows, rows[-1]))

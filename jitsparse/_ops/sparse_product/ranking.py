@@ -19,7 +19,7 @@ from jitsparse._ops.sparse_product.rows import (
 from jitsparse._ops.structure import CsrIn
 from jitsparse._ops.structure.checks import is_canonical_row
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows
-from jitsparse._runtime.simd import exceeds, load, store, trailing_zeros
+from jitsparse._runtime.simd import exceeds, load, lowest_bits, store, trailing_zeros
 
 
 class Best(NamedTuple):
@@ -80,7 +80,7 @@ def _rank_positive_sums(sums: np.ndarray, excluded: CsrIn, row: int, heap: Heap)
     bound = 0.0
     for run in range(0, width if capacity else 0, RUN):
         is_whole_run = run + RUN <= width  # of a shorter one, every column is a candidate
-        candidates = exceeds(sums, run, bound, RUN) if is_whole_run else _lowest_bits(width - run)
+        candidates = exceeds(sums, run, bound, RUN) if is_whole_run else lowest_bits(width - run)
         while candidates:
             column = run + trailing_zeros(candidates)
             candidates &= candidates - 1
@@ -89,12 +89,6 @@ def _rank_positive_sums(sums: np.ndarray, excluded: CsrIn, row: int, heap: Heap)
                 size = _admit(heap, size, score, column)
                 bound = load(heap.scores, 0) if size == capacity else 0.0
     return size == capacity
-
-
-@helper
-def _lowest_bits(count: int) -> int:
-    """Return a word whose lowest `count` bits are set. `count` must be below 64."""
-    return ~(-1 << count)
 
 
 @helper

@@ -7,9 +7,10 @@ rows. The left matrix is trusted. The columns of the right one are checked as th
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64, uint64
+from numba import int64
 
 from jitsparse._ops.structure import CsrIn
+from jitsparse._ops.structure.checks import is_outside
 from jitsparse._runtime.cpu import allocating_helper, helper
 from jitsparse._runtime.simd import (
     bit_count,
@@ -32,6 +33,7 @@ from jitsparse._runtime.sorting import (
 
 AHEAD = 4  # entries of the left matrix by which the rows of the right one are prefetched
 COLUMNS_PER_TERM = 24  # as many columns are scanned in the time that listing takes for one term
+COLUMNS_PER_SORTED = 256  # the same, in the time that sorting takes for one listed column
 RUN = 64  # columns that are scanned at once
 FAULTY = -1
 
@@ -49,12 +51,6 @@ def nothing_seen(width: int) -> Seen:
     """Allocate a `Seen`. Only those pages of it are touched that a row needs."""
     flags = np.zeros(width + RUN - width % RUN, np.uint8)
     return Seen(flags, np.empty(len(flags), np.int64), np.empty(1 << WIDEST_DIGIT, np.int64))
-
-
-@helper
-def is_outside(column: int, width: int) -> bool:
-    """Tell, in one comparison, whether a column is negative or too large."""
-    return uint64(column) >= uint64(width)
 
 
 @helper
@@ -141,6 +137,27 @@ def see_columns(left: CsrIn, row: int, right: CsrIn, seen: Seen) -> int:
             if is_outside(column, right.n_columns):
                 return FAULTY
             store(columns, count, column)  # the next one overwrites it, unless it is new
+            count += 1 - load(flags, column)
+            store(flags, column, 1)
+    return count
+
+
+@helper
+def see_and_add_terms(left: CsrIn, row: int, right: CsrIn, seen: Seen, sums: np.ndarray) -> int:
+    """Do `see_columns` and `add_terms` in one pass."""
+    flags, columns, _ = seen
+    count = 0
+    for left_entry in range(*entries_of(left, row)):
+        upcoming = _upcoming_entry(left, left_entry, right)
+        prefetch(right.indices, upcoming)
+        prefetch(right.values, upcoming)
+        factor = load(left.values, left_entry)
+        for entry in range(*entries_of(right, load(left.indices, left_entry))):
+            column = load(right.indices, entry)
+            if is_outside(column, right.n_columns):
+                return FAULTY
+            store(sums, column, load(sums, column) + factor * load(right.values, entry))
+            store(columns, count, column)
             count += 1 - load(flags, column)
             store(flags, column, 1)
     return count

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from jitsparse._ops.structure.checks import check_compressed, raise_invalid, sound_indptr
-from jitsparse._runtime.cpu import In, Out
+from jitsparse._ops.structure.checks import check_compressed, check_sound_indptr, raise_invalid
+from jitsparse._runtime.cpu import In, Out, RawIn, RawOut
 from jitsparse._runtime.cuda import check_fork
-from jitsparse._runtime.dtypes import as_words
-from jitsparse._runtime.interop import to_numpy
 from jitsparse._runtime.memo import Memo
 
 _host_copies = Memo[Tensor]()  # of each `indptr` on a GPU
@@ -42,6 +40,10 @@ class Csr(NamedTuple):
         """Raise the error for a fault that a kernel met in a matrix that should have none."""
         raise_invalid(self.indptr, self.indices, self.shape, trusted=True)
 
+    def check_indptr(self) -> None:
+        """Check `indptr`, for a Numba kernel that relies on it. Those check columns themselves."""
+        check_sound_indptr(self.indptr, self.indices)
+
     def is_canonical(self) -> bool:
         try:
             return check_compressed(self.indptr, self.indices, self.shape)
@@ -60,24 +62,21 @@ def shape_of(matrix: Csr) -> tuple[int, int]:
 
 
 class CsrIn(NamedTuple):
-    """A matrix as a Numba kernel reads it. A `Csr` can be given in its place."""
+    """A matrix as a Numba kernel reads it. The caller gives a `Csr`."""
 
     indptr: In
     indices: In
     values: In
     n_columns: int
 
-    @classmethod
-    def of(cls, matrix: Csr) -> "CsrIn":
-        """Check `indptr`, for a kernel that relies on it. Kernels check the columns themselves."""
-        indptr = sound_indptr(matrix.indptr, matrix.indices)
-        return cls(indptr, to_numpy(matrix.indices), to_numpy(matrix.values), matrix.n_columns)
 
-    @classmethod
-    def of_words(cls, matrix: Csr) -> "CsrIn":
-        """Do `of` for a kernel that only moves the values, and so needs only their size."""
-        indptr, indices, values, n_columns = cls.of(matrix)
-        return cls(indptr, indices, as_words(values), n_columns)
+class RawCsrIn(NamedTuple):
+    """The same, for a kernel that only moves the values."""
+
+    indptr: In
+    indices: In
+    values: RawIn
+    n_columns: int
 
 
 class CsrOut(NamedTuple):
@@ -86,6 +85,14 @@ class CsrOut(NamedTuple):
     indptr: Out
     indices: Out
     values: Out
+
+
+class RawCsrOut(NamedTuple):
+    """The same, for a kernel that only moves the values."""
+
+    indptr: Out
+    indices: Out
+    values: RawOut
 
 
 def indptr_to_rows(indptr: Tensor, nnz: int) -> Tensor:

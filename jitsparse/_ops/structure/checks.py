@@ -4,16 +4,16 @@ from typing import NoReturn
 
 import numpy as np
 import torch
+from numba import int64, uint64
 from torch import Tensor
 
 from jitsparse._compat.torch_private import count_writes
 from jitsparse._runtime.backends import NUMBA, backend_of
 from jitsparse._runtime.cpu import In, helper, kernel
 from jitsparse._runtime.cuda import is_capturing
-from jitsparse._runtime.interop import to_numpy
 from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.memo import Memo
-from jitsparse._runtime.simd import ascends, load
+from jitsparse._runtime.simd import falls, load
 
 LANES = 8  # columns that are compared at once
 
@@ -21,19 +21,54 @@ _checked_widths = Memo[int]()  # by indices, a width that was found to hold them
 
 
 @helper
+def is_outside(column: int, width: int) -> bool:
+    """Tell, in one comparison, whether a column is negative or too large."""
+    return uint64(column) >= uint64(width)
+
+
+@helper
+def has_ends_within(indices: np.ndarray, start: int, stop: int, n_columns: int) -> bool:
+    """Tell whether `indices[start:stop]`, if it ascends, lies within `range(n_columns)`."""
+    return start == stop or (load(indices, start) >= 0) & (load(indices, stop - 1) < n_columns)
+
+
+@helper
 def is_canonical_row(indices: np.ndarray, start: int, stop: int, n_columns: int) -> bool:
     """Tell whether `indices[start:stop]` ascends strictly within `range(n_columns)`."""
-    if start == stop:
-        return True
-    is_sound = (load(indices, start) >= 0) & (load(indices, stop - 1) < n_columns)
+    is_sound = has_ends_within(indices, start, stop, n_columns)
     last_vector = stop - 1 - LANES  # it overlaps the one before it
     if last_vector < start:
         for entry in range(start, stop - 1):
             is_sound &= load(indices, entry) < load(indices, entry + 1)
         return is_sound
     for entry in range(start, last_vector, LANES):
-        is_sound &= ascends(indices, entry, LANES)
-    return is_sound & ascends(indices, last_vector, LANES)
+        is_sound &= falls(indices, entry, LANES) == 0
+    return is_sound & (falls(indices, last_vector, LANES) == 0)
+
+
+@helper
+def are_canonical_rows(
+    indptr: np.ndarray, indices: np.ndarray, first_row: int, stop_row: int, n_columns: int
+) -> bool:
+    """Do `is_canonical_row` for a run of rows, with no branch that depends on their lengths.
+
+    The columns may fail to ascend only where a row begins. So the two counts must agree.
+    """
+    first_entry, stop_entry = int64(load(indptr, first_row)), int64(load(indptr, stop_row))
+    if first_entry == stop_entry:
+        return True
+    lowest = highest = load(indices, first_entry)
+    n_falls = 0
+    for entry in range(first_entry + 1, stop_entry):
+        column = load(indices, entry)
+        lowest, highest = min(lowest, column), max(highest, column)
+        n_falls += column <= load(indices, entry - 1)
+    n_falls_at_starts = 0
+    for row in range(first_row, stop_row):
+        start = int64(load(indptr, row))
+        if first_entry < start < load(indptr, row + 1):
+            n_falls_at_starts += load(indices, start) <= load(indices, start - 1)
+    return n_falls == n_falls_at_starts and lowest >= 0 and highest < n_columns
 
 
 @helper
@@ -62,11 +97,10 @@ def ascends_within(numbers: In, size: int) -> bool:
 
 @kernel
 def _all_canonical(indptr: In, indices: In, n_columns: int) -> bool:
-    """Tell whether every row is canonical. `indptr` must be sound."""
-    is_sound = True
-    for row in range(len(indptr) - 1):
-        is_sound &= is_canonical_row(indices, indptr[row], indptr[row + 1], n_columns)
-    return is_sound
+    """Tell whether `indptr` is sound, and every row canonical."""
+    if not is_sound_indptr(indptr, len(indices)):
+        return False
+    return are_canonical_rows(indptr, indices, 0, len(indptr) - 1, n_columns)
 
 
 @kernel
@@ -74,13 +108,11 @@ def _is_sound_indptr(indptr: In, nnz: int) -> bool:
     return is_sound_indptr(indptr, nnz)
 
 
-def sound_indptr(indptr: Tensor, indices: Tensor, *, trusted: bool = True) -> np.ndarray:
-    """Return `indptr` for a kernel that relies on it, or raise if it does not fit `indices`."""
-    array = to_numpy(indptr.contiguous())
-    if not _is_sound_indptr(array, indices.numel()):
-        n_rows = max(len(array) - 1, 0)
+def check_sound_indptr(indptr: Tensor, indices: Tensor, *, trusted: bool = True) -> None:
+    """Raise unless `indptr`, on the host, fits `indices`."""
+    if not _is_sound_indptr(indptr, indices.numel()):
+        n_rows = max(len(indptr) - 1, 0)
         raise_invalid(indptr, indices, (n_rows, 0), trusted=trusted)
-    return array
 
 
 def recheck(indptr: Tensor, indices: Tensor, n_columns: int) -> None:
@@ -163,10 +195,11 @@ def check_compressed(
 ) -> bool:
     """Raise if the arrays are broken. Return whether the rows are sorted and free of repeats."""
     n_rows, n_columns = shape
+    has_numba = backend_of(indices.device) is NUMBA
+    if has_numba and indptr.shape == (n_rows + 1,) and _all_canonical(indptr, indices, n_columns):
+        return True
     check_indptr(indptr, n_rows, len(indices))
-    if backend_of(indices.device) is NUMBA:
-        if _all_canonical(indptr, indices, n_columns):
-            return True
+    if has_numba:
         check_range(indices, n_columns, axis)
         return False
     indices = _comparable(indices)

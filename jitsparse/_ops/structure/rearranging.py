@@ -8,7 +8,7 @@ from torch import Tensor
 from jitsparse._compat.torch_private import check_sizes
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.structure.checks import recheck
-from jitsparse._runtime.dtypes import index_dtype
+from jitsparse._runtime.dtypes import in_dtype, index_dtype
 from jitsparse._runtime.interop import resolve_neg_conj
 from jitsparse._runtime.operators import Call, dynamic_size, first_result
 
@@ -46,15 +46,17 @@ def contiguous_csr(indptr: Tensor, indices: Tensor, values: Tensor, n_columns: i
 
 def result_index_dtype(operand: Csr | Call) -> torch.dtype:
     """Return the type of a result's indices. A compiler must know it without seeing the data."""
-    return torch.promote_types(operand.indptr.dtype, operand.indices.dtype)
+    first, second = operand.indptr.dtype, operand.indices.dtype
+    return first if first is second else torch.promote_types(first, second)
 
 
 def as_result(result: Csr, operand: Csr) -> Arrays:
     """Return a matrix as an operator does, in the index type that was promised for it."""
     dtype = result_index_dtype(operand)
-    if index_dtype(result.nnz, *result.shape).itemsize > dtype.itemsize:
+    indptr, indices, values, n_columns = result
+    if index_dtype(indices.numel(), indptr.numel() - 1, n_columns).itemsize > dtype.itemsize:
         raise IndexOverflow("the result needs int64 indices; build the matrix with those")
-    return result.values, result.indices.to(dtype), result.indptr.to(dtype)
+    return values, in_dtype(indices, dtype), in_dtype(indptr, dtype)
 
 
 def fake_arrays(call: Call, n_rows: int, nnz: int) -> Arrays:
