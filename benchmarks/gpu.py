@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import jitsparse as js
-from benchmarks import losses, matmul, peers, report, results, scaling, training, workloads
+from benchmarks import losses, matmul, peers, real, report, results, scaling, training, workloads
 from benchmarks.harness import LIMIT, OURS, Options, race, race_loaders, same
 
 UNIQUE = {"ids-1e5": 5, "ids-1e6": 5, "hashed": 3, "distinct": 1, "floats": 1, "edges": 1}
@@ -125,12 +125,18 @@ def _cells_in_bfloat16(options):
     return race(options, "training", "cells, bfloat16", calls, {rival: 1}, check=check)
 
 
+def real_matrices(options):
+    if real.can_run():
+        yield from real.cases(dataclasses.replace(options, portable=False), "cuda", "real")
+
+
 GROUPS = {
     "loading": loading,
     "batches": batches,
     "unique": unique,
     "combinations": combinations,
     "products": products,
+    "real": real_matrices,
     "training": steps,
     "threads": scaling.cases,
 }

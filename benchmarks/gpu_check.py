@@ -52,7 +52,7 @@ sys.exit(not check(devices(), print, groups=sys.argv[1:]))
 #: The environment of a step that runs beside others.
 ONE_SHARE = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
 #: The groups of benchmarks in gpu.py.
-GROUPS = ["loading", "batches", "unique", "combinations", "products", "training", "threads"]
+GROUPS = ["loading", "batches", "unique", "combinations", "products", "real", "training", "threads"]
 
 
 class Step(NamedTuple):

@@ -143,7 +143,7 @@ def race(options, table, case, calls, targets=None, *, steps=1, rounds=7, check=
             if warm_seconds[name] <= FAST_SECONDS and not (
                 options.quick or isinstance(call, First)
             ):
-                repeats = int(options.round_seconds / warm_seconds[name])
+                repeats = max(int(options.round_seconds / warm_seconds[name]), 1)
             gc.collect(1)
             samples[name].append(1e3 * _timed(call, repeats) / steps[name])
     ms = {name: statistics.median(times) for name, times in samples.items()}

@@ -56,6 +56,21 @@ def _negative_binomial_at_entries(x, target, log_theta):
     return (at_zeros + corrections.sum()) / x.numel()
 
 
+def row_likelihoods_at_entries(log_mean, target, log_theta, zero_logits=None):
+    """Return each row's negative binomial log-likelihood, zero-inflated if there are logits."""
+    rows, columns, y = target
+    odds = log_mean - log_theta
+    at_zeros = -log_theta.exp() * functional.softplus(odds)
+    theta = log_theta.exp()[columns]
+    log_coefficient = (y + theta).lgamma() - theta.lgamma() - (y + 1).lgamma()
+    corrections = log_coefficient - y * functional.softplus(-odds[rows, columns])
+    if zero_logits is not None:
+        inflated = at_zeros.logaddexp(zero_logits)
+        corrections = corrections + (at_zeros - inflated)[rows, columns]
+        at_zeros = inflated - functional.softplus(zero_logits)
+    return at_zeros.sum(1).index_add(0, rows, corrections)
+
+
 def _bernoulli_at_entries(x, target):
     rows, columns, y = target
     return (functional.softplus(x).sum() - (y * x[rows, columns]).sum()) / x.numel()
@@ -79,7 +94,7 @@ AT_ENTRIES = {
 }
 
 
-def _entries_of(matrix):
+def entries_of(matrix):
     return matrix.row_indices(), matrix.indices.long(), matrix.values
 
 
@@ -107,7 +122,7 @@ def _race_loss(options, case, ours, theirs, target, *, speedup, other_shapes=())
     for name, loss in _dense_ways(options, theirs).items():
         calls[name] = functools.partial(gradients, loss, target.to_dense())
     if theirs in AT_ENTRIES and len(others) < 2:
-        entries = _entries_of(target)
+        entries = entries_of(target)
         for name, loss in _dense_ways(options, AT_ENTRIES[theirs]).items():
             calls[f"{name}, at the entries"] = functools.partial(gradients, loss, entries)
     our_gradients = calls[OURS]()
@@ -191,7 +206,7 @@ def vae(options, X, speedup, device="cpu", which=""):
         calls[f"{name}, loss at the entries"] = training(
             _dense_ways(options, model, dynamic=None)[name],
             "matrix",
-            lambda x: (x.to_dense(), noise, _entries_of(x)),
+            lambda x: (x.to_dense(), noise, entries_of(x)),
         )
     case = f"VAE on {X.shape[1]:,} {which}genes"
     steps = X.shape[0] // BATCH

@@ -12,16 +12,14 @@ from benchmarks.harness import OURS, race, same
 from examples import vae
 
 BAG = "SciPy and embedding_bag"
-#: By layer, its type, its options, and the speed-ups wanted in batches of 32 and of 256.
+SLICED_AHEAD = f"{BAG}, sliced ahead"
+#: By name, the type of a layer and its options.
 INTENT_LAYERS = {
-    "SparseEmbeddingBag": (js.SparseEmbeddingBag, {}, {32: 1.2, 256: 1.4}),
-    "SparseEmbeddingBag, dense gradient": (
-        js.SparseEmbeddingBag,
-        {"sparse": False},
-        {32: 1.2, 256: 1.4},
-    ),
-    "SparseLinear": (js.SparseLinear, {"bias": False}, {32: 0.9, 256: 1.1}),
+    "SparseEmbeddingBag": (js.SparseEmbeddingBag, {}),
+    "SparseEmbeddingBag, dense gradient": (js.SparseEmbeddingBag, {"sparse": False}),
+    "SparseLinear": (js.SparseLinear, {"bias": False}),
 }
+INTENT_TARGETS = {32: 0.95, 256: 1.15}  # by batch size, the speed-up wanted over `SLICED_AHEAD`
 LEARNING_RATE = 0.001
 
 
@@ -183,14 +181,14 @@ def intents(options):
         accuracy = np.mean((X @ weight.numpy()).argmax(1) == y)
         assert accuracy > 0.6, accuracy
 
-    for name, (layer_type, layer_options, targets) in INTENT_LAYERS.items():
-        for batch_size, target in targets.items():
+    for name, (layer_type, layer_options) in INTENT_LAYERS.items():
+        for batch_size, target in INTENT_TARGETS.items():
             layer = layer_type(X.shape[1], int(y.max()) + 1, **layer_options)
             loader = js.SparseLoader(dataset, batch_size, shuffle=True, layout="matrix")
             calls = {
                 OURS: Classifier(layer, loader.__iter__, layer),
                 BAG: _scipy_and_bag(X, y, batch_size),
-                f"{BAG}, sliced ahead": _sliced_ahead_and_bag(X, y, batch_size),
+                SLICED_AHEAD: _sliced_ahead_and_bag(X, y, batch_size),
             }
             case = f"{name}, batches of {batch_size}"
             steps = len(loader)
@@ -200,7 +198,7 @@ def intents(options):
                 "intents",
                 case,
                 calls,
-                {BAG: target},
+                {SLICED_AHEAD: target},
                 steps=steps,
                 rounds=rounds,
                 check=check,
@@ -226,6 +224,11 @@ def pbmc(options):
     def dense_likelihood(log_mean, counts, log_theta):
         return losses.negative_binomial_likelihood(log_mean, counts, log_theta).sum(1)
 
+    def likelihood_at_entries(log_mean, counts, log_theta):
+        rows, columns = counts.nonzero(as_tuple=True)
+        entries = rows, columns, counts[rows, columns]
+        return losses.row_likelihoods_at_entries(log_mean, entries, log_theta)
+
     def new_model(likelihood):
         torch.manual_seed(0)
         return vae.VAE(counts.shape[1], len(cells.classes), likelihood)
@@ -248,6 +251,8 @@ def pbmc(options):
 
     calls = {OURS: training(new_model(vae.sparse_likelihood), loader.__iter__)}
     calls[losses.EAGER] = training(new_model(dense_likelihood), dense_batches)
+    at_entries = training(new_model(likelihood_at_entries), dense_batches)
+    calls[f"{losses.EAGER}, loss at the entries"] = at_entries
     if not options.quick:
         compiled = torch.compile(new_model(dense_likelihood), dynamic=False)
         calls[losses.COMPILED] = training(compiled, dense_batches)

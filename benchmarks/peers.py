@@ -36,8 +36,12 @@ def has_real_data():
 
 def bag_product(matrix, dense):
     """Return a SciPy CSR matrix times a tensor, by the fastest product in plain torch."""
-    arrays = matrix.indptr, matrix.indices, matrix.data
-    return bag_of_arrays(*map(torch.from_numpy, arrays), dense)
+    return bag_of_arrays(*arrays_of(matrix), dense)
+
+
+def arrays_of(matrix):
+    """Return the `indptr`, the indices and the values of a SciPy CSR matrix, as tensors."""
+    return [torch.from_numpy(array) for array in (matrix.indptr, matrix.indices, matrix.data)]
 
 
 def bag_of_arrays(indptr, indices, values, dense):
@@ -193,6 +197,40 @@ class SlicedAhead:
         if self.layout == "arrays":
             return tensors
         return torch.sparse_csr_tensor(*tensors, shape, check_invariants=False)
+
+
+class CoordinatesOnce:
+    """A bare loop that shuffles all rows and builds their coordinates once, and splits those."""
+
+    def __init__(self, X, y, batch_size):
+        self.X = X
+        self.y = y
+        self.batch_size = batch_size
+        self.rng = np.random.default_rng(0)
+
+    def __len__(self):
+        return math.ceil(len(self.y) / self.batch_size)
+
+    def __iter__(self):
+        n_rows, n_columns = self.X.shape
+        order = self.rng.permutation(n_rows)
+        shuffled = self.X[order]
+        coordinates = np.empty((2, shuffled.nnz), np.int64)
+        coordinates[0] = np.repeat(np.arange(n_rows) % self.batch_size, np.diff(shuffled.indptr))
+        coordinates[1] = shuffled.indices
+        sizes = np.diff(shuffled.indptr[:-1][:: self.batch_size], append=shuffled.nnz).tolist()
+        batches = zip(
+            torch.from_numpy(coordinates).split(sizes, 1),
+            torch.from_numpy(shuffled.data).split(sizes),
+            torch.from_numpy(self.y[order]).split(self.batch_size),
+            strict=True,
+        )
+        for indices, values, labels in batches:
+            shape = len(labels), n_columns
+            x = torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=True, check_invariants=False
+            )
+            yield x, labels
 
 
 def _forum_tensors(rows, labels, *, mended=False):

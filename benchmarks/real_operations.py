@@ -424,7 +424,9 @@ def ranking(A, share=None):
 
 def _for_each(name, operation, parameter, values):
     """Return an operation once for each of some values, which fill the braces in its name."""
-    return {name.format(value): functools.partial(operation, **{parameter: value}) for value in values}
+    return {
+        name.format(value): functools.partial(operation, **{parameter: value}) for value in values
+    }
 
 
 def _torchs_losses(*names):

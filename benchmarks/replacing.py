@@ -1,7 +1,6 @@
 """The slow lines that users come with, each beside the best that torch or SciPy can do."""
 
 import numpy as np
-import scipy.io
 import scipy.sparse
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -12,7 +11,9 @@ from benchmarks.harness import OURS, Repeated, race, race_loaders, same
 
 TABLE = "replacing"
 SPARSE_TENSOR = "`DataLoader` over a sparse tensor"
-COLLATE = "a hand-written collate function"
+COLLATE = "a collate function that slices once"
+ROW_BY_ROW = "a collate function that slices row by row"
+SPLIT = "coordinates built once, and `split`"
 SPARSE_MM = "`torch.sparse.mm`"
 UNIQUE = "`torch.unique`"
 COMBINATIONS = "`torch.combinations`"
@@ -22,7 +23,7 @@ BATCH_SIZE = 256
 def run(options):
     if peers.has_real_data() and peers.optional("sklearn"):
         X, y = ordinary.read_intents(options)
-        yield _loading(options, scipy.sparse.csr_array(X), y)
+        yield _loading(options, scipy.sparse.csr_array(X).sorted_indices(), y)
         yield _unique(options, X)
         yield _product(options)
     yield _combinations(options)
@@ -41,17 +42,22 @@ def _loading(options, X, y):
     loaders = {
         OURS: js.SparseLoader(js.SparseDataset(X, numbers), BATCH_SIZE, shuffle=True),
         SPARSE_TENSOR: DataLoader(tensors, BATCH_SIZE, shuffle=True, collate_fn=stack),
-        COLLATE: peers.row_by_row(scipy.sparse.csr_matrix(X), numbers, BATCH_SIZE),
-        "tuned SciPy": peers.tuned_scipy(X, numbers, BATCH_SIZE),
+        COLLATE: peers.tuned_scipy(X, numbers, BATCH_SIZE),
+        ROW_BY_ROW: peers.row_by_row(scipy.sparse.csr_matrix(X), numbers, BATCH_SIZE),
         peers.SLICED_AHEAD: peers.SlicedAhead(X, numbers, BATCH_SIZE),
+        SPLIT: peers.CoordinatesOnce(X, numbers, BATCH_SIZE),
     }
-    most_batches = {SPARSE_TENSOR: 5, COLLATE: 10}
+    most_batches = {SPARSE_TENSOR: 5, ROW_BY_ROW: 10}
     case = "A batch of 256 texts"
-    return race_loaders(options, TABLE, case, loaders, check, most_batches=most_batches)
+    return race_loaders(
+        options, TABLE, case, loaders, check, {SPLIT: 1.2}, rounds=21, most_batches=most_batches
+    )
 
 
 def _unique(options, X):
-    words = torch.from_numpy(X.indices).long()
+    """Renumber the words as a hashing vectorizer leaves them: scattered over 2**20 columns."""
+    hashes = np.random.default_rng(0).choice(2**20, X.shape[1], replace=False)
+    words = torch.from_numpy(hashes[X.indices])
     fastremap = peers.optional("fastremap")
     calls = {
         OURS: lambda: js.unique(words, return_inverse=True),
@@ -60,7 +66,7 @@ def _unique(options, X):
     }
     if fastremap:
         calls["fastremap"] = lambda: _as_int64(fastremap.unique(words.numpy(), return_inverse=True))
-    return race(options, TABLE, "Renumbering the words of 10,003 texts", calls)
+    return race(options, TABLE, "Renumbering the hashed words of 10,003 texts", calls)
 
 
 def _as_int64(arrays):
@@ -68,12 +74,12 @@ def _as_int64(arrays):
 
 
 def _product(options):
-    edges = scipy.io.mmread(workloads.DATA / "cora" / "adjacency.mtx")
-    graph = scipy.sparse.csr_array(edges, dtype=np.float32)
+    graph = workloads.real_matrix("Cora")
     matrix, tensor = js.as_csr(graph), peers.wrap(graph, "csr")
     generator = torch.Generator().manual_seed(0)
     features, grad = torch.randn(2, graph.shape[0], 64, generator=generator)
     features.requires_grad_()
+    kept = peers.BagWithKeptTranspose(peers.arrays_of(graph), peers.arrays_of(graph.T.tocsr()))
 
     def with_backward(product):
         def call():
@@ -86,6 +92,7 @@ def _product(options):
         OURS: with_backward(lambda: js.matmul(matrix, features)),
         SPARSE_MM: with_backward(lambda: torch.sparse.mm(tensor, features)),
         "embedding_bag": with_backward(lambda: peers.bag_product(graph, features)),
+        "embedding_bag, with a kept transpose": with_backward(lambda: kept(features)),
         "SciPy": lambda: (graph @ features.detach().numpy(), graph.T @ grad.numpy()),
     }
     return race(options, TABLE, "The Cora graph times 64 features, with backward", calls)
@@ -99,5 +106,15 @@ def _combinations(options):
         COMBINATIONS: lambda: torch.combinations(items),
         "triu_indices": lambda: items[torch.triu_indices(n_items, n_items, 1)].T,
         "NumPy, block copies": lambda: combinations.by_block_copies(items.numpy(), 2, False),
+        "NumPy, `repeat` and `concatenate`": lambda: _pairs_by_repeating(items.numpy()),
     }
     return race(options, TABLE, "All pairs of 1,000 items", calls)
+
+
+def _pairs_by_repeating(items):
+    """Fill one row with the first item of each pair and one with the second, and transpose that."""
+    n_items = len(items)
+    pairs = np.empty((2, n_items * (n_items - 1) // 2), items.dtype)
+    pairs[0] = np.repeat(items, np.arange(n_items - 1, -1, -1))
+    np.concatenate([items[first + 1 :] for first in range(n_items)], out=pairs[1])
+    return pairs.T

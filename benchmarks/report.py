@@ -44,7 +44,7 @@ def _replacing(peer, write, case, data=REAL):
 _LOADER = "[`SparseLoader(SparseDataset(X, y), 256)`](docs/loading.md)"
 REPLACEMENTS = [
     _replacing("`DataLoader` over a sparse tensor", _LOADER, "A batch of 256 texts"),
-    _replacing("a hand-written collate function", _LOADER, "A batch of 256 texts"),
+    _replacing("a collate function that slices once", _LOADER, "A batch of 256 texts"),
     _replacing(
         "`torch.sparse.mm`",
         "[`matmul(A, B)`](docs/operations.md#matmul)",
@@ -53,7 +53,7 @@ REPLACEMENTS = [
     _replacing(
         "`torch.unique`",
         "[`unique(x)`](docs/operations.md#unique)",
-        "Renumbering the words of 10,003 texts",
+        "Renumbering the hashed words of 10,003 texts",
     ),
     _replacing(
         "`torch.combinations`",
@@ -70,7 +70,11 @@ REPLACEMENTS = [
     Replacement(
         "scanpy on a lazily read gzip `.h5ad`",
         "[`load(path).to_anndata(lazy=True)`](docs/scverse.md#scanpy)",
-        Job("scanpy", "QC, normalising, variable genes and PCA", "QC to PCA of 8 × 25,000 cells"),
+        Job(
+            "scanpy",
+            "QC, normalising, variable genes and PCA",
+            "QC to PCA of 8 × 25,000 cells, packed beforehand",
+        ),
         "anndata's lazy reading",
     ),
 ]
@@ -262,7 +266,8 @@ def tables(saved):
     machine = [f"| {name} | {value} |" for name, value in settings.items()]
     drawn = {name: table([row for row in rows if row["table"] == name]) for name in names}
     jobs = [pair for group in jobs_of(saved).values() for pair in group]
-    races = [row for row in rows if _peers(row.get("ms", {}))]
+    others = [row for row in rows if row["table"] not in REAL_TABLES.values()]
+    races = [row for row in others if _peers(row.get("ms", {}))]
     lost = [row for row in races if against_the_fastest_peer(row["ms"])[0] < 1]
     headline = [["On two CPU cores", "Data", "Speed-up", "Over the fastest peer"]]
     for job, row in jobs:
@@ -273,6 +278,7 @@ def tables(saved):
         "machine": "\n".join(["| Measured on | |", "| --- | --- |", *machine]),
         "jobs": _summary(["Case", "Data"], [([job.label, job.data], row) for job, row in jobs]),
         "lost": _summary(["Case"], [([f"{row['table']}: {row['case']}"], row) for row in lost]),
+        "real": real_table(rows),
         "headline": _markdown(headline),
         "replacements": _replacements(rows),
     }

@@ -11,12 +11,14 @@ import scipy.sparse
 import torch
 
 import jitsparse as js
-from benchmarks import footprint, peers, workloads
+from benchmarks import footprint, losses, peers, workloads
 from benchmarks.harness import OURS, Figure, no_check, race, same
 
 READ_FIRST = "jitsparse, reading it all first"
 READ_LAZY = "anndata's lazy reading"
 STOCK = "stock scvi-tools"
+AT_ENTRIES = "scvi-tools, with a loss at the entries in torch"
+CONVERTING = "jitsparse, converting first"
 COPIES = 8  # of 25,000 cells
 CELLS_PER_CHUNK = 2500  # that anndata reads at a time, as our blocks hold about as many
 
@@ -95,6 +97,11 @@ def stream_ours(folder):
     return analyse(adata, n_genes=2000, n_components=50)
 
 
+def _convert_and_stream(folder):
+    js.convert(folder / "gzip.h5ad", folder / "atlas.npz", fields=["X"], packed=True, force=True)
+    return stream_ours(folder)
+
+
 def _stream_theirs(path):
     import h5py
 
@@ -115,6 +122,7 @@ def _scanpy(options, folder):
 
     calls = {
         OURS: partial(stream_ours, folder),
+        CONVERTING: partial(_convert_and_stream, folder),
         READ_LAZY: partial(_stream_theirs, folder / "gzip.h5ad"),
         f"{READ_LAZY}, uncompressed": partial(_stream_theirs, folder / "uncompressed.h5ad"),
     }
@@ -136,6 +144,35 @@ def _scvi(options):
         yield _scvi_steps(options, "`SCVI` on pbmc", adata[: 256 if options.quick else None].copy())
 
 
+def _model_with_loss_at_entries(adata):
+    """Return an `SCVI` whose likelihood is its value at zeros, corrected at the entries."""
+    import scvi
+
+    from examples import scvi_training
+
+    class Likelihood:
+        def __init__(self, distribution, log_theta):
+            self.log_mean = (distribution.mu + scvi_training.SMALLEST_MEAN).log()
+            self.zero_logits = distribution.zi_logits
+            self.log_theta = log_theta
+
+        def log_prob(self, counts):
+            rows, columns = counts.nonzero(as_tuple=True)
+            entries = rows, columns, counts[rows, columns]
+            return losses.row_likelihoods_at_entries(
+                self.log_mean, entries, self.log_theta, self.zero_logits
+            )[:, None]
+
+    class Module(scvi.module.VAE):
+        def loss(self, tensors, inference_outputs, generative_outputs, kl_weight=1.0):
+            outputs = generative_outputs | {"px": Likelihood(generative_outputs["px"], self.px_r)}
+            return super().loss(tensors, inference_outputs, outputs, kl_weight)
+
+    model = scvi_training.stock_model(adata, "batch")
+    model.module.__class__ = Module
+    return model
+
+
 def _scvi_steps(options, case, adata, target=None):
     """Time whole calls of `train`, with Lightning's own work."""
     import scvi
@@ -149,17 +186,20 @@ def _scvi_steps(options, case, adata, target=None):
     stock = scvi_training.stock_model(adata, "batch")
     batch = next(iter(data.train_dataloader()))
     our_loss = scvi_training.loss_on(ours.module, batch)
-    stock_loss = scvi_training.loss_on(stock.module, batch | {"X": batch["X"].to_dense()})
-    assert abs(our_loss / stock_loss - 1) < 1e-4
+    dense_adata = anndata.AnnData(scipy.sparse.csr_array(adata.X).toarray(), adata.obs.copy())
+    at_entries = _model_with_loss_at_entries(dense_adata)
+    for peer in stock, at_entries:
+        peer_loss = scvi_training.loss_on(peer.module, batch | {"X": batch["X"].to_dense()})
+        assert abs(our_loss / peer_loss - 1) < 1e-4
 
     epochs = 1 if options.quick else 2
     train = scvi_training.seconds_to_train
     calls = {
         OURS: partial(train, ours, epochs, datamodule=data),
         STOCK: partial(train, stock, epochs, train_size=1.0),
+        AT_ENTRIES: partial(train, at_entries, epochs, train_size=1.0),
     }
     if scipy.sparse.issparse(adata.X):
-        dense_adata = anndata.AnnData(adata.X.toarray(), adata.obs.copy())
         dense_stock = scvi_training.stock_model(dense_adata, "batch")
         calls[f"{STOCK}, on dense counts"] = partial(train, dense_stock, epochs, train_size=1.0)
     steps = epochs * len(data.train_dataloader())
