@@ -13,7 +13,7 @@ from torch import Tensor
 from jitsparse._ops.matmul import blocked, in_place, sampled
 from jitsparse._ops.matmul.pattern import Matrix, Pattern
 from jitsparse._ops.matmul.tiles import AHEAD, TILE_BYTES, gather_tiles, scatter_tiles
-from jitsparse._ops.structure.checks import arrays_fit, check_one_value_each, is_outside
+from jitsparse._ops.structure.checks import are_within, arrays_fit, check_one_value_each
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import (
     ROW_WORK,
@@ -26,6 +26,7 @@ from jitsparse._runtime.cpu import (
     part_range,
     part_rows,
     parts_for,
+    summing_helper,
 )
 from jitsparse._runtime.dtypes import SUMMED_IN, at_least_float32
 from jitsparse._runtime.interop import to_torch
@@ -33,7 +34,7 @@ from jitsparse._runtime.simd import VECTOR_BYTES, load, move, prefetch, store, z
 
 ENTRIES_PER_SUM = 4  # the fewest for each row of the result that pay for one thread's own copy
 STRIP_BYTES = 256  # of a row of the result; threads would slow each other on narrower strips
-STREAM_AHEAD = 512  # entries by which the matrix is prefetched in a product with a vector
+CHECKED_AHEAD = 512  # entries whose columns a product with a vector checks before it needs them
 LEAST_SHARED_BY_TORCH = 1 << 16  # elements; torch leaves fewer to one thread
 
 _NO_COPIES = {dtype: np.empty((0, 0, 0), summed_in) for dtype, summed_in in SUMMED_IN.items()}
@@ -185,36 +186,36 @@ def _gather(part: int, parts: int, matrix: Matrix, dense: In, out: Out) -> bool:
 
 @parallel
 def _gather_vector(part: int, parts: int, matrix: Matrix, vector: In, out: Out) -> bool:
-    """Write `A @ vector` into `out`, with four sums, since one would wait for each addition."""
+    """Write `A @ vector` into `out`. Columns are checked a run at a time, in vectors."""
     indptr, indices, values = matrix
     if not arrays_fit(indptr, indices, values, len(out)):
         return False
-    n_columns = len(vector)
-    for row in range(*part_rows(indptr, part, parts)):
-        entry, stop = int64(load(indptr, row)), int64(load(indptr, row + 1))
-        sum0 = sum1 = sum2 = sum3 = zero_of(vector)
-        while entry + 4 <= stop:
-            prefetch(indices, entry + STREAM_AHEAD)
-            prefetch(values, entry + STREAM_AHEAD)
-            column0, column1 = load(indices, entry), load(indices, entry + 1)
-            column2, column3 = load(indices, entry + 2), load(indices, entry + 3)
-            if is_outside(column0, n_columns) or is_outside(column1, n_columns):
+    first_row, stop_row = part_rows(indptr, part, parts)
+    checked = int64(load(indptr, first_row))
+    prefetches = indices.size * indices.itemsize > memory.CACHED
+    for row in range(first_row, stop_row):
+        start, stop = int64(load(indptr, row)), int64(load(indptr, row + 1))
+        if stop > checked:
+            run_end = min(stop + CHECKED_AHEAD, len(indices))
+            if not are_within(indices, checked, run_end, len(vector)):
                 return False
-            if is_outside(column2, n_columns) or is_outside(column3, n_columns):
-                return False
-            sum0 += load(values, entry) * load(vector, column0)
-            sum1 += load(values, entry + 1) * load(vector, column1)
-            sum2 += load(values, entry + 2) * load(vector, column2)
-            sum3 += load(values, entry + 3) * load(vector, column3)
-            entry += 4
-        while entry < stop:
-            column = load(indices, entry)
-            if is_outside(column, n_columns):
-                return False
-            sum0 += load(values, entry) * load(vector, column)
-            entry += 1
-        store(out, row, (sum0 + sum1) + (sum2 + sum3))
+            checked = run_end
+        if prefetches:
+            for entry in range(start, stop, memory.LINE // 4):
+                prefetch(indices, entry + 2 * CHECKED_AHEAD)
+                prefetch(values, entry + CHECKED_AHEAD)
+        store(out, row, _sum_of_terms(indices, values, start, stop, vector))
     return True
+
+
+@summing_helper
+def _sum_of_terms(
+    indices: np.ndarray, values: np.ndarray, start: int, stop: int, vector: np.ndarray
+) -> float:
+    total = zero_of(vector)
+    for entry in range(start, stop):
+        total += load(values, entry) * load(vector, load(indices, entry))
+    return total
 
 
 @parallel

@@ -47,6 +47,16 @@ def is_canonical_row(indices: np.ndarray, start: int, stop: int, n_columns: int)
 
 
 @helper
+def are_within(indices: np.ndarray, start: int, stop: int, n_columns: int) -> bool:
+    """Tell whether some entries, of which there is at least one, have columns within the width."""
+    lowest = highest = load(indices, start)
+    for entry in range(start, stop):
+        column = load(indices, entry)
+        lowest, highest = min(lowest, column), max(highest, column)
+    return lowest >= 0 and highest < n_columns
+
+
+@helper
 def are_canonical_rows(
     indptr: np.ndarray, indices: np.ndarray, first_row: int, stop_row: int, n_columns: int
 ) -> bool:
