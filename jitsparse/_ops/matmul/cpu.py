@@ -164,8 +164,14 @@ def _tile_size(width: int, itemsize: int) -> int:
 
 @helper
 def _prefetch_stop(indices: np.ndarray, by_column: np.ndarray) -> int:
-    """Return the entry up to which dense rows are prefetched. That slows those that are cached."""
-    return len(indices) - AHEAD if by_column.size * by_column.itemsize > memory.CACHED else 0
+    """Return the entry up to which dense rows are prefetched. That slows those that are cached.
+
+    A large matrix takes half of the cache for itself, as it streams through.
+    """
+    room = memory.CACHED
+    if indices.size * indices.itemsize > memory.CACHED:
+        room //= 2
+    return len(indices) - AHEAD if by_column.size * by_column.itemsize > room else 0
 
 
 @parallel

@@ -59,9 +59,18 @@ def _sample(
         last = load(indptr, row + 1) - 1
         for first in range(load(indptr, row), last + 1, TOGETHER):
             if prefetches:
-                _prefetch_rows(indices, first + AHEAD, right)
+                _prefetch_row(indices, first, right)
+            if first == last:
+                column = load(indices, first)
+                if is_outside(column, n_columns):
+                    return False
+                store(out, first, _dot_products((left, row, right, width), (column,))[0])
+                continue
             # Where too few entries remain, the last is repeated.
             second, third, fourth = min(first + 1, last), min(first + 2, last), min(first + 3, last)
+            if prefetches:
+                for entry in second, third, fourth:
+                    _prefetch_row(indices, entry, right)
             columns = (
                 load(indices, first),
                 load(indices, second),
@@ -80,24 +89,23 @@ def _sample(
 
 
 @helper
-def _prefetch_rows(indices: np.ndarray, first: int, right: np.ndarray) -> None:
-    """Start loading the rows of `right` that `TOGETHER` entries name."""
+def _prefetch_row(indices: np.ndarray, entry: int, right: np.ndarray) -> None:
+    """Start loading the row of `right` that the entry `AHEAD` of this one names."""
     width = right.shape[1]
-    line = memory.LINE // right.itemsize
-    for entry in range(first, min(first + TOGETHER, len(indices))):
-        start = load(indices, entry) * width
-        for k in range(0, min(width + line - 1, PREFETCHED_LINES * line), line):
-            prefetch(right, start + k)
+    column = load(indices, min(entry + AHEAD, len(indices) - 1))
+    if abs(column - load(indices, entry)) > AHEAD:  # the hardware finds neighbouring rows
+        for line in range(PREFETCHED_LINES):
+            prefetch(right, column * width + min(line * memory.LINE // right.itemsize, width - 1))
 
 
 @intrinsic
 def _dot_products(_: object, factors: types.Tuple, columns: types.UniTuple) -> Lowering:
-    """Return `left[row] @ right[column]` for each of `TOGETHER` columns.
+    """Return `left[row] @ right[column]` for one column, or for each of `TOGETHER`.
 
     `factors` holds `left`, `row`, `right` and the width of both arrays.
     """
     dtype = widened(factors[0].dtype)
-    result_type = types.UniTuple(dtype, TOGETHER)
+    result_type = types.UniTuple(dtype, len(columns))
 
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
@@ -155,7 +163,7 @@ def _sums_by_lane(
 
 
 def _add_up_lanes(builder: ir.IRBuilder, vectors: list[ir.Value], lanes: int) -> list[ir.Value]:
-    """Generate the sum of the lanes of each of `TOGETHER` vectors."""
+    """Generate the sum of the lanes of one vector, or of each of `TOGETHER`."""
     if lanes == 1:
         return vectors
 
@@ -166,9 +174,11 @@ def _add_up_lanes(builder: ir.IRBuilder, vectors: list[ir.Value], lanes: int) ->
         halves = (builder.shuffle_vector(first, second, chosen) for chosen in (even, odd))
         return builder.fadd(*halves)
 
-    joined = add_neighbours(add_neighbours(*vectors[:2]), add_neighbours(*vectors[2:]))
-    lanes_each = lanes // TOGETHER
+    joined = vectors[0]
+    if len(vectors) == TOGETHER:
+        joined = add_neighbours(add_neighbours(*vectors[:2]), add_neighbours(*vectors[2:]))
+    lanes_each = lanes // len(vectors)
     while lanes_each > 1:
         joined = add_neighbours(joined, joined)
         lanes_each //= 2
-    return [builder.extract_element(joined, I32(lane)) for lane in range(TOGETHER)]
+    return [builder.extract_element(joined, I32(lane)) for lane in range(len(vectors))]

@@ -43,6 +43,7 @@ from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.memory import Block, writable
 from jitsparse._runtime.simd import (
     STREAM_LANES,
+    VECTOR_BYTES,
     Pointer,
     falls,
     fence,
@@ -55,7 +56,7 @@ from jitsparse._runtime.simd import (
     stream,
 )
 
-LANES = 16  # entries that are copied at once
+LANES = VECTOR_BYTES // 4  # entries that are copied at once
 # Rows lie at random addresses, which the hardware cannot foresee. The first entry of a row is
 # prefetched far ahead, to cover its page walk. The rest follow at the pace of the copying.
 FAR, NEAR = 16, 4  # rows
