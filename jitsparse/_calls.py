@@ -118,7 +118,7 @@ def indexing(device: torch.device, n: int) -> Results:
         yield from _with_gradients(result, x.values)
     for order in "column", "value":
         yield from _with_gradients(x.to_padded(n, order=order)[1], x.values)
-    yield x.row_indices()
+    yield from (x.row_indices(), _matrix(device, n // 4)[::-1])
 
 
 @_call
@@ -152,6 +152,7 @@ def products(device: torch.device, n: int) -> Results:
     yield from _with_gradients(
         js.matmul(js.select_rows(_matrix(device, n), range(n)), narrow), narrow
     )
+    yield from _with_gradients(x @ narrow[:, 0], narrow)
     yield from _with_gradients(js.sampled_matmul(x, narrow, narrow), narrow)
 
 
@@ -159,7 +160,7 @@ def products(device: torch.device, n: int) -> Results:
 def two_matrices(device: torch.device, n: int) -> Results:
     x = _learned(device, n // 4)
     yield from _with_gradients(x @ x, x.values)
-    yield x.detach()[:1] @ x.detach()  # one row is not worth bitsets
+    yield from (x.detach()[:1] @ x.detach(), x[:1] @ x)  # one row is not worth bitsets
     yield from js.matmul_topk(x.detach(), x.detach(), 9, exclude=x > 4)
 
 
@@ -177,6 +178,7 @@ def losses(device: torch.device, n: int) -> Results:
         x, target, theta, zero_logits=x, reduction="rows"
     )
     yield from (*_with_gradients(inflated, x, theta), *js.topk(x, 9, exclude=target))
+    yield from js.topk(x, 2)
 
 
 @_call

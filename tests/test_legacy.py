@@ -189,3 +189,34 @@ def test_layers_of_release_0_3_go_on_training(release_3):
 def test_an_old_pickle_may_be_the_first_to_import_jitsparse():
     code = "import pickle; print(pickle.loads(b'cjitsparse._data.fields.dense\\nDenseField\\n.'))"
     assert "dense_field" in run("-c", code)
+
+
+@pytest.fixture(params=["as stored", "pickled again"])
+def release_4(request, tmp_path, monkeypatch):
+    """Return the objects of release 0.4."""
+    monkeypatch.chdir(tmp_path)
+    return load_objects("objects4.pt", ["mapped4.npz", "packed4.npz"], request.param, tmp_path)
+
+
+def test_mapped_matrices_and_datasets_of_release_0_4_open(release_4):
+    for name, factor in ("matrix", 1), ("lazy", 1), ("computed", 2):
+        assert_array_equal(release_4[name].to_dense(), factor * A.toarray())
+    for dataset in release_4["plain"], release_4["packed"]:
+        assert_array_equal(dense(dataset[:]["X"]), A.toarray())
+        assert dataset.fields["type"].tolist() == [1, 0, 1]
+        assert dataset.row_names == ["a0", "a1", "a2"]
+
+
+def test_loaders_of_release_0_4_go_on_as_they_would_have(release_4):
+    for name, loader in release_4["loaders"].items():
+        assert [batch[1].tolist() for batch in loader] == release_4["next passes"][name], name
+
+
+def test_an_optimizer_of_release_0_4_keeps_adding_a_groups_decay_to_its_gradients(release_4):
+    ours, theirs = (torch.nn.Parameter(torch.ones(2)) for _ in range(2))
+    optimizers = js.SparseAdam([ours]), torch.optim.Adam([theirs], 0.1, weight_decay=0.5)
+    optimizers[0].load_state_dict(release_4["optimizer"])
+    for parameter, optimizer in zip((ours, theirs), optimizers, strict=True):
+        parameter.grad = torch.tensor([1.0, -0.1])
+        optimizer.step()
+    torch.testing.assert_close(ours, theirs)

@@ -1,66 +1,48 @@
-"""Finding the `ConcatDataset` that asks a dataset for a sample.
+"""Learning from the call stack what torch does not tell a dataset about who is asking it."""
 
-A plain `DataLoader` asks a `ConcatDataset` for one sample at a time. To number its classes alike in
-every batch, a member must know all the others, and only the call stack tells it who they are. If
-torch's fetcher cannot be recognised, the members are not lined up, and a warning says so.
-"""
-
-import weakref
+import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
 
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, Subset
 
 from jitsparse._compat import find
 
-#: The calls of the user's own code that may lie between a `ConcatDataset` and its member.
+#: The calls of the user's own code that may lie between a `ConcatDataset` and a dataset in it.
 MOST_USER_CALLS = 8
 
 _CONCAT_CODE = ConcatDataset.__getitem__.__code__
-_FETCHER_FILE = find(
-    "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch.__code__.co_filename",
-)
+_FETCH_CODE = find("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch.__code__")
 
 
-class Fetcher(NamedTuple):
-    """The object with which a `DataLoader` reads its dataset, for one pass."""
+def asking_concatenation() -> ConcatDataset | None:
+    """Return the outermost `ConcatDataset` that asks the `__getitem__` which calls this.
 
-    identity: weakref.ref
-    dataset: Any
-    #: The function that gets the samples of each batch, or None if they are not batched.
-    collate: Callable | None
-
-
-class Callers(NamedTuple):
-    """Who is asking for a sample."""
-
-    concatenation: ConcatDataset | None  # the outermost one
-    fetcher: Fetcher | None  # unless the user's code lies between it and the dataset
-
-
-def callers_of(frame: FrameType | None) -> Callers:
-    """Walk up the call stack, from the caller of a dataset's `__getitem__`."""
+    To give its row the columns and the codes of the whole, a dataset must know the others there.
+    """
     concatenation = None
     user_calls = 0
+    frame: FrameType | None = sys._getframe(1).f_back
     while frame is not None and user_calls < MOST_USER_CALLS:
-        code = frame.f_code
-        if code is _CONCAT_CODE:
+        if frame.f_code is _CONCAT_CODE:
             concatenation = frame.f_locals["self"]
-        elif code.co_filename == _FETCHER_FILE:
-            return Callers(concatenation, None if user_calls else _fetcher_in(frame))
-        elif code.co_filename != _CONCAT_CODE.co_filename:  # that file also holds `Subset`
+        elif frame.f_code.co_filename != _CONCAT_CODE.co_filename:  # that file holds `Subset` too
             if concatenation is not None:
                 break
             user_calls += 1
         frame = frame.f_back
-    return Callers(concatenation, None)
+    return concatenation
 
 
-def _fetcher_in(frame: FrameType) -> Fetcher | None:
-    fetcher = frame.f_locals.get("self")
-    state = getattr(fetcher, "__dict__", {})
-    if not {"dataset", "auto_collation", "collate_fn"} <= state.keys():
+def waiting_collate_function() -> Callable | None:
+    """Return the function that gets the result of the `__getitems__` which calls this.
+
+    It is None unless a `DataLoader` asks, through nothing but `Subset`. A dataset then makes each
+    sample, which is always right, and only slower.
+    """
+    frame = sys._getframe(1).f_back
+    while frame is not None and frame.f_code is Subset.__getitems__.__code__:
+        frame = frame.f_back
+    if frame is None or frame.f_code is not _FETCH_CODE:
         return None
-    collate = state["collate_fn"] if state["auto_collation"] else None
-    return Fetcher(weakref.ref(fetcher), state["dataset"], collate)
+    return getattr(frame.f_locals.get("self"), "collate_fn", None)

@@ -69,7 +69,7 @@ coo_values: Callable[[Tensor], Tensor] = find(
 )
 
 #: A context in which a subclass of `Tensor` acts as a plain one. Without it, a write into the copy
-#: of a matrix's array is not warned of.
+#: of a matrix's array is lost.
 without_subclasses: Callable[[], contextlib.AbstractContextManager] | None = find(
     "torch._C:DisableTorchFunctionSubclass"
 )

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._compat.scipy_solvers import dtype_for_caller
+from jitsparse._compat.scipy_callers import dtype_for_caller
 from jitsparse._compat.torch_private import check_sizes
 from jitsparse._csr.copies import as_copy, unmarked
+from jitsparse._csr.files import verify_arrays
+from jitsparse._csr.sharing import Sharers
 from jitsparse._ops import reductions
 from jitsparse._ops.sparse_product import multiply_sparse
 from jitsparse._ops.structure import Csr
@@ -31,11 +33,12 @@ class MatrixBase:
     _read_only = False  # the arrays are not ours to write, so torch and SciPy must not either
     _protected: tuple[str, ...] = ()  # the arrays in which a write could kill the process
     _file: str | None = None  # the file that they map; its indices are checked as they are read
+    _sharers: Sharers | None = None  # all that `with_values` has made of one structure
 
     def _arrays(self) -> Csr:
         """Return the arrays, for code that reads all of them. `_csr` serves to read a few rows."""
-        if self._file is not None and not torch.compiler.is_compiling():
-            mapping.verify(*self._csr[:3])
+        if self._file is not None:
+            verify_arrays(*self._csr[:3])
         return self._csr
 
     def _loaded(self) -> "CSRMatrix":
@@ -63,6 +66,7 @@ class MatrixBase:
         """Return one of the three arrays as the user gets it."""
         if not self._read_only:
             return array
+        verify_arrays(array)
         return as_copy(array.clone()) if name in self._protected else mapping.expose(array)
 
     @property
@@ -152,6 +156,9 @@ class MatrixBase:
             raise ValueError(f"values are on {values.device}, but the matrix is on {self.device}")
         values = unmarked(values).resolve_neg().contiguous()
         matrix = self._like(Csr(indptr, indices, values, n_columns))
+        if not torch.compiler.is_compiling():
+            self._sharers = matrix._sharers = self._sharers or Sharers(owner=self)
+            self._sharers.add(matrix)
         if self._read_only:
             matrix._read_only = True
             matrix._file = self._file

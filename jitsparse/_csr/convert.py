@@ -1,7 +1,6 @@
 """`as_csr`: from any matrix to a validated, canonical one."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -13,12 +12,18 @@ from jitsparse._compat.torch_private import coo_indices, coo_values
 from jitsparse._csr import building
 from jitsparse._csr.advice import instead_of
 from jitsparse._csr.building import as_index, as_values
-from jitsparse._csr.matrix import CSRMatrix, arrays_of, wrap_borrowed
-from jitsparse._csr.operands import check_layout, compressed_arrays, from_scipy, is_sparse
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, wrap_borrowed, wrap_trusted
+from jitsparse._csr.operands import (
+    check_layout,
+    compressed_arrays,
+    foreign_arrays,
+    from_scipy,
+    is_sparse,
+)
 from jitsparse._ops.rows.stacking import join_values
 from jitsparse._runtime.arguments import check_shape
 from jitsparse._runtime.backends import check_device
-from jitsparse._runtime.dtypes import as_signed, check_dtype
+from jitsparse._runtime.dtypes import as_signed, check_dtype, view_as
 from jitsparse._runtime.hints import Array, Device, Numbers, SciPyMatrix
 from jitsparse._runtime.interop import as_tensor
 from jitsparse._runtime.tracing import uncompiled
@@ -42,7 +47,8 @@ def as_csr(
     ----------
     source : matrix
         A SciPy or CuPy sparse matrix or array of any format, a torch COO, CSR or CSC tensor, a
-        dense array or a `CSRMatrix`. Gradients flow back only to a `CSRMatrix`.
+        dense array or a `CSRMatrix`. Gradients flow back to its entries, which in a dense
+        tensor are its nonzero elements.
     dtype : torch.dtype, optional
         Convert the values to this type, after summing duplicates.
     device : torch.device or str, optional
@@ -81,13 +87,7 @@ def _canonical(source: Any) -> CSRMatrix:
     shape = int(source.shape[0]), int(source.shape[1])
     check_shape(*shape)
     if isinstance(source, Tensor):
-        if source.requires_grad and torch.is_grad_enabled():
-            warnings.warn(
-                "gradients do not flow back through as_csr. To keep them, build the matrix with "
-                "CSRMatrix.from_coo(rows, columns, values)",
-                stacklevel=4,
-            )
-        return _from_torch(source.detach(), shape)
+        return _from_torch(source, shape)
     arrays, read_only = from_scipy(source, shape)
     return wrap_borrowed(arrays, read_only=read_only)
 
@@ -97,14 +97,17 @@ def _from_torch(source: Tensor, shape: tuple[int, int]) -> CSRMatrix:
     if source.layout is torch.strided:
         check_dtype(source.dtype, "the matrix's dtype")
         rows, columns = as_signed(source).nonzero(as_tuple=True)
-        values = as_signed(source)[rows, columns].view(source.dtype)
+        values = view_as(as_signed(source)[rows, columns], source.dtype)
         return CSRMatrix.from_coo(rows, columns, values, shape)
     check_layout(source)
+    if source.requires_grad and torch.is_grad_enabled():
+        return wrap_trusted(foreign_arrays(source))
+    source = source.detach()
     if source.layout is torch.sparse_coo:
         rows, columns = coo_indices(source)
         return CSRMatrix.from_coo(rows, columns, coo_values(source), shape)
     indptr, indices, values = compressed_arrays(source)
-    values = values if values.requires_grad else values.detach()  # Dynamo fails on such a view
+    values = values.detach()  # Dynamo fails on such a view
     # With `.data`, a write into the values does not count as one into the structure.
     return from_compressed(
         indptr.data, indices.data, values, shape, by_column=source.layout is torch.sparse_csc
@@ -153,7 +156,10 @@ def _entries(row: Any) -> tuple[Tensor, Tensor]:
     """Return the columns and the values of one sparse row, which may be unchecked."""
     if isinstance(row, Tensor) and row.layout is torch.sparse_coo:
         check_layout(row)
-        return coo_indices(row)[-1], coo_values(row).detach()
+        if row.requires_grad:  # torch differentiates only the public arrays
+            row = row.coalesce()
+            return row.indices()[-1], row.values()
+        return coo_indices(row)[-1], coo_values(row)
     if getattr(row, "format", None) == "csr":
         return as_index(row.indices, "indices"), as_values(row.data)
     arrays = arrays_of(_canonical(row.reshape(1, -1) if len(row.shape) == 1 else row))

@@ -1,17 +1,21 @@
-"""The arrays of a matrix that can only be handed out as copies. A write into one is warned of."""
+"""The arrays of a matrix that can only be handed out as copies. A write into one would be lost."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from jitsparse._compat.torch_private import COUNTS_WRITES, count_writes, without_subclasses
+from jitsparse._runtime.tracing import is_watched
 
 
 class CopiedArray(Tensor):
-    """A copy of a matrix's array. Whatever is computed from it is a plain tensor."""
+    """A copy of a matrix's array, or a view of one, that raises if it is written.
+
+    Whatever is computed from it is a plain tensor.
+    """
 
     @classmethod
     def __torch_function__(
@@ -24,23 +28,21 @@ class CopiedArray(Tensor):
             copies = _copies_among([*args, *(kwargs or {}).values()])
             writes_before = [count_writes(copy) for copy in copies]
             result = func(*args, **(kwargs or {}))
-            was_written = [count_writes(copy) for copy in copies] != writes_before
-        if was_written:
-            warnings.warn(
-                "this changes only a copy of the matrix's array, since the matrix is lazy or "
-                "read-only. Write A = A.with_values(values), or give the loader a transform",
-                stacklevel=2,
-            )
-        return result
+            if [count_writes(copy) for copy in copies] != writes_before:
+                raise ValueError(
+                    "the matrix is lazy or read-only, so its arrays cannot be written. Write "
+                    "A = A.with_values(values), or clone() the array first"
+                )
+            return _with_views_marked(result, {_memory_of(copy) for copy in copies})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+        return unmarked(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         return self.clone()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.as_subclass(Tensor))
+        return repr(unmarked(self))
 
 
 def _copies_among(arguments: list | tuple) -> list[CopiedArray]:
@@ -53,10 +55,29 @@ def _copies_among(arguments: list | tuple) -> list[CopiedArray]:
     return copies
 
 
+def _memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _with_views_marked(result: Any, memories: set[int]) -> Any:
+    """Return a function's result, in which whatever views one of `memories` refuses writes too."""
+    if type(result) is tuple:
+        return tuple(_with_views_marked(item, memories) for item in result)
+    if isinstance(result, np.ndarray) and not result.flags.owndata:
+        result.flags.writeable = False
+    is_dense = type(result) is Tensor and result.layout is torch.strided
+    if is_dense and not is_watched() and result.numel() and _memory_of(result) in memories:
+        return result.as_subclass(CopiedArray)
+    return result
+
+
 def as_copy(array: Tensor) -> Tensor:
     """Mark a tensor as a copy of a matrix's array."""
     if torch.compiler.is_compiling() or without_subclasses is None or not COUNTS_WRITES:
         return array
+    if array.is_inference():  # it would count no writes
+        with torch.inference_mode(False):
+            return array.clone().as_subclass(CopiedArray)
     return array.as_subclass(CopiedArray)
 
 

@@ -12,8 +12,8 @@ from jitsparse._csr.base import MatrixBase
 from jitsparse._runtime.tracing import guard_or_false
 
 #: torch's functions that are members of the same name.
-_ELEMENTWISE = ("log1p", "expm1", "sqrt", "square", "abs", "sign", "tanh", "relu", "neg", "clamp")
-_REDUCTIONS = ("sum", "mean", "var", "amax", "amin", "count_nonzero")
+_ELEMENTWISE = ("log1p", "expm1", "sqrt", "square", "abs", "sign", "tanh", "neg", "clamp")
+_REDUCTIONS = ("sum", "mean", "amax", "amin", "count_nonzero")
 _MEMBERS = (*_ELEMENTWISE, *_REDUCTIONS, "softmax", "logsumexp", "clone", "detach")
 #: By torch's name for an operator, the member that serves a matrix on its left and on its right.
 _OPERATORS = {
@@ -30,13 +30,19 @@ _OPERATORS = {
     "ge": ("__ge__", "__le__"),
     "le": ("__le__", "__ge__"),
 }
-_SYNONYMS = {"truediv": "div", "true_divide": "div", "mm": "matmul", "clip": "clamp"}
+_SYNONYMS = {
+    "truediv": "div",
+    "true_divide": "div",
+    "mm": "matmul",
+    "mv": "matmul",
+    "clip": "clamp",
+}
 #: What `torch.nn.functional` passes on when its caller gave nothing.
-_DEFAULTS = {"inplace": False, "dtype": None, "_stacklevel": 3}
+_DEFAULTS = {"dtype": None, "_stacklevel": 3}
 
 
 def call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Do what `function` means for a matrix among its arguments, or return NotImplemented."""
+    """Do what `function` means for a matrix among its arguments."""
     # The f-string makes it a constant to Dynamo.
     name = f"{getattr(function, '__name__', '')}".removeprefix("__").removesuffix("__")
     prefix, rest = name[:1], name[1:]
@@ -60,7 +66,10 @@ def call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         return NotImplemented if reflected is None else getattr(right, reflected)(left)
     if name in INSTEAD:
         raise TypeError(instead_of(name))
-    return NotImplemented
+    raise TypeError(
+        f"torch's {name} does not take a CSRMatrix in this way. Call it on A.to_dense(), or for "
+        "the entries alone on A.values, and pass that to A.with_values"
+    )
 
 
 def _in_written_order(dense: Tensor, matrix: MatrixBase) -> tuple[Any, Any]:

@@ -151,7 +151,7 @@ class Elementwise(MatrixBase):
 
     def _scaled(self, function: Callable[..., Tensor], scale: Dense) -> "CSRMatrix":
         """Multiply or divide, as `function` says."""
-        values = self._csr.values
+        values = self._arrays().values
         factors, is_new = self._for_each_entry(scale)
         fits_result = is_new and values.is_floating_point() and factors.dtype is values.dtype
         is_eager = not torch.compiler.is_compiling()
@@ -168,7 +168,7 @@ class Elementwise(MatrixBase):
         _check_zeros(name, function, self.dtype, *operands)
         matrix = self._loaded()
         arguments = [None if x is None else matrix._for_each_entry(x)[0] for x in operands]
-        return matrix.with_values(function(matrix._csr.values, *arguments))
+        return matrix.with_values(function(matrix._arrays().values, *arguments))
 
     def _compared(self, compare: Callable[..., Tensor], symbol: str, other: Any) -> "CSRMatrix":
         """Return the matrix that stores True wherever a comparison holds."""
@@ -185,7 +185,7 @@ class Elementwise(MatrixBase):
             compare_exactly = functools.partial(_compare_exactly, compare)
             _check_zeros(f"A {symbol} s, with this s,", compare_exactly, self.dtype, other)
             matrix = self._loaded()
-            ours = matrix._csr.values
+            ours = matrix._arrays().values
             theirs, _ = matrix._for_each_entry(other)
         else:
             return NotImplemented
@@ -203,7 +203,7 @@ class Elementwise(MatrixBase):
         by_row, by_column = self._broadcast_axes(tensor)
         if not (by_row or by_column):
             return tensor.flatten() if tensor.ndim else tensor, False
-        indptr, indices, _, n_columns = self._csr
+        indptr, indices, _, n_columns = self._arrays()
         if not by_column:
             return reductions.repeat_along_rows(indptr, indices, tensor[:, 0]), True
         check_sizes(tensor.shape[-1] == n_columns)
@@ -247,6 +247,14 @@ class Elementwise(MatrixBase):
     double = _conversion_method(torch.float64)
     float = _conversion_method(torch.float32)
     bool = _conversion_method(torch.bool)
+
+
+def without_repeats(operand: Tensor) -> Tensor:
+    """Undo `expand`: return the least tensor that broadcasts to the same elements."""
+    for dim in range(operand.ndim):
+        if guard_or_false(operand.stride(dim) == 0) and guard_or_false(operand.shape[dim] > 1):
+            operand = operand.narrow(dim, 0, 1)
+    return operand
 
 
 def _pattern_of(matrix: Csr) -> Csr:
@@ -312,7 +320,7 @@ def _check_zeros(
         if operand is None or isinstance(operand, NUMBERS):
             arguments.append(operand)
         else:
-            tensor = as_operand(operand, "the operand")
+            tensor = without_repeats(as_operand(operand, "the operand"))
             arguments.append(tensor)
             device = tensor.device if device == CPU else device
     changes = function(torch.zeros(1, dtype=dtype, device=device), *arguments).any()

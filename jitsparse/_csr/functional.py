@@ -1,23 +1,23 @@
-"""What `linear`, `dropout` and `normalize` of `torch.nn.functional` do to a `CSRMatrix`."""
+"""What those of torch's functions that are no members of a `CSRMatrix` do to one."""
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.return_types import topk as TopK
 
-from jitsparse._ops.matmul import match_operands
-from jitsparse._ops.rows.operators import to_dense
+from jitsparse._csr.elementwise import add_matrices
+from jitsparse._ops.matmul import multiply_and_reduce
+from jitsparse._ops.picking import pad_rows
+from jitsparse._ops.structure import Csr, indptr_to_rows, lengths_to_indptr
+from jitsparse._runtime.arguments import ValueAndRuntimeError, as_axis
 from jitsparse._runtime.dtypes import at_least_float32
 
 if TYPE_CHECKING:
     from jitsparse._csr.matrix import CSRMatrix
-
-#: By device and bytes of an element, the elements for each entry up to which dense products win.
-DENSE_UP_TO = {("cpu", 4): 3, ("cpu", 8): 3, ("cuda", 2): 64, ("cuda", 4): 16}
-LEAST_DENSE_WIDTH = 32  # outputs, to pay for spreading the entries
 
 
 def linear(
@@ -28,12 +28,6 @@ def linear(
         return add_bias(input @ weight.T, bias)
     if not isinstance(weight, Tensor):
         raise TypeError("linear takes a sparse input or a sparse weight, but not both")
-    if input._has_arrays and not torch.compiler.is_compiling():
-        indptr, indices, values, n_columns = input._arrays()
-        values, weight = match_operands(values, weight)
-        if _is_faster_densely(input.shape, values, weight):
-            dense = to_dense(indptr, indices, values, n_columns)
-            return functional.linear(dense, weight, None if bias is None else bias.to(weight.dtype))
     return add_bias(input._product(weight.t(), transposed=False), bias)
 
 
@@ -44,21 +38,25 @@ def add_bias(out: Tensor, bias: Tensor | None) -> Tensor:
     return out + (bias if bias.dtype is out.dtype else bias.to(out.dtype))
 
 
-def _is_faster_densely(shape: tuple[int, int], values: Tensor, weight: Tensor) -> bool:
-    elements_per_entry = DENSE_UP_TO.get((values.device.type, values.itemsize), 0)
-    is_nearly_dense = shape[0] * shape[1] < values.numel() * elements_per_entry
-    return is_nearly_dense and weight.shape[0] >= LEAST_DENSE_WIDTH
-
-
 def dropout(
     input: "CSRMatrix", p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> "CSRMatrix":
-    """Turn random entries into stored zeros, and scale the others. `input` is never changed."""
+    """Turn random entries into stored zeros, and scale the others."""
     if not training:
         functional.dropout(torch.empty(0), p, training=False)  # which checks `p`
         return input
+    if inplace:
+        functional.dropout(input.values, p, inplace=True)
+        return input
     matrix = input._loaded()
     return matrix.with_values(functional.dropout(matrix._arrays().values, p))
+
+
+def relu(input: "CSRMatrix", inplace: bool = False) -> "CSRMatrix":
+    if not inplace:
+        return input.relu()
+    input.values.relu_()
+    return input
 
 
 def normalize(
@@ -75,11 +73,87 @@ def normalize(
     if p == math.inf:
         norms = precise.abs().amax(dim, keepdim=True)
     else:
-        sums = (precise.abs() ** p).sum(dim, keepdim=True)
-        is_zero = sums == 0  # where a root has no finite slope
-        norms = sums.masked_fill(is_zero, 1).pow(1 / p).masked_fill(is_zero, 0)
+        magnitudes = precise.abs()
+        if p >= 1:
+            powers = magnitudes**p
+        else:
+            powers = magnitudes.with_values(_power(magnitudes._arrays().values, p))
+        norms = _power(powers.sum(dim, keepdim=True), 1 / p)
     return (precise / norms.clamp(min=eps)).to(input.dtype)
 
 
+def _power(base: Tensor, exponent: float) -> Tensor:
+    """Return `base ** exponent`, with no gradient at zero, where a root has no finite slope."""
+    is_zero = base == 0
+    return base.masked_fill(is_zero, 1).pow(exponent).masked_fill(is_zero, 0)
+
+
+def addmm(input: Tensor, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """Return `beta * input + alpha * (mat1 @ mat2)` as a dense tensor."""
+    product = mat1 @ mat2
+    if not isinstance(product, Tensor):
+        product = product.to_dense()
+    return alpha * product if beta == 0 else torch.add(beta * input, product, alpha=alpha)
+
+
+def sparse_mm(sparse: "CSRMatrix", dense: Any, reduce: str = "sum") -> Any:
+    """Do `torch.sparse.mm`."""
+    if reduce == "sum":
+        return sparse @ dense
+    return multiply_and_reduce(sparse._arrays(), dense, reduce)
+
+
+def var(
+    input: "CSRMatrix",
+    dim: int | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    axis: int | None = None,
+) -> Tensor:
+    if isinstance(dim, bool):  # torch.var(A, False)
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = 1 if unbiased is None else int(unbiased)
+    return input.var(dim, correction=correction, keepdim=keepdim, axis=axis)
+
+
+def topk(
+    input: "CSRMatrix", k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> TopK:
+    """Do `torch.topk`, in which the zeros that are not stored compete too."""
+    if as_axis(dim, 2) == 0:
+        values, indices = topk(input.T, k, 1, largest)
+        return TopK((values.T, indices.T))
+    if not 0 <= k <= input.shape[1]:
+        raise ValueAndRuntimeError(f"k must be from 0 to {input.shape[1]}; got {k}")
+    arrays = input._arrays()
+    candidates = add_matrices(arrays, _leading_zeros(arrays, k))
+    keys = candidates.values.detach()
+    if not largest:
+        keys = (-keys).where(keys == keys, -math.inf) if keys.is_floating_point() else ~keys
+    values, indices, _ = pad_rows(*candidates, k, keys)
+    return TopK((values, indices))
+
+
+def _leading_zeros(matrix: Csr, k: int) -> Csr:
+    """Return zeros in so many of each row's first columns that `k` are not among its entries."""
+    indptr = lengths_to_indptr((matrix.indptr.diff().long() + k).clamp(max=matrix.n_columns))
+    nnz = int(indptr[-1])
+    columns = torch.arange(nnz, device=indptr.device) - indptr[indptr_to_rows(indptr, nnz)]
+    return Csr(indptr, columns, matrix.values.new_zeros(nnz), matrix.n_columns)
+
+
 #: By torch's name.
-FUNCTIONS: dict[str, Callable] = {"linear": linear, "dropout": dropout, "normalize": normalize}
+FUNCTIONS: dict[str, Callable] = {
+    "linear": linear,
+    "dropout": dropout,
+    "relu": relu,
+    "normalize": normalize,
+    "addmm": addmm,
+    "_sparse_addmm": addmm,
+    "_sparse_mm": sparse_mm,
+    "var": var,
+    "topk": topk,
+}

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._compat.scipy_solvers import dtype_for_caller
+from jitsparse._compat.scipy_callers import dtype_for_caller
 from jitsparse._csr import indexing
 from jitsparse._csr.copies import as_copy
-from jitsparse._csr.elementwise import NUMBERS, Dense
+from jitsparse._csr.elementwise import NUMBERS, Dense, without_repeats
 from jitsparse._csr.indexing import Index
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, register_container, wrap_trusted
 from jitsparse._csr.operands import is_sparse
@@ -40,8 +40,8 @@ _numbers = itertools.count()
 class LazyMatrix(CSRMatrix):
     """A lazy matrix. Indexing, reductions and products work a block of rows at a time.
 
-    Arithmetic on a large one gives another lazy matrix. Anything else reads it all. It keeps
-    nothing, so it always shows what its source holds now.
+    It keeps nothing, so it always shows what its source holds now. Arithmetic on a large one gives
+    a lazy matrix of a snapshot of that source. Anything else reads it all.
     """
 
     _has_arrays = False
@@ -81,7 +81,7 @@ class LazyMatrix(CSRMatrix):
             return self._arrays().indptr
         lengths = np.concatenate(list(self.source.row_lengths()))
         indptr = lengths_to_indptr(from_numpy(lengths))
-        return indptr.to(self.device, self._index_dtype(int(indptr[-1])))
+        return as_copy(indptr.to(self.device, self._index_dtype(int(indptr[-1]))))
 
     @property
     def indices(self) -> Tensor:
@@ -98,7 +98,7 @@ class LazyMatrix(CSRMatrix):
         self, k: int, rows: Index | None = None, *, generator: torch.Generator | None = None
     ) -> CSRMatrix:
         if torch.compiler.is_compiling():
-            return super().sample(k, rows, generator=generator)
+            return self._loaded().sample(k, rows, generator=generator)
         blocks = self.source.blocks(None if rows is None else self._row_numbers(rows))
         samples = [arrays_of(block.sample(k, generator=generator)) for block in blocks]
         return wrap_trusted(concatenate(samples, 0))
@@ -232,7 +232,9 @@ class LazyMatrix(CSRMatrix):
     def _product(self, dense: Tensor, *, transposed: bool) -> Tensor:
         height, width = self.shape[::-1] if transposed else self.shape
         _, wide = match_operands(self._example_values(), as_wide((height, width), dense))
-        return shaped_like(dense, lazy_product(self._handle, wide, height, width, transposed))
+        version = lazy_version(self._handle)
+        out = lazy_product(self._handle, version, wide, height, width, transposed)
+        return shaped_like(dense, out)
 
 
 def _deferring(method: str) -> Callable[[LazyMatrix, object], CSRMatrix]:
@@ -254,7 +256,7 @@ def _snapshot(operand: object) -> object:
     """Return an operand in a form that a later write to it does not change."""
     if operand is None or isinstance(operand, (*NUMBERS, torch.dtype)):
         return operand
-    return as_operand(operand, "the operand").detach().clone()
+    return without_repeats(as_operand(operand, "the operand").detach()).clone()
 
 
 class _Blocks:
@@ -272,14 +274,27 @@ def _fake_product(call: Call) -> Tensor:
 
 
 def _product_backward(call: Call, grad: Tensor) -> Tensor:
-    return lazy_product(call.handle, grad, call.width, call.height, not call.transposed)
+    return call.again(
+        dense=grad, height=call.width, width=call.height, transposed=not call.transposed
+    )
+
+
+@operator(fake=lambda call: torch.empty_like(call.handle), capturable=False)
+def lazy_version(handle: Tensor) -> Tensor:
+    """Return a number that changes when the source of a lazy matrix is written."""
+    return torch.tensor(hash(_sources[int(handle)].count_writes()), device="cpu")
 
 
 @operator(fake=_fake_product, gradients={"dense": _product_backward}, capturable=False)
 def lazy_product(
-    handle: Tensor, dense: Tensor, height: int, width: int, transposed: bool
+    handle: Tensor, version: Tensor, dense: Tensor, height: int, width: int, transposed: bool
 ) -> Tensor:
     """Return `A @ dense`, or `A.T @ dense`, where that left operand is `height` × `width`."""
+    if version != lazy_version(handle):
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            "operation: the source of a lazy matrix was written after the product"
+        )
     dtype = at_least_float32(dense.dtype)  # so that blocks add up precisely
     right = dense.detach().to(dtype).contiguous()
     out = right.new_zeros(height, right.shape[1])

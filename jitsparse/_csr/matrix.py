@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from jitsparse._compat.scipy_callers import is_asked_by_scipy_operator
 from jitsparse._compat.torch_private import pytree
 from jitsparse._csr import building, dispatch, indexing
 from jitsparse._csr.advice import INSTEAD, instead_of
@@ -61,7 +63,7 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
     dtype, device
         Those of the values.
     indptr, indices, values : Tensor
-        The matrix's own arrays, or copies where those lie in read-only memory.
+        The matrix's own arrays, or read-only copies if it is lazy or lies in read-only memory.
 
     Examples
     --------
@@ -147,7 +149,9 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         def __len__(self) -> NoReturn:
             raise TypeError(instead_of("len(A)"))
 
-        def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
+            if is_asked_by_scipy_operator():  # it then leaves `scipy_matrix @ A` to us
+                return np.empty((), object)
             raise TypeError(instead_of("np.asarray(A)"))
 
     def __bool__(self) -> bool:
@@ -181,15 +185,24 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
 
     def _index(self, rows: Index, columns: Index) -> "CSRMatrix | Tensor":
         if indexing.picks_elements(rows, columns):
-            return indexing.elements(self._csr, rows, columns)
+            return indexing.elements(self._arrays_for(rows), rows, columns)
         if indexing.is_all(columns):
             return wrap_trusted(self._rows(rows))
         chosen = self._arrays() if indexing.is_all(rows) else self._rows(rows)
         return wrap_trusted(indexing.select_columns(chosen, columns))
 
+    def _arrays_for(self, rows: Index | None) -> Csr:
+        """Return the arrays, for code that reads only some rows. None stands for all."""
+        if self._file is None or rows is None or is_watched():
+            return self._arrays()
+        numbers = as_positions([rows] if is_scalar(rows) else rows, self.shape[0])
+        stack = stack_of(self)
+        stack.verify(numbers, stack.measure(numbers))
+        return self._csr
+
     def _rows(self, rows: Index) -> Csr:
         """Copy some rows. Unless something watches, the matrix's own stack serves every call."""
-        arrays = self._arrays() if indexing.is_all(rows) else self._csr
+        arrays = self._csr  # a stack verifies the rows that it reads
         rows_are_wrapped = isinstance(rows, Tensor) and is_wrapper(rows)
         if is_watched() or not is_plain(arrays.values) or rows_are_wrapped:
             return indexing.select_rows(arrays, rows)
@@ -226,9 +239,8 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         >>> js.as_csr([[1, 1, 1], [0, 1, 0]]).sample(2, [0, 0, 1]).sum(1)
         tensor([2, 2, 1])
         """
-        return wrap_trusted(
-            indexing.sampled(self._loaded()._csr, as_integer(k, "k", 0), rows, generator)
-        )
+        arrays = self._arrays_for(rows)
+        return wrap_trusted(indexing.sampled(arrays, as_integer(k, "k", 0), rows, generator))
 
     def compact_columns(self) -> tuple["CSRMatrix", Tensor]:
         """Return ``A[:, columns]`` and `columns`, which are those that have entries.
@@ -328,7 +340,11 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         CSRMatrix(shape=(3, 3), nnz=3, dtype=torch.float32, device='cpu')
         """
         matrix = self._loaded()
-        indptr, indices, old_values, n_columns = matrix._csr
+        if self._file is not None:  # it need not be read for nothing
+            example = matrix._csr.values[:0]
+            if example.to(*args, **kwargs) is example:
+                return self
+        indptr, indices, old_values, n_columns = matrix._arrays()
         values = old_values.to(*args, **kwargs)
         if values.device == self.device:
             return self if values is old_values else matrix.with_values(values)
@@ -341,10 +357,11 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         return wrap_trusted(moved)
 
     def copy_(self, source: "CSRMatrix") -> "CSRMatrix":
-        """Take a copy of another matrix's entries, in this one's type and on its device.
+        """Take another matrix's entries, in this one's type and on its device.
 
-        It is how `load_state_dict` fills a buffer. The matrix gets new arrays, and its old ones
-        are not written.
+        It is how `load_state_dict` fills a buffer. They are written into this matrix's arrays, as
+        with a tensor. It gets new arrays instead if the entries differ in number, if its own are
+        read-only, or if their places would change under a matrix that was computed from it.
         """
         if type(self) is not CSRMatrix:
             raise TypeError("a lazy matrix cannot be changed; read it first, with A[:]")
@@ -352,9 +369,20 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
             raise TypeError(f"source must be a CSRMatrix; got {type(source).__name__}. Use as_csr")
         if source.shape != self.shape:
             raise ValueAndRuntimeError(f"source must have shape {self.shape}; got {source.shape}")
-        copy = source.to(self.device, self.dtype).clone()
-        vars(self).clear()
-        self._csr = copy._csr
+        source._verify()
+        ours, theirs = self._csr, source.to(self.device)._arrays()
+        is_writable = not self._read_only and ours.nnz == theirs.nnz
+        if is_writable and (self._sharers is None or self._sharers.is_sole_owner(self)):
+            ours.values.copy_(theirs.values)
+            ours.indices.copy_(theirs.indices)
+            ours.indptr.copy_(theirs.indptr)
+        elif is_writable and _have_equal_structure(ours, theirs):
+            ours.values.copy_(theirs.values)
+        else:
+            replacement = wrap_trusted(theirs).to(self.dtype).clone()
+            vars(self).clear()
+            self._csr = replacement._csr
+        structure.rewrites.count += 1
         return self
 
     def cpu(self) -> "CSRMatrix":
@@ -413,6 +441,10 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         return csr_tensor(Csr(indptr, indices, values.to(self.dtype, copy=copy), n_columns))
 
 
+def _have_equal_structure(first: Csr, second: Csr) -> bool:
+    return torch.equal(first.indptr, second.indptr) and torch.equal(first.indices, second.indices)
+
+
 def wrap_trusted(arrays: Csr) -> CSRMatrix:
     """Return the matrix of arrays that are known to be canonical, without looking at them."""
     matrix = object.__new__(CSRMatrix)
@@ -444,7 +476,7 @@ def arrays_of(matrix: CSRMatrix) -> Csr:
 
 
 def unread_arrays_of(matrix: CSRMatrix) -> Csr:
-    """Do `arrays_of` for code that may read only some rows. No file's checksum is verified."""
+    """Do `arrays_of` for code that may read only some rows. Nothing is verified."""
     return matrix._loaded()._csr
 
 
@@ -455,9 +487,16 @@ def borrowing_of(matrix: CSRMatrix) -> tuple[bool, str | None]:
 
 def stack_of(matrix: CSRMatrix) -> Stack:
     """Return the stack through which kernels read the rows of a matrix."""
-    if matrix._stack is None:
+    if matrix._stack is None or not matrix._stack.is_current():
         matrix._stack = Stack([rearranging.contiguous_csr(*matrix._csr)])
     return matrix._stack
+
+
+def snapshot_of(matrix: CSRMatrix) -> CSRMatrix:
+    """Return the entries that a matrix has now, where no later write reaches them."""
+    indptr, indices, values = map(mapping.snapshot, matrix._csr[:3])
+    arrays = Csr(indptr, indices, values, matrix.shape[1])
+    return wrap_borrowed(arrays, read_only=True, file=matrix._file)
 
 
 def _unflatten(arrays: Iterable[Tensor], n_columns: int) -> CSRMatrix:

@@ -64,10 +64,6 @@ def matmul(sparse: SparseMatrix, dense: Any, *, reduce: Reduce = "sum") -> CSRMa
         return sparse._product(dense, transposed=False)
     if reduce == "sum":
         return apply_product(multiply, sparse, dense)
-    if reduce not in ("mean", "amax", "amin"):
-        raise ValueAndRuntimeError(
-            f"reduce must be 'sum', 'mean', 'amax' or 'amin'; got {reduce!r}"
-        )
 
     def product(operand: Operand, dense: Tensor) -> Tensor:
         return multiply_and_reduce(canonical_arrays(operand), dense, reduce)
@@ -111,7 +107,7 @@ def sampled_matmul(
 
 
 def as_sparse_operand(sparse: object) -> CSRMatrix:
-    """Return any library's sparse matrix as ours. Unlike `as_csr`, it lets gradients flow back."""
+    """Do `as_csr` of any library's sparse matrix, in a way that Dynamo can step over."""
     if isinstance(sparse, CSRMatrix):
         return sparse
     _check_sparse(sparse)

@@ -16,7 +16,7 @@ from jitsparse._ops.picking import top_columns
 from jitsparse._ops.sparse_product import top_of_product
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer
-from jitsparse._runtime.dtypes import check_dtype
+from jitsparse._runtime.dtypes import at_least_float32, check_dtype
 from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand
 from jitsparse._runtime.tracing import guard_or_false, is_plain, is_tracked, is_watched
@@ -144,39 +144,62 @@ def _ranked_dense_blocks(
     left: CSRMatrix | Tensor, right: CSRMatrix | Tensor, k: int, excluded: CSRMatrix
 ) -> list[tuple[Tensor, Tensor]]:
     """Return the top k of each block of rows of a dense product."""
+    dtype = _product_dtype(left, right)
     step = max(BLOCK // max(right.shape[1], 1), FEWEST_ROWS)
     results = []
-    for rows, scores in _score_blocks(left, right, step):
-        results.append(_top_of_dense(scores, k, arrays_of(excluded[rows])))
+    with torch.autocast(left.device.type, enabled=False):
+        for rows, scores in _score_blocks(left, right, dtype, step):
+            values, columns = _top_of_dense(scores, k, arrays_of(excluded[rows]))
+            results.append((values.to(dtype), columns))
     return results
 
 
+def _product_dtype(left: CSRMatrix | Tensor, right: CSRMatrix | Tensor) -> torch.dtype:
+    """Return the type of a product under any autocast, or raise if its operands do not fit."""
+    examples = (torch.empty(0, dtype=side.dtype, device=side.device) for side in (left, right))
+    example, _ = match_operands(*examples, names=("left", "right"))
+    return example.dtype
+
+
 def _score_blocks(
-    left: CSRMatrix | Tensor, right: CSRMatrix | Tensor, step: int
+    left: CSRMatrix | Tensor, right: CSRMatrix | Tensor, dtype: torch.dtype, step: int
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Yield `step` rows of a product at a time, and at least once. The next may overwrite them."""
+    """Yield up to `step` rows of a product at a time, at least once. The next may overwrite them.
+
+    The operands are rounded to `dtype`, but the scores are not, so that few of them tie.
+    """
+    precise = at_least_float32(dtype)
+    right = right.to(dtype).to(precise)
     buffer = None
     if isinstance(left, Tensor) and isinstance(right, Tensor):
-        left, right = match_operands(left, right, names=("left", "right"))
         # New blocks would leave holes between the small results, and the heap would grow. But
         # autograd and the compilers do not take `out=`.
         can_reuse_block = is_plain(left) and is_plain(right) and not is_watched()
         if can_reuse_block:
-            buffer = left.new_empty(min(step, len(left)), right.shape[1])
+            buffer = right.new_empty(min(step, len(left)), right.shape[1])
     elif isinstance(right, Tensor):
         right = right.contiguous()  # or else each block would copy it
 
-    for start in range(0, max(left.shape[0], 1), step):
-        rows = slice(start, start + step)
-        block = left[rows]
+    start = 0
+    for block in _row_blocks(left, step):
+        rows = slice(start, start + block.shape[0])
         options = {} if buffer is None else {"out": buffer[: block.shape[0]]}
-        yield rows, torch.matmul(block, right, **options)  # type: ignore[arg-type]
+        yield rows, torch.matmul(block.to(dtype).to(precise), right, **options)  # type: ignore[arg-type]
+        start = rows.stop
+
+
+def _row_blocks(matrix: CSRMatrix | Tensor, step: int) -> Iterator[CSRMatrix | Tensor]:
+    """Yield up to `step` rows at a time, at least once. A lazy matrix is read a block at a time."""
+    is_lazy = isinstance(matrix, CSRMatrix) and not matrix._has_arrays
+    for piece in map(wrap_trusted, matrix._blocks()) if is_lazy else [matrix]:  # type: ignore[union-attr]
+        for start in range(0, max(piece.shape[0], 1), step):
+            yield piece[start : start + step]
 
 
 def _top_of_dense(scores: Tensor, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:
     columns = top_columns(scores.detach(), k, excluded.indptr, excluded.indices)
     if guard_or_false(scores.shape[1] == 0):
-        return scores.new_full(columns.shape, -torch.inf), columns
+        return torch.nn.functional.pad(scores, (0, k), value=-torch.inf), columns
     if is_tracked(scores):  # `gather` would keep all scores for backward
         rows = torch.arange(scores.shape[0], device=scores.device)
         best = scores[rows[:, None], columns]

@@ -1,7 +1,7 @@
 """Where the rows of a lazy matrix come from: any source, or arithmetic on the rows of another."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -50,16 +50,25 @@ class RowSource(Protocol):
     def row_lengths(self) -> Iterator[np.ndarray]:
         """Yield the number of entries in each row, some rows at a time."""
 
+    def snapshot(self) -> "RowSource":
+        """Return the rows as they are now, where no later write reaches them."""
+
+    def count_writes(self) -> Hashable:
+        """Return something that changes whenever torch writes into the rows."""
+
 
 class Computed:
-    """The `RowSource` that applies some `steps` to each block of a `stored` one, as it is read."""
+    """The `RowSource` that applies some `steps` to each block of a `stored` one, as it is read.
+
+    Like any result, it does not follow later writes to what it was computed from.
+    """
 
     stored: RowSource
     steps: list[Step]
 
     def __init__(self, source: RowSource, step: Step, dtype: torch.dtype) -> None:
         """`dtype` is that of the step's result."""
-        self.stored = source.stored if isinstance(source, Computed) else source
+        self.stored = source.stored if isinstance(source, Computed) else source.snapshot()
         self.steps = [*source.steps, step] if isinstance(source, Computed) else [step]
         self.dtype = dtype
 
@@ -99,6 +108,12 @@ class Computed:
         if self.keeps_all_entries:
             return self.stored.row_lengths()
         return (block.indptr.diff().cpu().numpy() for block in self.blocks())
+
+    def snapshot(self) -> "Computed":
+        return self
+
+    def count_writes(self) -> Hashable:
+        return 0
 
     def _apply(self, block: CSRMatrix, rows: np.ndarray) -> CSRMatrix:
         for method, operands in self.steps:

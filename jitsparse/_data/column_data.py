@@ -1,6 +1,5 @@
 """What is known of the columns: arrays by key, each with one element or row for each column."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +36,16 @@ def _as_array(values: Any) -> np.ndarray:
     return array if array.dtype.kind in "biuf" else np.array(values, object)
 
 
+def possible_names(data: ColumnData | None) -> dict[str, list]:
+    """Return the arrays that could name the columns, since they hold distinct strings."""
+    lists = {key: array.tolist() for key, array in (data or {}).items() if array.dtype == object}
+    return {
+        key: values
+        for key, values in lists.items()
+        if all(isinstance(value, str) for value in values) and len(set(values)) == len(values)
+    }
+
+
 def take(data: ColumnData | None, sources: np.ndarray) -> ColumnData | None:
     """Return the data of the columns `sources`, where -1 is a column that nothing is known of."""
     if not data:
@@ -55,10 +64,12 @@ def merge(members: Sequence[tuple[ColumnData | None, np.ndarray]]) -> ColumnData
             members_by_key.setdefault(key, []).append((array, sources))
     merged = {}
     for key, pairs in members_by_key.items():
-        if len({array.shape[1:] for array, _ in pairs}) == 1:
-            merged[key] = _first_known(pairs)
-        else:
-            warnings.warn(f"the join drops column_data[{key!r}], whose shapes differ", stacklevel=2)
+        if len({array.shape[1:] for array, _ in pairs}) > 1:
+            raise ValueError(
+                f"column_data[{key!r}] has another shape in each dataset, so they cannot be "
+                "joined; delete it, or give it another key in each"
+            )
+        merged[key] = _first_known(pairs)
     return merged or None
 
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitsparse._data import column_data, describing, exporting, joining, reindexing
+from jitsparse._data.attributes import AttributeDict, Fields
 from jitsparse._data.field import Field, RowNames
 from jitsparse._data.joining import Join
-from jitsparse._data.live import LiveDict, live_attribute
 from jitsparse._data.naming import check_index, checked_names
 from jitsparse._data.sharing import SharedNames
 from jitsparse._data.sources import FieldSource, is_anndata, with_sources
 from jitsparse._data.table import Table
-from jitsparse._data.wrappers import TableDataset, table_behind, table_of_samples
+from jitsparse._data.table_dataset import TableDataset, table_behind, table_of_samples
 from jitsparse._runtime.hints import Position, Positions
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class SparseDataset(TableDataset):
 
     Attributes
     ----------
-    fields : tuple or dict
+    fields : tuple or mapping
         The fields: each a `CSRMatrix`, a tensor, a read-only NumPy array or a list. A view gives
         copies of its dense fields, and matrices that are read only when they are used.
     row_names, column_names : sequence of str, or None
@@ -78,20 +78,9 @@ class SparseDataset(TableDataset):
 
     @property
     def fields(self) -> Any:
-        if not self._table.is_keyed:
-            return tuple(field.shown() for field in self._table.fields.values())
-
-        def get(key: Hashable) -> object:
-            return self._table.fields[key].shown()
-
-        def put(key: Hashable, source: FieldSource) -> None:
-            self._table = with_sources(self._table, [(key, source)])
-
-        def drop(key: Hashable) -> None:
-            kept = [other for other in self._table.fields if other != key]
-            self._table = self._table.select_fields(kept)
-
-        return LiveDict(self._table.fields, get, put, drop)
+        if self._table.is_keyed:
+            return Fields(self)
+        return tuple(field.shown() for field in self._table.fields.values())
 
     @property
     def row_names(self) -> Sequence[str] | None:
@@ -126,7 +115,7 @@ class SparseDataset(TableDataset):
     @property
     def column_data(self) -> dict[str, np.ndarray]:
         data = self._table.main.names.column_data if self._table.has_matrix else None
-        return live_attribute(self, "column_data", dict(data or {}))
+        return AttributeDict(self, "column_data", data or {})
 
     @column_data.setter
     def column_data(self, data: Mapping[str, Any] | None) -> None:
@@ -145,7 +134,7 @@ class SparseDataset(TableDataset):
             for key, field in self._table.fields.items()
             if field.names.categories is not None
         }
-        return live_attribute(self, "categories", categories)
+        return AttributeDict(self, "categories", categories)
 
     @categories.setter
     def categories(self, categories: Mapping[Any, Iterable]) -> None:
@@ -323,7 +312,7 @@ def concat(
     shared_names = SharedNames()
     tables = {}
     for key, dataset in members:
-        tables[key] = shared_names.adopt(table_of_samples(_checked(dataset)))
+        tables[key] = shared_names.adopt(table_of_samples(checked_dataset(dataset)))
     if not tables:
         raise ValueError("concat takes a list of at least one dataset")
     titles = [f"dataset {key!r}" for key in tables]
@@ -335,10 +324,10 @@ def concat(
 
 def table_of(dataset: object) -> Table:
     """Return the table behind a `SparseDataset`."""
-    return table_behind(_checked(dataset))
+    return table_behind(checked_dataset(dataset))
 
 
-def _checked(dataset: object) -> SparseDataset:
+def checked_dataset(dataset: object) -> SparseDataset:
     if not isinstance(dataset, SparseDataset):
         advice = "; convert it with from_anndata" if is_anndata(dataset) else ""
         raise TypeError(f"dataset must be a SparseDataset; got {type(dataset).__name__}{advice}")

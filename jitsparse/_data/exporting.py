@@ -3,10 +3,10 @@
 import functools
 import itertools
 import uuid
-import warnings
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from jitsparse._csr.sources import warn_if_large
@@ -43,7 +43,7 @@ def to_anndata(table: Table, *, lazy: bool) -> Any:
             if columns is not None:  # a sparse obsm has no place for them
                 uns[f"{name}_columns"] = np.array(columns, object)
         elif field.is_list or field.parts.row_shape == ():
-            obs[name] = _obs_column(field, name)
+            obs[name] = _obs_column(field)
         else:
             values = _with_nan(_array(field.read()), field.missing)
             obsm[name] = values if columns is None else pd.DataFrame(values, obs_names, columns)
@@ -73,34 +73,38 @@ def _var_and_varm(main: Field) -> tuple[Any, dict[str, np.ndarray]]:
     return pd.DataFrame(var, pd.Index(names, dtype=object)), varm
 
 
-def _obs_column(field: Field, name: str) -> FrameColumn:
+def _obs_column(field: Field) -> FrameColumn:
     import pandas as pd
 
     if field.is_list:
         return _typed(np.fromiter(field.read(), object, len(field)))
     if field.names.categories is not None:
-        return _categorical(field, field.names.categories, name)
+        return _categorical(field, field.names.categories)
     values = _array(field.read())
     if field.missing is not None and field.missing.any() and values.dtype.kind in "iu":
         return pd.arrays.IntegerArray(values, field.missing.copy())
     return _with_nan(values, field.missing)
 
 
-def _categorical(field: Field, categories: list, name: str) -> FrameColumn:
-    """Return a coded field. Categories that mix strings with other types all become strings."""
+def _categorical(field: Field, categories: list) -> FrameColumn:
+    """Return a coded field."""
     import pandas as pd
 
     codes = _array(field.read().long().clamp(min=-1))
-    if len({isinstance(category, str) for category in categories}) > 1:
-        new_codes, strings = pd.factorize(np.array(list(map(str, categories)), object))
-        if len(strings) < len(categories):
-            warnings.warn(
-                f"the categories of {name!r} mix strings with other types. As strings, some of "
-                f"{categories} are equal, and they are merged",
-                stacklevel=2,
-            )
-        codes, categories = np.append(new_codes, -1)[codes], list(strings)
-    return pd.Categorical.from_codes(codes, categories, ordered=field.names.is_ordered)
+    return pd.Categorical.from_codes(codes, _of_one_type(categories), field.names.is_ordered)
+
+
+def _of_one_type(categories: list) -> list:
+    """Turn categories that mix strings with other types into strings, which stay distinct."""
+    strings = {category for category in categories if isinstance(category, str)}
+    if not strings:
+        return categories
+
+    def as_string(category: object) -> str:
+        is_taken = category not in strings and str(category) in strings
+        return f"{category} ({type(category).__name__})" if is_taken else str(category)
+
+    return list(map(as_string, categories))
 
 
 def _typed(values: np.ndarray) -> FrameColumn:
@@ -114,6 +118,11 @@ def _typed(values: np.ndarray) -> FrameColumn:
         return pd.array(values.tolist())
     if kind in ("floating", "mixed-integer-float"):
         return values.astype(np.float64)
+    if any(isinstance(value, str) for value in values) and kind != "string":
+        is_missing = pd.isna(values)
+        values = np.array(list(map(str, values)), object)  # a file cannot hold mixed types
+        values[is_missing] = None
+        kind = "string"
     if kind in ("string", "empty") and pd.isna(values).any():
         return pd.Categorical(values)
     return values
@@ -134,6 +143,7 @@ def _scipy_matrix(field: Field) -> Any:
     return _read_block(field, 0, len(field))
 
 
+@torch.no_grad()
 def _read_block(field: Field, start: int, stop: int) -> Any:
     """Return some rows as a SciPy `csr_matrix`, which is what scanpy expects."""
     from scipy.sparse import csr_matrix

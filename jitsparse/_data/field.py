@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
@@ -144,11 +144,6 @@ class Field:
         """Return the address ranges in mapped files that hold checked `rows`."""
         return self.parts.extents(self._stored_rows(rows))
 
-    def verify(self, n_rows: int) -> None:
-        """Raise if `n_rows` rows are much of a mapped file, and that fails its checksums."""
-        if self.is_mapped:
-            self.parts.verify(n_rows)
-
     def _stored_rows(self, rows: np.ndarray) -> np.ndarray:
         """Return the numbers that some of the field's rows have among those of its parts."""
         return rows if self.rows is None else self.rows[rows]
@@ -156,12 +151,10 @@ class Field:
     def read(self, rows: np.ndarray | None = None) -> Batch:
         """Return a copy of checked rows, by default all."""
         rows = np.arange(len(self)) if rows is None else rows
-        self.verify(len(rows))
         return next(self.batches(rows, len(rows), Request("matrix")))
 
     def blocks(self, rows: np.ndarray | None = None) -> Iterator[Batch]:
         """Yield checked rows, by default all, in bounded blocks. No rows make one empty block."""
-        self.verify(len(self if rows is None else rows))
         for run in self._runs(rows):
             byte_ends = self.parts.row_bytes(self._stored_rows(run)).cumsum()
             block_numbers = (byte_ends - 1) // BLOCK_BYTES
@@ -189,6 +182,14 @@ class Field:
     def stored_lengths(self, rows: np.ndarray) -> np.ndarray:
         """Return the most entries that each of checked `rows` can have, without reading them."""
         return self.sparse_parts.stored_lengths(self._stored_rows(rows))
+
+    def snapshot(self) -> "Field":
+        """Return a sparse field's rows as they are now, where no later write reaches them."""
+        return replace(self, parts=self.sparse_parts.snapshot(), is_view=True)
+
+    def count_writes(self) -> Hashable:
+        """Return something that changes whenever torch writes into a sparse field's matrices."""
+        return self.sparse_parts.count_writes()
 
     def count_stored_entries(self) -> int:
         return sum(int(self.stored_lengths(run).sum()) for run in self._runs())

@@ -12,7 +12,7 @@ import numpy as np
 from jitsparse._csr.convert import indicator
 from jitsparse._data import column_data, matching, provenance
 from jitsparse._data.field import Field, stack
-from jitsparse._data.naming import numbers_of
+from jitsparse._data.naming import are_row_numbers, numbers_of
 from jitsparse._data.table import Table
 from jitsparse._runtime.dtypes import common_dtype, lossless_dtype
 
@@ -37,8 +37,8 @@ def join(
 ) -> Table:
     """Return the table of the rows of all `tables`. Errors refer to them by their `titles`.
 
-    A `how` of None stands for torch's `ConcatDataset`, which promotes types as torch does, and can
-    only warn of columns that cannot be lined up. `members` are the categories of a `source` field.
+    A `how` of None stands for torch's `ConcatDataset`, which is an exact join that promotes types
+    as torch does. `members` are the categories of a `source` field.
     """
     titles = titles or [f"dataset {i}" for i in range(len(tables))]
     stripped = [provenance.set_aside(table, source) for table in tables]
@@ -74,19 +74,16 @@ class _Joiner:
             row_names = stack(name_fields, promote, shared_rows)
         return Table(fields, self.tables[0].is_keyed, row_names, self.classes())
 
-    def refuse_or_warn(self, problem: str) -> None:
-        """Raise, or for a `ConcatDataset` warn that it goes on as torch would."""
-        if self.how is not None:
-            raise ValueError(problem)
-        warnings.warn(f"ConcatDataset joins by position, though {problem}", stacklevel=2)
-
     def fitted(self, key: Hashable, group: list[Field]) -> list[Field]:
         """Return fields whose rows are all of one shape, or raise."""
         group = _widened(group)
         if all(field.is_sparse for field in group):
             group = self.lined_up(key, group)
         elif len({tuple(field.names.columns) for field in group if field.names.columns}) > 1:
-            self.refuse_or_warn(f"the dense field {key!r} has other column names in each dataset")
+            raise ValueError(
+                f"the dense field {key!r} has other column names in each dataset; give it the "
+                "same columns in all, or leave it out with select"
+            )
         for field, title in zip(group, self.titles, strict=True):
             if field.parts.schema != group[0].parts.schema:
                 raise ValueError(
@@ -101,42 +98,48 @@ class _Joiner:
         all_lists = [field.names.columns for field in group]
         name_lists = [names for names in all_lists if names is not None]
         is_main = key == self.tables[0].main_key
-        needs_names = self.how in ("inner", "outer") and (is_main or bool(name_lists))
+        needs_names = bool(name_lists) or (is_main and self.how in ("inner", "outer"))
         if needs_names and None in all_lists:
             raise ValueError(
-                f"cannot join {self.titles[all_lists.index(None)]}: join={self.how!r} needs the "
-                "names of columns; set column_names, or use join='exact'"
+                f"cannot join {self.titles[all_lists.index(None)]}: field {key!r} has no column "
+                "names to line it up by. Set its column_names, or to join by position, set those "
+                "of all datasets to None and use join='exact'"
             )
+        self.check_numbered_columns(group)
         if all(names == name_lists[0] for names in name_lists):
-            return self.by_position(key, group, name_lists[0] if name_lists else None)
-        try:
-            self.check_names(all_lists)
-            columns = self.joined_columns(name_lists)
-        except ValueError as error:
-            if len({field.width for field in group}) > 1:
-                raise
-            self.refuse_or_warn(str(error))
-            return [field.named(columns=None, column_data=None) for field in group]
-        if self.how is None and is_main:
-            warnings.warn(
-                "the members of a ConcatDataset have their columns in different orders. Loaders "
-                "line them up by name, but indexing it does not; use jitsparse.concat",
-                stacklevel=2,
-            )
+            return self.by_position(group, name_lists[0] if name_lists else None)
+        self.check_names(name_lists)
+        columns = self.joined_columns(name_lists)
         renumberings: dict[tuple, np.ndarray] = {}  # members that are named alike share one
         sources = []
         for member_names, table in zip(map(tuple, name_lists), self.tables, strict=True):
             if member_names not in renumberings:
                 renumberings[member_names] = numbers_of(columns, member_names)
-                if is_main:
-                    table.warn_of_unnamed_layers()
+            if is_main:
+                table.check_layers_are_named(renumberings[member_names])
             sources.append(renumberings[member_names])
         return _with_columns(group, sources, columns)
 
-    def by_position(
-        self, key: Hashable, group: list[Field], columns: list[str] | None
-    ) -> list[Field]:
-        """Return sparse fields as they are, which have the names `columns` or else none."""
+    def check_numbered_columns(self, group: list[Field]) -> None:
+        """Raise if columns are named 0, 1, 2 and so on, and their data tells that they differ.
+
+        An AnnData numbers its columns so if their real names were left in a column of `var`.
+        """
+        first: dict[str, list] = {}
+        for field, title in zip(group, self.titles, strict=True):
+            if not are_row_numbers(field.names.columns or []):
+                continue
+            possible = column_data.possible_names(field.names.column_data)
+            first = first or possible
+            if possible and not any(names in first.values() for names in possible.values()):
+                raise ValueError(
+                    f"cannot join {title}: its columns are only numbered, and column_data"
+                    f"[{next(iter(possible))!r}] shows that they are not those of the others. "
+                    "Make that its column_names, or the index of its var"
+                )
+
+    def by_position(self, group: list[Field], columns: list[str] | None) -> list[Field]:
+        """Return sparse fields as they are, which all have the names `columns`, or none."""
         first, *others = group
         for field, title in zip(group, self.titles, strict=True):
             if field.width != first.width:
@@ -144,24 +147,16 @@ class _Joiner:
                     f"cannot join {title}: it has {field.width} columns, but an earlier file has "
                     f"{first.width}. Without names to line them up, all need the same fields"
                 )
-            if columns is not None and field.names.columns is None:
-                warnings.warn(
-                    f"field {key!r} of {title} has no column names, so it is joined by position "
-                    "to the others, which have; set its column_names",
-                    stacklevel=2,
-                )
         data = None
         if any(field.names.column_data for field in group):  # without it, they can be very wide
             data = _merged_column_data(group, [np.arange(first.width)] * len(group))
         return [first.named(columns=columns, column_data=data), *others]
 
-    def check_names(self, name_lists: list[list[str] | None]) -> None:
+    def check_names(self, name_lists: list[list[str]]) -> None:
         """Raise unless the members' lists of columns, which differ, can be lined up."""
-        first = set(name_lists[0] or ())
+        first = set(name_lists[0])
         for names, title in zip(name_lists, self.titles, strict=True):
-            if names is None:
-                problem = "the others' columns differ, so it needs column_names too"
-            elif len(set(names)) < len(names):
+            if len(set(names)) < len(names):
                 ((repeated, _),) = collections.Counter(names).most_common(1)
                 problem = (
                     f"the column name {repeated!r} repeats, so they cannot be lined up. Make them "
@@ -171,7 +166,8 @@ class _Joiner:
                 unshared = min(first.symmetric_difference(names))
                 problem = (
                     f"only one of it and {self.titles[0]} has the column {unshared!r}. Use "
-                    "join='inner' to keep the columns that all have, or join='outer' for every one"
+                    "jitsparse's concat or convert with join='inner' to keep the columns that all "
+                    "have, or with join='outer' for every one"
                 )
             else:
                 continue
@@ -208,12 +204,11 @@ class _Joiner:
         group = [field.as_coded() for field in group]
         is_named = [field.names.categories is not None for field in group]
         if not all(is_named):
-            self.refuse_or_warn(
+            raise ValueError(
                 f"{self.titles[is_named.index(False)]} has numeric labels in field {key!r}, where "
                 f"{self.titles[is_named.index(True)]} has named classes; set its classes, or load "
                 "the same labels from both"
             )
-            return [field.named(categories=None) for field in group]
 
         category_lists = [field.names.categories or [] for field in group]
         categories = list(dict.fromkeys(itertools.chain.from_iterable(category_lists)))
@@ -227,9 +222,10 @@ class _Joiner:
     def classes(self) -> list | None:
         for table, title in zip(self.tables, self.titles, strict=True):
             if table.classes != self.tables[0].classes:
-                problem = f"the classes of {title} differ from those of {self.titles[0]}"
-                self.refuse_or_warn(f"{problem}; say which field they name, by setting categories")
-                return None
+                raise ValueError(
+                    f"the classes of {title} differ from those of {self.titles[0]}; say which "
+                    "field they name, by setting categories"
+                )
         return self.tables[0].classes
 
 

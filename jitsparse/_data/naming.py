@@ -53,6 +53,13 @@ def are_names(index: Any) -> bool:
     return isinstance(index, Collection) and isinstance(next(iter(index), None), str)
 
 
+def are_row_numbers(names: Sequence[str]) -> bool:
+    """Tell whether several names count up from 0 or from 1."""
+    if len(names) < 2 or names[0] not in ("0", "1"):
+        return False
+    return all(name == str(number) for number, name in enumerate(names, int(names[0])))
+
+
 def numbers_of(wanted: list[str], names: Sequence[str] | None) -> np.ndarray:
     """Return the number of each of the `wanted` columns, or -1 if there is none of its name."""
     if names is None:

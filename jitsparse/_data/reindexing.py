@@ -39,10 +39,9 @@ def with_categories(table: Table, categories: Mapping[Hashable, Iterable]) -> Ta
         table.label(key) for key in table.class_keys if table.label(key) not in categories
     ]
     if absent and unmentioned:
-        warnings.warn(
-            f"the dataset has no field {absent[0]!r}, and the codes of {unmentioned} stay as "
-            "they are",
-            stacklevel=3,
+        raise ValueError(
+            f"the dataset has no field {absent[0]!r}, and categories does not mention "
+            f"{unmentioned}, whose codes would stay as they are. Use the dataset's own keys"
         )
     for label in categories:
         if label in keys:

@@ -25,69 +25,22 @@ class DictSample(Sample, dict):
     pass
 
 
-class Row(NamedTuple):
-    """A sample that is yet to be read, on its way to a collate function that can do so."""
+class TableRows(NamedTuple):
+    """The rows of one batch, for a collate function that can read them from their table."""
 
     table: "Table"
-    number: int
+    rows: np.ndarray
 
 
-#: The classes of collate function that read a batch of `Row`s in one go, as `default_collate` does.
-ROW_COLLATORS: set[type] = set()
+#: Besides `default_collate`, the classes of the collate functions that take `TableRows`.
+TABLE_COLLATORS: set[type] = set()
 
 
-def collates_rows(collate: Callable) -> bool:
-    return collate is default_collate or type(collate) in ROW_COLLATORS
-
-
-class Selection(list):
-    """The samples of one batch: a list that fills itself when it is first used.
-
-    Until then `rows` is not None, and jitsparse's collation reads them from `table` in one go.
-    `default_collate` asks for the first sample to learn its type, so that alone fills nothing.
-    """
-
-    def __init__(self, table: "Table", rows: np.ndarray) -> None:
-        self.table = table
-        self._first: list[Sample] = []
-        self.rows: np.ndarray | None = rows
-
-    def __len__(self) -> int:
-        return super().__len__() if self.rows is None else len(self.rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        if self.rows is not None and len(self.rows) > 1 and not self._first and index == 0:
-            self._first = self.table.samples(self.rows[:1])
-            return self._first[0]
-        return list.__getitem__(self._filled(), index)
-
-    def __radd__(self, other: list) -> list:
-        return other + self[:]
-
-    def __reduce__(self) -> tuple:
-        return list, (self[:],)  # a worker sends the samples, not the dataset
-
-    def _filled(self) -> list:
-        if self.rows is not None:
-            list.extend(self, self._first + self.table.samples(self.rows[len(self._first) :]))
-            self.rows = None
-        return self
-
-
-def _filling(method: Callable) -> Callable:
-    """Wrap a method of `list`, so that it fills each `Selection` that it is given."""
-
-    def call(*arguments: Any, **options: Any) -> Any:
-        filled = [item._filled() if isinstance(item, Selection) else item for item in arguments]
-        return method(*filled, **options)
-
-    return call
-
-
-_INHERITED = {"__new__", "__getattribute__", "__class_getitem__", "__sizeof__"}
-for _name, _method in vars(list).items():
-    if callable(_method) and _name not in {*vars(Selection), *_INHERITED}:
-        setattr(Selection, _name, _filling(_method))
+def for_collation(table: "Table", rows: np.ndarray, collate: Callable | None) -> list:
+    """Return what a dataset hands to `collate`: its samples, unless one gather can replace them."""
+    if collate is default_collate or type(collate) in TABLE_COLLATORS:
+        return [TableRows(table, rows)]
+    return table.samples(rows)
 
 
 def keys_of(record: tuple | list | Mapping) -> Iterable[Any]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jitsparse._data.column_data import MEASURED, is_missing
 from jitsparse._data.field import Field
+from jitsparse._data.naming import are_row_numbers
 from jitsparse._data.table import Table
 
 
@@ -35,10 +36,12 @@ class SharedNames:
         if known is None:  # lists that differ still have most of their strings in common
             columns = [self._strings.setdefault(name, name) for name in columns]
             known = self._known[key, tuple(columns)] = _Known(columns, {})
+        is_numbered = are_row_numbers(columns)
         column_data = {}
         for name, values in (field.names.column_data or {}).items():
             earlier = known.column_data.setdefault(name, values)
-            is_replaced = name != MEASURED and _adds_nothing(values, earlier)
+            is_compared = name == MEASURED or is_numbered  # so the join needs each dataset's own
+            is_replaced = not is_compared and _adds_nothing(values, earlier)
             column_data[name] = earlier if is_replaced else values
         return field.named(columns=known.columns, column_data=column_data or None)
 

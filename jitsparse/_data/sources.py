@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, LazyMatrix, as_csr, is_sparse, unread_arrays_of
@@ -15,7 +14,7 @@ from jitsparse._csr.convert import AnyMatrix
 from jitsparse._data.field import Field, RowNames
 from jitsparse._data.naming import NO_NAMES, check_index
 from jitsparse._data.table import Table
-from jitsparse._data.wrappers import TableDataset, table_of_samples
+from jitsparse._data.table_dataset import TableDataset, table_of_samples
 from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.interop import as_tensor
 
@@ -125,9 +124,7 @@ def as_stored(source: Any, name: str) -> Stored:
         source = _from_pandas(source)
     if is_sparse(source):
         matrix = as_csr(source)
-        values = as_tensor(unread_arrays_of(matrix).values, name)  # which refuses a wrapper
-        if values.requires_grad and torch.is_grad_enabled():
-            warnings.warn(f"gradients do not flow back from batches to {name}", stacklevel=2)
+        as_tensor(unread_arrays_of(matrix).values, name)  # which refuses a wrapper
         return matrix
     if isinstance(source, Sequence) and not isinstance(source, str | bytes):
         are_numbers = len(source) > 0 and all(isinstance(item, _NUMBERS) for item in source)

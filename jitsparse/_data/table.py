@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -205,20 +204,22 @@ class Table:
 
     def with_columns(self, sources: np.ndarray, names: list[str] | None) -> "Table":
         """Do `Field.with_columns` on all `layers`."""
-        self.warn_of_unnamed_layers()
+        self.check_layers_are_named(sources)
         layers = self.layers.items()
         return self.updated({key: field.with_columns(sources, names) for key, field in layers})
 
-    def warn_of_unnamed_layers(self) -> None:
-        """Warn of matrices that may well have the main one's columns, but do not say so."""
+    def check_layers_are_named(self, sources: np.ndarray) -> None:
+        """Raise if the main field is to show other columns, which another may or may not share."""
+        width = self.main.width
         for key, field in self.fields.items():
             is_unnamed = field.is_sparse and field.names.columns is None and key != self.main_key
-            if is_unnamed and field.width == self.main.width:
-                warnings.warn(
+            is_ambiguous = is_unnamed and field.width == width
+            if is_ambiguous and not np.array_equal(sources, np.arange(width)):
+                raise ValueError(
                     f"field {key!r} is as wide as field {self.main_key!r} but has no column names, "
-                    "so its columns stay as they are. To name them, give it as a dataset that has "
-                    "column_names",
-                    stacklevel=2,
+                    "so it is unknown whether their columns go together. Give it as a dataset: "
+                    "layer = SparseDataset(matrix), with layer.column_names set to the same names "
+                    "if they do, and to others if not"
                 )
 
     def batches(
@@ -235,12 +236,12 @@ class Table:
 
     def read(self, rows: np.ndarray, request: Request) -> tuple | list | dict:
         """Return checked `rows` as one batch, for a caller that did not know them ahead."""
-        self._prepare(rows)
+        self._prefetch(rows)
         return next(self.batches(rows, len(rows), request))
 
     def samples(self, rows: np.ndarray) -> list[Sample]:
         """Return each of checked `rows` as a sample, in which a sparse row is a COO vector."""
-        self._prepare(rows)
+        self._prefetch(rows)
         listed = frozenset(key for key, field in self.fields.items() if field.is_list)
         samples = list[Sample]()
         for values in zip(*[_elements(field, rows) for field in self.fields.values()], strict=True):
@@ -254,11 +255,9 @@ class Table:
         mapped = [field for field in self.fields.values() if field.is_mapped]
         return np.concatenate([field.extents(rows) for field in mapped])
 
-    def _prepare(self, rows: np.ndarray) -> None:
-        """Verify and prefetch what mapped files hold of rows that are about to be read."""
+    def _prefetch(self, rows: np.ndarray) -> None:
+        """Prefetch what mapped files hold of rows that are about to be read."""
         if self.is_mapped:
-            for field in self.fields.values():
-                field.verify(len(rows))
             readahead.prefetch_if_needed(self.extents, rows)
 
     def record(self, values: Iterable[Any]) -> tuple | dict:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jitsparse._data.dataset import SparseDataset, dataset_of, table_of
+from jitsparse._data.dataset import SparseDataset, checked_dataset, dataset_of
 from jitsparse._data.joining import Join
 from jitsparse._data.sources import is_anndata
+from jitsparse._data.table_dataset import table_of_samples
 from jitsparse._io import annotated, conversion, npz_writing
 from jitsparse._io.contents import Contents
 from jitsparse._io.formats import check_output, opened
@@ -131,7 +132,7 @@ def save(
     >>> js.load("tiny.npz")[2][1]
     tensor(6)
     """
-    table = table_of(dataset)
+    table = table_of_samples(checked_dataset(dataset))
     check_output(Path(path))
     npz_writing.write(table, Path(path), _storage(compact=compact, packed=packed))
 

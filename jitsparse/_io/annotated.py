@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,6 @@ from jitsparse._data import column_data
 from jitsparse._data.naming import Names
 from jitsparse._io import contents, stored
 from jitsparse._io.contents import Blocks, Contents, NamedValues, check_count
-from jitsparse._io.lists import are_row_numbers
 from jitsparse._io.options import Options, key_of
 from jitsparse._runtime.interop import import_optional
 
@@ -160,15 +158,6 @@ def _column_names(var: Any, options: Options) -> Names:
         options.warn_unnamed("columns", "it has no var with an index")
         return Names()
     data = column_data.checked({str(name): pd.Series(var[name]) for name in var}, len(columns))
-    if are_row_numbers(columns):
-        rivals = [
-            name
-            for name, values in data.items()
-            if values.dtype.kind in "OU" and len(set(values)) == len(values)
-        ]
-        if rivals:
-            cause = f"var's index holds row numbers, while its column {rivals[0]!r} may hold names"
-            warnings.warn(f"{options.file} would join by position: {cause}", stacklevel=2)
     return Names(columns=columns, column_data=data or None)
 
 

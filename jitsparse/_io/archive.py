@@ -16,11 +16,15 @@ from typing import IO, BinaryIO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from jitsparse._runtime.mapping import Checksum, MappedFile
+from jitsparse._runtime.arguments import ceil_div
+from jitsparse._runtime.check_values import OVERREAD
+from jitsparse._runtime.mapping import MappedFile
+from jitsparse._runtime.verifying import PAGE, Checks, MemberChecksum, Verifier, check_values_of
 
 MAGIC = b"PK\x03\x04"  # begins each member
 ALIGNMENT = 64  # NumPy pads its own header to a multiple of this
-VERIFIED = 1 << 20  # bytes; a mapped member up to this size has its checksum verified at once
+CHECKS = "checks"  # the last member, which holds the check value of each page before it
+READ_BACK = 256 * PAGE  # bytes whose check values are computed at a time
 
 #: Errors that can only come from writing.
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
@@ -53,11 +57,7 @@ def check_target(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot write {path}: it is a folder, pipe or device; give a file's path")
     if not path.resolve().parent.is_dir():
-        raise NoFolderError(f"cannot write {path}: it must be a file in a folder that exists")
-
-
-class NoFolderError(ValueError, FileNotFoundError):
-    """`save` has always raised the latter for this, and the command the former."""
+        raise FileNotFoundError(f"cannot write {path}: it must be a file in a folder that exists")
 
 
 @contextlib.contextmanager
@@ -79,12 +79,29 @@ def write(path: Path, members: Mapping[str, Member], *, overwrite: bool = True) 
         zipfile.ZipFile(file, "w") as archive,
     ):
         for name, array in members.items():
-            info = zipfile.ZipInfo(f"{name}.npy")
-            header = _LOCAL_HEADER.size + len(info.filename) + _PADDING_FIELD.size + _ZIP64_FIELD
-            padding = -(file.tell() + header) % ALIGNMENT
-            info.extra = _PADDING_FIELD.pack(_PADDING_ID, padding) + bytes(padding)
-            with archive.open(info, "w", force_zip64=True) as member:
-                _write_array(member, array)
+            _add_member(archive, file, name, array)
+        _add_member(archive, file, CHECKS, whole(_check_values(file)))
+
+
+def _add_member(archive: zipfile.ZipFile, file: BinaryIO, name: str, array: Member) -> None:
+    info = zipfile.ZipInfo(f"{name}.npy")
+    header = _LOCAL_HEADER.size + len(info.filename) + _PADDING_FIELD.size + _ZIP64_FIELD
+    padding = -(file.tell() + header) % ALIGNMENT
+    info.extra = _PADDING_FIELD.pack(_PADDING_ID, padding) + bytes(padding)
+    with archive.open(info, "w", force_zip64=True) as member:
+        _write_array(member, array)
+
+
+def _check_values(file: BinaryIO) -> np.ndarray:
+    """Read back all that has been written, and return the check value of each page."""
+    size = file.tell()
+    file.seek(0)
+    buffer = np.empty(READ_BACK + OVERREAD, np.uint8)
+    runs = []
+    for start in range(0, size, READ_BACK):
+        n_bytes = file.readinto(buffer[:READ_BACK].data)  # type: ignore[attr-defined]
+        runs.append(check_values_of(buffer, n_bytes, first_page=start // PAGE))
+    return np.concatenate(runs)
 
 
 def _write_array(member: IO[bytes], array: Member) -> None:
@@ -99,7 +116,7 @@ def _replacing(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
     path = path.resolve()
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        with open(temporary, "xb") as file:
+        with open(temporary, "xb+") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -169,26 +186,60 @@ class Reader:
         return header
 
     def read(self, name: str) -> np.ndarray:
-        with self.archive.open(f"{name}.npy") as member:
-            return npy.read_array(member, allow_pickle=False)
-
-    @functools.cached_property
-    def _mapped(self) -> np.ndarray:
-        checksums = []
-        for info in self.archive.infolist():
-            if info.file_size > VERIFIED and info.compress_type == zipfile.ZIP_STORED:
-                start = self._start_of(info)
-                checksums.append(Checksum(info.filename, start, start + info.file_size, info.CRC))
-        return np.asarray(MappedFile(self.file, checksums))
+        """Return a verified copy of a member."""
+        if not self._can_map(name):
+            with self.archive.open(f"{name}.npy") as member:  # which verifies its CRC
+                return npy.read_array(member, allow_pickle=False)
+        array = self.map(name)
+        start = self._data_start(name)
+        self._verifier.verify(start, start + array.nbytes)
+        return array.copy()
 
     def map(self, name: str) -> np.ndarray:
-        """Map a member. One that a zip tool has repacked is read."""
-        info = self.archive.getinfo(f"{name}.npy")
-        header = self.headers[name]
-        offset = self._start_of(info) + header.size
-        is_in_place = info.compress_type == zipfile.ZIP_STORED and offset % ALIGNMENT == 0
-        if not is_in_place or header.is_column_major or 0 in header.shape:
+        """Map a member, whose elements are yet to be verified. A repacked one is read."""
+        if not self._can_map(name):
             return self.read(name)
-        if info.file_size <= VERIFIED:
-            self.archive.read(info)  # which verifies its checksum
-        return np.ndarray(header.shape, header.dtype, self._mapped, offset)
+        header, start = self.headers[name], self._data_start(name)
+        if self._has_check_values:  # or else the header is verified along with the elements
+            self._verifier.verify(start - header.size, start)
+        return np.ndarray(header.shape, header.dtype, np.asarray(self.mapped_file), start)
+
+    def _data_start(self, name: str) -> int:
+        return self._start_of(self.archive.getinfo(f"{name}.npy")) + self.headers[name].size
+
+    def _is_in_place(self, name: str) -> bool:
+        """Tell whether a member lies as `write` left it, and was not repacked by another tool."""
+        is_stored = self.archive.getinfo(f"{name}.npy").compress_type == zipfile.ZIP_STORED
+        return is_stored and self._data_start(name) % ALIGNMENT == 0
+
+    def _can_map(self, name: str) -> bool:
+        header = self.headers[name]
+        is_plain = header.dtype.isnative and not header.is_column_major and 0 not in header.shape
+        return is_plain and self._is_in_place(name)
+
+    @functools.cached_property
+    def _has_check_values(self) -> bool:
+        return list(self.headers)[-1] == CHECKS and all(map(self._is_in_place, self.headers))
+
+    @functools.cached_property
+    def mapped_file(self) -> MappedFile:
+        members = self.archive.infolist()
+        directory = max(self._start_of(info) + info.compress_size for info in members)
+        if not self._has_check_values:
+            stored = [info for info in members if info.compress_type == zipfile.ZIP_STORED]
+            checksums = list(map(self._checksum_of, stored))
+            return MappedFile.of(self.file, Checks(directory, member_checksums=checksums))
+        checked_bytes = members[-1].header_offset
+        check_values = self._data_start(CHECKS)
+        if directory - check_values != 4 * ceil_div(checked_bytes, PAGE):
+            raise ValueError("it is damaged: it lacks a check value for each page")
+        return MappedFile.of(self.file, Checks(directory, checked_bytes, check_values))
+
+    @property
+    def _verifier(self) -> Verifier:
+        assert self.mapped_file.verifier is not None
+        return self.mapped_file.verifier
+
+    def _checksum_of(self, info: zipfile.ZipInfo) -> MemberChecksum:
+        start = self._start_of(info)
+        return MemberChecksum(info.filename, start, start + info.file_size, info.CRC)

@@ -51,7 +51,8 @@ def convert(
     options = replace(options, may_lack=join == "outer" and len(paths) > 1, source=source)
 
     bar_format = "{l_bar}{bar}| {elapsed}<{remaining}"
-    progress_bar = tqdm(desc="reading", total=2 * STEPS * len(paths), bar_format=bar_format)
+    total = 2 * STEPS * len(paths)
+    progress_bar = tqdm(desc="reading", total=total, bar_format=bar_format, disable=None)
 
     def report_reading(number: int, share: float) -> None:
         progress_bar.update(int(STEPS * (number + share)) - progress_bar.n)
@@ -153,7 +154,7 @@ class _Spills:
         parts = []
         for number, dtype in enumerate(dtypes):
             indptr, offsets, data = mapped[3 * number : 3 * number + 3]
-            parts.append(Part(Packed(indptr, offsets, data, width, dtype, has_checks=True)))
+            parts.append(Part(Packed(indptr, offsets, data, width, dtype)))
         return Field(SparseParts(parts, lossless_dtype(dtypes), index_dtype(width)), is_view=True)
 
     def _mapped(self, arrays: Iterable[np.ndarray]) -> list[Tensor]:
@@ -165,7 +166,7 @@ class _Spills:
                 places.append((array.shape, array.dtype, file.tell()))
                 file.write(archive.bytes_of(array))
             file.flush()
-            mapped = np.asarray(MappedFile(file))
+            mapped = np.asarray(MappedFile.of(file))
         return [
             as_tensor(np.ndarray(shape, dtype, mapped, offset), "a field")
             for shape, dtype, offset in places

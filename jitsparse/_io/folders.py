@@ -1,7 +1,6 @@
 """Count folders: a Matrix Market file with lists of its cells and features beside it."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +29,8 @@ class Layout(NamedTuple):
     feature_columns: Sequence[str] = (SYMBOLS,)  # the `column_data` that follows a feature's name
     has_header: bool = False
     prefix_lists: Sequence[str] = ()  # of what precedes each cell's name
+    #: Lists of other features, which name the columns if their length fits.
+    other_feature_lists: Sequence[str] = ()
 
 
 CELL_RANGER = Layout(
@@ -45,6 +46,7 @@ PARSE = Layout(
     ["all_genes.csv", "genes.csv"],
     cells_are_rows=True,
     has_header=True,
+    other_feature_lists=["all_guides.csv", "all_grnas.csv"],
 )
 KALLISTO = Layout(
     "kallisto",
@@ -181,6 +183,7 @@ def _read_sample(
     with naming(file):
         stored = read_matrix(file)
     matrix = as_csr(stored if layout.cells_are_rows else stored.T)
+    files = files._replace(features=_fitting_features(file, sample, layout, files, matrix.shape[1]))
     cells, features = _read_lists(files, layout, matrix.shape)
 
     names = Names(label)
@@ -202,20 +205,44 @@ def _layout_of(file: Path, sample: Files, options: Options) -> tuple[Layout, _Li
     for layout in LAYOUTS:
         cells = _list_for(name, layout.cell_lists, sample, folder, may_be_stray=is_only_matrix)
         prefixes = _list_for(name, layout.prefix_lists, sample, folder, may_be_stray=is_only_matrix)
-        features = _features_for(name, layout.feature_lists, sample, folder)
+        feature_lists = [*layout.feature_lists, *layout.other_feature_lists]
+        features = _features_for(name, feature_lists, sample, folder)
         candidates.append((layout, _Lists(cells, features, prefixes)))
     layout, files = max(candidates, key=lambda candidate: -candidate[1].count(None))
 
     if files.cells is None and files.features is None:
-        problem = f"no list of cells or features lies beside {file.name} to tell its rows by"
-        if not name.endswith("matrix.mtx"):
-            raise ValueError(f"{problem}; load that file itself, and transpose it if need be")
-        warnings.warn(f"{problem}; reading it as Cell Ranger's features × cells", stacklevel=2)
-    elif files.cells is None or files.features is None:
+        raise ValueError(
+            f"no list of cells or features lies beside {file.name} to tell whether its rows are "
+            f"cells. Load {file} itself, which reads it as written. If its rows are features, as "
+            "Cell Ranger's are, then write SparseDataset(dataset.fields[0].T)"
+        )
+    if files.cells is None or files.features is None:
         axis = "rows" if files.cells is None else "columns"
         endings = layout.cell_lists if files.cells is None else layout.feature_lists
         options.warn_unnamed(axis, f"no {' or '.join(endings)} clearly belongs to {file.name}")
     return layout, files
+
+
+def _fitting_features(
+    matrix: Path, sample: Files, layout: Layout, files: _Lists, count: int
+) -> Path | None:
+    """Return the list of features with `count` names, where a layout has several kinds of them."""
+    name, folder = _plain_name(matrix), _files_under(matrix.parent)
+    others = [_features_for(name, [end], sample, folder) for end in layout.other_feature_lists]
+    candidates = [file for file in dict.fromkeys([files.features, *others]) if file is not None]
+    if len(candidates) < 2:
+        return files.features
+    fitting = [
+        file
+        for file in candidates
+        if len(lists.read_features(file, count, (), has_header=layout.has_header).names) == count
+    ]
+    if len(fitting) > 1:
+        raise ValueError(
+            f"both {fitting[0].name} and {fitting[1].name} could name the {count} columns of "
+            f"{matrix.name}; move the wrong one out of the folder"
+        )
+    return fitting[0] if fitting else files.features
 
 
 def _features_for(matrix: str, endings: Sequence[str], sample: Files, folder: Files) -> Path | None:

@@ -6,11 +6,11 @@ docs/files.md gives the rules in their order of priority. The functions here fol
 import csv
 import itertools
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jitsparse._data.naming import are_row_numbers
 from jitsparse._io.contents import naming
 from jitsparse._io.tenx import SYMBOLS, TYPES
 from jitsparse._io.text import open_text
@@ -18,8 +18,8 @@ from jitsparse._io.text import open_text
 ID, START, END = "id", "start", "end"
 #: What each column may be called, in lower case and without punctuation. Earlier headings win.
 HEADINGS = {
-    ID: "geneid geneids featureid ensemblid ensemblgeneid ensembl bcwells barcode barcodes "
-    "cellbarcode cellid cellname id cell cells",
+    ID: "geneid geneids featureid ensemblid ensemblgeneid ensembl genestableid "
+    "genestableidversion bcwells barcode barcodes cellbarcode cellid cellname id cell cells",
     SYMBOLS: "genename genenames genesymbol genesymbols featurename symbol gene genes feature "
     "features name",
     TYPES: "featuretype featuretypes",
@@ -56,10 +56,14 @@ class NameList(NamedTuple):
 class _Table(NamedTuple):
     """The cells of a list. Without a header there are no headings, and otherwise one a column."""
 
-    headings: list[str]
+    titles: list[str]  # the cells of the header, as they are written
     columns: list[Column]
     #: Whether the header was one cell short, which is how R marks a first column of row names.
     has_row_names: bool = False
+
+    @property
+    def headings(self) -> list[str]:
+        return list(map(_plain_heading, self.titles))
 
     def column(self, key: str) -> Column | None:
         """Return the column under the best of the `HEADINGS` for `key`, if there is one."""
@@ -89,11 +93,13 @@ def read_features(path: Path, count: int, keys: Sequence[str], *, has_header: bo
     """Read a list that should name `count` features. The caller checks that it does.
 
     Unless a header says otherwise, the columns after the names are the `column_data` of `keys`.
+    Any further ones go there too.
     """
-    table = _read_table(path, count, has_header=has_header, has_symbols=True)
+    whole = table = _read_table(path, count, has_header=has_header, has_symbols=True)
     if not _is_10x_layout(table):
         if _holds_intervals(table, path):
-            return NameList(_checked(_interval_names(table.columns), path), {})
+            names = _checked(_interval_names(table.columns), path)
+            return NameList(names, _other_columns(table, table.columns[:3]))
         table = _without_row_names(table)
 
     if table.is_labelled:
@@ -101,10 +107,25 @@ def read_features(path: Path, count: int, keys: Sequence[str], *, has_header: bo
         column_data = {key: column for key, column in columns.items() if column is not None}
     else:
         column_data = dict(zip(keys, table.columns[1:], strict=False))
-    names = _feature_ids(table)
-    symbols = column_data.get(SYMBOLS, names)
-    names = [name or symbol for name, symbol in zip(names, symbols, strict=True)]
-    return NameList(_checked(names, path), column_data)
+    ids = _feature_ids(table)
+    used = [ids, *column_data.values()]
+    if table is not whole and _are_digits(whole.columns[0]):
+        used.append(whole.columns[0])  # it only numbers the rows
+    symbols = column_data.get(SYMBOLS, ids)
+    names = [name or symbol for name, symbol in zip(ids, symbols, strict=True)]
+    return NameList(_checked(names, path), column_data | _other_columns(whole, used))
+
+
+def _other_columns(table: _Table, used: list[Column]) -> dict[str, Column]:
+    """Return the columns that hold anything and are not yet `used`, by heading or by number."""
+    others = {}
+    for number, column in enumerate(table.columns):
+        if any(column) and not any(column is other for other in used):
+            title = table.titles[number] if table.titles else ""
+            is_own = table.titles.count(title) == 1 and title not in HEADINGS
+            is_named = is_own and not MADE_UP_HEADING.fullmatch(_plain_heading(title))
+            others[title if is_named else f"column {number + 1}"] = column
+    return others
 
 
 def lines_of(path: Path) -> list[str]:
@@ -116,13 +137,6 @@ def lines_of(path: Path) -> list[str]:
             raise ValueError(f"it is not UTF-8 text ({error.reason}); save it as that") from None
 
 
-def are_row_numbers(names: Sequence[str]) -> bool:
-    """Tell whether several names count up from 0 or from 1."""
-    if len(names) < 2 or names[0] not in ("0", "1"):
-        return False
-    return all(name == str(number) for number, name in enumerate(names, int(names[0])))
-
-
 def _read_table(path: Path, count: int, *, has_header: bool, has_symbols: bool) -> _Table:
     """Split a list into its header and its columns."""
     lines = _without_comments(lines_of(path), count)
@@ -130,20 +144,20 @@ def _read_table(path: Path, count: int, *, has_header: bool, has_symbols: bool) 
     n_above = n_extra if 0 < n_extra <= MOST_TITLE_LINES + 1 else 0  # a header, and any title
     header_line = lines[n_above - 1] if n_above else None
 
-    separator = _punctuation_between(lines[n_above:], path)
+    separator = _punctuation_between(lines[n_above:], path, has_symbols=has_symbols)
     if separator is None:
         is_spaced = _spaces_separate(lines[n_above:], header_line, has_symbols=has_symbols)
         separator = " " if is_spaced else "\t"
     rows = _split(lines, separator)
 
     first_row = max(n_above, 1)
-    headings = [_plain_heading(cell) for cell in rows[first_row - 1]] if rows else []
-    if not _is_header(headings, n_extra, is_expected=has_header):
+    titles = rows[first_row - 1] if rows else []
+    if not _is_header(list(map(_plain_heading, titles)), n_extra, is_expected=has_header):
         return _Table([], _columns_of(rows))
     columns = _columns_of(rows[first_row:])
-    n_unheaded = len(columns) - len(headings)
-    headings = [""] * n_unheaded + headings[: len(columns)]
-    return _Table(headings, columns, has_row_names=n_unheaded == 1)
+    n_unheaded = len(columns) - len(titles)
+    titles = [""] * n_unheaded + titles[: len(columns)]
+    return _Table(titles, columns, has_row_names=n_unheaded == 1)
 
 
 def _without_comments(lines: list[str], count: int) -> list[str]:
@@ -155,7 +169,7 @@ def _without_comments(lines: list[str], count: int) -> list[str]:
     return [line for line in filled if line.split()[0] != "#"]
 
 
-def _punctuation_between(lines: list[str], path: Path) -> str | None:
+def _punctuation_between(lines: list[str], path: Path, *, has_symbols: bool) -> str | None:
     """Return the tab, comma or semicolon that separates the columns, if one does."""
     is_csv = ".csv" in path.name.lower()
     if lines and all("\t" in line for line in lines):
@@ -163,16 +177,16 @@ def _punctuation_between(lines: list[str], path: Path) -> str | None:
     for separator in ",;":
         if not all(separator in line for line in lines):
             continue
-        first_cells = {line.partition(separator)[0] for line in lines}
-        has_many_columns = any(line.count(separator) > 1 for line in lines)
-        if is_csv or has_many_columns or len(first_cells) == len(set(lines)):
+        rows = _split(lines, separator)
+        has_distinct_names = len({row[0] for row in rows}) == len(set(lines))
+        if is_csv or has_distinct_names or any(len(row) > 2 for row in rows):
             return separator
-        warnings.warn(
-            f"every line of {path.name} holds {separator!r}, which is read as part of the names, "
-            "since what precedes it repeats. If it separates columns, use tabs instead",
-            stacklevel=2,
+        if not has_symbols:  # only the whole line tells cells apart, as with "x,y" on a slide
+            return "\t"
+        raise ValueError(
+            f"every line of {path.name} holds {separator!r}, and what precedes it repeats. If it "
+            "separates columns, use tabs instead. If it is part of the names, put them in quotes"
         )
-        return "\t"
     if any("\t" in line for line in lines):
         return "\t"
     if is_csv and not all(" " in line.strip() for line in lines):
@@ -258,17 +272,18 @@ def _without_row_names(table: _Table) -> _Table:
         is_dropped = are_row_numbers(first) or (table.headings[0] == "" and _are_digits(first))
     else:
         is_dropped = are_row_numbers(first)
-    return _Table(table.headings[1:], table.columns[1:]) if is_dropped else table
+    return _Table(table.titles[1:], table.columns[1:]) if is_dropped else table
 
 
 def _feature_ids(table: _Table) -> Column:
-    """Return the column of ids, or of symbols if the first column is headed as something else."""
+    """Return the column of ids, or of symbols if the first column is headed as no kind of id."""
     ids, symbols = table.column(ID), table.column(SYMBOLS)
     if ids is not None:
         return ids
-    if symbols is not None and not MADE_UP_HEADING.fullmatch(table.headings[0]):
-        return symbols
-    return table.columns[0]
+    first = table.columns[0]
+    if symbols is None or MADE_UP_HEADING.fullmatch(table.headings[0]):
+        return first
+    return first if table.headings[0].endswith("id") and _is_distinct(first) else symbols
 
 
 def _are_digits(column: Column) -> bool:

@@ -20,7 +20,7 @@ from jitsparse._data.sources import as_stored
 from jitsparse._data.table import Table
 from jitsparse._io.archive import Reader
 from jitsparse._io.contents import Blocks, Contents
-from jitsparse._io.npz_writing import MANIFEST, Entry
+from jitsparse._io.npz_writing import MANIFEST, VERSION, Entry
 from jitsparse._io.options import Options
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.structure import Csr
@@ -29,7 +29,7 @@ from jitsparse._runtime import mapping
 from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.interop import as_tensor
 
-VERSIONS = (1, 2, 3, 4)
+VERSIONS = range(1, VERSION + 1)
 
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
 _COMPACT_INDEX_TYPES = (torch.uint8, torch.uint16, torch.int32, torch.int64)

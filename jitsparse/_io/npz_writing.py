@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from jitsparse._csr import arrays_of
 from jitsparse._data.column_data import ColumnData
@@ -31,6 +32,7 @@ Report = Callable[[float], object]
 ReadBlocks = Callable[[], Iterator[Csr]]
 
 MANIFEST = "jitsparse"
+VERSION = 5
 
 _NARROW_VALUE_TYPES = [np.dtype(name) for name in ("u1", "i1", "u2", "i2", "u4", "i4")]
 _NARROW_INDEX_TYPES: list[np.dtype] = [np.dtype("u1"), np.dtype("u2")]
@@ -40,10 +42,10 @@ def _ignore(share: float) -> None:
     pass
 
 
+@torch.no_grad()
 def write(
     table: Table, path: Path, storage: Storage, *, overwrite: bool = True, report: Report = _ignore
 ) -> None:
-    """Write the oldest version that holds everything, so that older releases open it."""
     members: Members = {}
     entries = []
     for number, (key, field) in enumerate(table.fields.items()):
@@ -56,28 +58,15 @@ def write(
     if table.row_names is not None:
         members |= _encode_names("row", table.row_names)
 
-    version = _oldest_version(table, storage)
-    classes = table.classes
-    if version == 1 and table.class_keys:
-        classes = table.fields[1].names.categories
-    manifest = {"version": version, "named": table.is_keyed, "fields": entries, "classes": classes}
+    manifest = {
+        "version": VERSION,
+        "named": table.is_keyed,
+        "fields": entries,
+        "classes": table.classes,
+    }
     # It comes first: were the directory cut short, the rest must not pass for a plain SciPy file.
     first = {MANIFEST: whole(_to_json(manifest, "the names of the fields and classes"))}
     archive.write(path, first | members, overwrite=overwrite)
-
-
-def _oldest_version(table: Table, storage: Storage) -> int:
-    if storage == "packed" or not table.has_matrix:
-        return 4
-    all_names = [field.names for field in table.fields.values()]
-    has_names = table.row_names is not None or any(
-        names.label or names.column_data or names.is_source or names.columns is not None
-        for names in all_names
-    )
-    # Version 1 has one list of classes, for a second field that alone holds integers.
-    integer_keys = [key for key, field in table.fields.items() if field.holds_codes]
-    classes_fit = not table.class_keys or table.class_keys == integer_keys == [1]
-    return 1 if storage == "plain" and classes_fit and not has_names else 2
 
 
 def _encode_field(
@@ -158,7 +147,6 @@ def _encode_packed(field: Field, read_blocks: ReadBlocks) -> tuple[Entry, Member
 
     entry = {
         "packed": True,
-        "checks": True,
         "dtype": str(field.dtype),
         "index": f"torch.{index_type}",
         "half": None,

@@ -38,7 +38,7 @@ def read(file: Node, options: Options) -> Contents:
     if barcodes is None:
         options.warn_unnamed("rows", f"{group.name} has no barcodes")
     if names.columns is None:
-        options.warn_unnamed("columns", f"{group.name} has neither features/id nor genes")
+        options.warn_unnamed("columns", f"{group.name} has neither ids nor names of features")
 
     if options.layer is not None and options.layer not in groups:
         genomes = _column_values(names, GENOME)
@@ -85,7 +85,8 @@ def _feature_names(group: Node, n_features: int) -> Names:
         if values := _strings(group, places):
             data[key] = values
     arrays = column_data.checked(data, n_features)
-    return Names(columns=_strings(group, ["features/id", "genes"]), column_data=arrays or None)
+    ids = _strings(group, ["features/id", "genes"])
+    return Names(columns=ids or data.get(SYMBOLS), column_data=arrays or None)
 
 
 def _strings(group: Node, places: list[str]) -> list[str] | None:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_convert
@@ -14,10 +13,9 @@ from jitsparse._compat.torch_private import COLLATE_RULES, collate_with
 from jitsparse._csr import is_sparse, select_rows
 from jitsparse._csr.convert import AnyMatrix, from_rows
 from jitsparse._data.samples import (
-    ROW_COLLATORS,
+    TABLE_COLLATORS,
     DictSample,
-    Row,
-    Selection,
+    TableRows,
     TupleSample,
     keys_of,
     shaped_like,
@@ -76,12 +74,10 @@ class SparseCollate:
         return batch if self._device is None else move(batch, self._device)
 
     def _stack(self, samples: Sequence) -> Any:
-        if isinstance(samples, Selection) and samples.rows is not None:
-            return samples.table.read(samples.rows, self._request)
         if not len(samples):
             raise ValueError("cannot collate a batch of no samples")
-        if isinstance(samples[0], Row):
-            return samples[0].table.read(np.array([row.number for row in samples]), self._request)
+        if isinstance(samples[0], TableRows):
+            return samples[0].table.read(samples[0].rows, self._request)
         rules: dict[Any, Any] = {
             Tensor: self._stack_rows,
             TupleSample: self._stack_fields,
@@ -93,8 +89,6 @@ class SparseCollate:
         return collate_with(rules, samples)
 
     def _stack_fields(self, samples: Sequence, **_: object) -> Any:
-        if isinstance(samples, Selection) and samples.rows is not None:
-            return self._stack(samples)
         first = samples[0]
         if any(len(sample) != len(first) for sample in samples):
             raise ValueError("the samples of a batch must have the same number of fields")
@@ -154,6 +148,6 @@ def without_device(collate: SparseCollate) -> SparseCollate:
     return clone
 
 
-ROW_COLLATORS.add(SparseCollate)
-COLLATE_RULES[Row] = lambda rows, **_: SparseCollate()._stack(rows)
+TABLE_COLLATORS.add(SparseCollate)
+COLLATE_RULES[TableRows] = lambda batch, **_: SparseCollate()._stack(batch)
 COLLATE_RULES[TupleSample] = COLLATE_RULES[DictSample] = SparseCollate()._stack_fields

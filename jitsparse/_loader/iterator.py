@@ -10,7 +10,7 @@ import torch
 
 from jitsparse._data.parts.base import split
 from jitsparse._data.table import Table
-from jitsparse._data.wrappers import TableDataset
+from jitsparse._data.table_dataset import TableDataset
 from jitsparse._loader import transfer
 from jitsparse._loader.collate import SparseCollate, settings_of, without_device
 from jitsparse._loader.failures import Failure, attempts

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from jitsparse._csr import is_sparse
 from jitsparse._data.sources import is_anndata
-from jitsparse._data.wrappers import resolve
+from jitsparse._data.table_dataset import resolve
 from jitsparse._loader import frameworks, plan
 from jitsparse._loader.collate import SparseCollate, Unbatched, settings_of
 from jitsparse._loader.groups import Groups

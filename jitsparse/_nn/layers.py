@@ -30,7 +30,6 @@ class SparseLinear(AdoptsColumnMajorWeight, nn.Linear):
     """A `torch.nn.Linear` that also takes sparse input, with the same parameters and results.
 
     Its gradient is dense. Where a batch touches few of the columns, use `SparseEmbeddingBag`.
-    A `CSRMatrix` with so many entries that a dense product is faster is multiplied that way.
 
     Parameters
     ----------

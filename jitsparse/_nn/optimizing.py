@@ -1,7 +1,6 @@
 """`SparseAdam` and `clip_grad_norm_`, for models some of whose gradients are row-sparse."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,8 +31,7 @@ class SparseAdam(torch.optim.Optimizer):
         As for `torch.optim.Adam`.
     weight_decay : float
         Decoupled, as in `torch.optim.AdamW`. A row-sparse gradient decays only its own rows.
-        If this is 0, a group's own ``weight_decay`` is added to dense gradients as in Adam, unless
-        the group also sets ``decoupled_weight_decay=True``.
+        A group that sets ``decoupled_weight_decay=False`` adds it to dense gradients, as Adam does.
 
     Examples
     --------
@@ -62,20 +60,6 @@ class SparseAdam(torch.optim.Optimizer):
             raise ValueError(f"betas must be two numbers from 0 to below 1; got {betas}")
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": True}
         super().__init__(params, _INHERITED | {"lr": lr, "betas": betas, "eps": eps} | decay)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group of parameters, with any settings of its own."""
-        has_only_decay = param_group.get("weight_decay") and not self.defaults["weight_decay"]
-        if (
-            has_only_decay and "decoupled_weight_decay" not in param_group
-        ):  # as release 0.2 reads it
-            warnings.warn(
-                "this group's weight_decay is added to dense gradients, as in Adam. Set its "
-                "decoupled_weight_decay to True for AdamW's decay, or to False to keep this",
-                stacklevel=2,
-            )
-            param_group["decoupled_weight_decay"] = False
-        super().add_param_group(param_group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Bring a loaded state, which may be that of one of torch's optimizers, into our form."""

@@ -7,7 +7,7 @@ import torch
 
 from jitsparse import _csr, _io, _nn
 from jitsparse._config import show_config
-from jitsparse._data import combinations, dataset, field, samples, table, wrappers
+from jitsparse._data import combinations, dataset, field, samples, table, table_dataset
 from jitsparse._loader import (
     collate,
     frameworks,
@@ -68,7 +68,7 @@ OLD_NAMES: dict[str, dict[str, object]] = {
     "_data.pickling": {"restore": upgrades.restore_version_1},
     "_data.samples": {"DictSample": samples.DictSample, "TupleSample": samples.TupleSample},
     "_data.table": {"Table": table.Table},
-    "_data.wrappers": {"TableDataset": wrappers.TableDataset},
+    "_data.wrappers": {"TableDataset": table_dataset.TableDataset},
     "_io": {
         "convert": _io.convert,
         "from_anndata": _io.from_anndata,
@@ -91,7 +91,7 @@ OLD_NAMES: dict[str, dict[str, object]] = {
     "_ops.matmul": {"matmul": _csr.matmul},
     "_ops.rows": {"Request": rows.Request, "select_rows": _csr.select_rows},
     "_ops.unique": {"unique": unique.unique},
-    "_runtime.mapping": {"Region": mapping.Region, "_map_again": mapping.map_again},
+    "_runtime.mapping": {"Region": mapping.Region, "_map_again": matrices.map_by_stamp},
     **{f"_data.{module}": names for module, names in _LOADER_NAMES.items()},
     **{f"_loader.{module}": names for module, names in _LOADER_NAMES.items()},
 }

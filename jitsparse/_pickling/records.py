@@ -2,7 +2,7 @@
 
 from jitsparse._data.field import RowNames
 from jitsparse._data.samples import DictSample, Sample, TupleSample
-from jitsparse._data.wrappers import TableDataset
+from jitsparse._data.table_dataset import TableDataset
 from jitsparse._loader.collate import Unbatched
 from jitsparse._loader.frameworks import GroupedBatches, UnshardedSampler
 from jitsparse._loader.groups import Groups

@@ -5,6 +5,7 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
+import torch
 
 from jitsparse._csr import CSRMatrix, wrap_borrowed
 from jitsparse._data.field import Field
@@ -23,7 +24,7 @@ from jitsparse._data.table import Table
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.structure import Csr
 from jitsparse._pickling.formats import Format, State
-from jitsparse._pickling.matrices import describe_matrix
+from jitsparse._pickling.matrices import describe_places
 from jitsparse._runtime import mapping
 
 _PARTS: dict[str, type[Parts]] = {
@@ -70,6 +71,7 @@ def build_field(state: State) -> Field:
     )
 
 
+@torch.no_grad()
 def _trimmed(field: Field, rows: np.ndarray) -> Field:
     """Drop the rows that a view does not show, from the parts that travel by value."""
     stacked = field.parts
@@ -99,7 +101,7 @@ def _trimmed(field: Field, rows: np.ndarray) -> Field:
 def _describe_data(data: PartData) -> tuple:
     """Return the kind of a part's data, and then its plain values."""
     if type(data) is CSRMatrix:
-        return "matrix", *describe_matrix(data).values()
+        return "matrix", *describe_places(data).values()
     if isinstance(data, Packed):
         return "packed", *map(mapping.pack, data)
     if isinstance(data, EncodedStrings):

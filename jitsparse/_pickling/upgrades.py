@@ -23,6 +23,7 @@ from jitsparse._loader.collate import SparseCollate
 from jitsparse._ops.rows import Request
 from jitsparse._ops.structure import Csr
 from jitsparse._pickling.formats import State
+from jitsparse._pickling.matrices import check_stamp
 from jitsparse._pickling.tables import build_field
 from jitsparse._runtime import mapping
 from jitsparse._runtime.dtypes import common_dtype
@@ -148,5 +149,5 @@ class ViewOfNames(RowNames):
 
 
 def reopen(path: Path, stamp: tuple[int, int]) -> SparseDataset:
-    mapping.check_unchanged(path, stamp)
+    check_stamp(path, stamp)
     return load(path)

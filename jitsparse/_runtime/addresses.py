@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numba import int64
 from torch import Tensor
 
@@ -22,16 +23,17 @@ class Addresses:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
         self._layouts = [_layout(tensor) for tensor in tensors]
+        self._dtypes = [tensor.dtype for tensor in tensors]
         self._addresses: list[int] = []
         self.refresh()
 
     def refresh(self, among: list[int] | None = None) -> bool:
         """Ask the tensors where they lie, and tell whether any has moved."""
         tensors = self._tensors
-        if among is not None and all(tensors[i].data_ptr() == self._addresses[i] for i in among):
+        if among is not None and all(map(self._is_unmoved, among)):
             return False
         addresses = _addresses_of(tensors)
-        if addresses == self._addresses:
+        if addresses == self._addresses and self.have_their_types():
             return False
         if [_layout(tensor) for tensor in tensors] != self._layouts:
             raise ValueError("an array changed its type or shape while it was in use")
@@ -40,20 +42,32 @@ class Addresses:
         self._lenders = [lender_of(tensor) for tensor in tensors]
         # Those whose memory is torch's own, so that nothing here keeps it alive.
         self._unheld = [tensors[i] for i, lender in enumerate(self._lenders) if lender is None]
-        self._unheld_addresses = _addresses_of(self._unheld)
+        self._unheld_places = _places_of(self._unheld)
         return True
+
+    def have_their_types(self) -> bool:
+        """Tell whether no tensor has a new type. Its new memory may be at its old address."""
+        return [tensor.dtype for tensor in self._tensors] == self._dtypes
+
+    def _is_unmoved(self, number: int) -> bool:
+        tensor = self._tensors[number]
+        return tensor.data_ptr() == self._addresses[number] and tensor.dtype is self._dtypes[number]
 
     def current(self, among: np.ndarray | None = None) -> np.ndarray:
         """Return addresses that are safe to read now."""
         if among is not None and len(among) < len(self._unheld):
             self.refresh(among.tolist())
-        elif self._unheld and _addresses_of(self._unheld) != self._unheld_addresses:
+        elif self._unheld and _places_of(self._unheld) != self._unheld_places:
             self.refresh()
         return self._array
 
 
 def _addresses_of(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
+
+
+def _places_of(tensors: Sequence[Tensor]) -> list[tuple[int, torch.dtype]]:
+    return [(tensor.data_ptr(), tensor.dtype) for tensor in tensors]
 
 
 def _layout(tensor: Tensor) -> tuple:

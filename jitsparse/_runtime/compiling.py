@@ -9,7 +9,6 @@ import functools
 import gc
 import hashlib
 import logging
-import re
 import sys
 import tempfile
 import warnings
@@ -23,8 +22,6 @@ import numba
 
 from jitsparse._compat.numba_private import compiler_lock, set_cache_folder, user_cache_folder
 
-_IMPORT = re.compile(rb"^from (jitsparse[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
-
 
 def compile_cached(
     function: FunctionType, name: str, identity: object, jit: Callable[..., Callable]
@@ -37,20 +34,18 @@ def compile_cached(
     digest = hashlib.sha256(repr((identity, _platform())).encode()).hexdigest()
     entry = f"{name}_{digest[:16]}"
     function.__qualname__ = entry
-    folder = _folder_that_holds(entry)
-    if folder is None:
+    holder = _folder_that_holds(entry)
+    if holder is None:
         _announce_compiling()
-        folder = cache_folder()
-    set_cache_folder(function, folder)
     with compiler_lock, _without_garbage_collection():
-        if folder is None:
-            return jit(cache=False)(function)
-        try:
-            return jit(cache=True)(function)
-        except Exception as error:  # a damaged entry can raise anything; a real fault will recur
-            _drop_entry(folder, entry, error)
-            _announce_compiling()
-            return jit(cache=False)(function)
+        for folder in filter(None, (holder, cache_folder())):
+            set_cache_folder(function, folder)
+            try:
+                return jit(cache=True)(function)
+            except Exception as error:  # a damaged entry can raise anything; a real fault recurs
+                _drop_entry(folder, entry, error)
+                _announce_compiling()
+        return jit(cache=False)(function)
 
 
 def check_jit() -> None:
@@ -161,26 +156,3 @@ def processor_features() -> str:
     if numba.config.CPU_FEATURES is not None:  # `NUMBA_CPU_NAME=generic` makes it ""
         return numba.config.CPU_FEATURES
     return llvmlite.binding.get_host_cpu_features().flatten()
-
-
-@functools.cache
-def source_digest(module: str) -> str:
-    """Hash a module and all that it imports from jitsparse. Numba would watch only the module."""
-    sources: dict[Path, bytes] = {}
-    waiting = [_source_file(module)]
-    while waiting:
-        file = waiting.pop()
-        if file is None or file in sources:
-            continue
-        sources[file] = file.read_bytes()
-        for origin, names in _IMPORT.findall(sources[file]):
-            package = origin.decode()
-            for name in re.findall(r"\w+", names.decode()):  # a module, or something within one
-                waiting.append(_source_file(f"{package}.{name}") or _source_file(package))
-    return hashlib.sha256(b"".join(sources[file] for file in sorted(sources))).hexdigest()
-
-
-@functools.cache
-def _source_file(module: str) -> Path | None:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return None if file is None else Path(file)

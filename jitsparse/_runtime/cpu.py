@@ -23,9 +23,10 @@ from torch import Tensor
 from jitsparse._compat.numba_helpers import allocating_helper, helper, summing_helper
 from jitsparse._compat.numba_private import array_value, compiler_lock, without_reference_counts
 from jitsparse._runtime import threads
-from jitsparse._runtime.compiling import check_jit, compile_cached, source_digest
+from jitsparse._runtime.compiling import check_jit, compile_cached
 from jitsparse._runtime.dtypes import DTYPES, SIGNED, as_words
 from jitsparse._runtime.simd import I64, Lowering, select
+from jitsparse._runtime.source_files import source_digest
 
 __all__ = [
     "In",

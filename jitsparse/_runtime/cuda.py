@@ -15,6 +15,7 @@ from torch import Tensor
 from jitsparse._compat.torch_private import is_bad_cuda_fork
 from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.backends import CPU
+from jitsparse._runtime.source_files import source_of
 
 BLOCK = 256  # threads
 MAX_BLOCKS = 1 << 20  # kernels stride over the grid, so any amount of work fits
@@ -89,8 +90,8 @@ class Kernels:
 
     @functools.cached_property
     def source(self) -> str:
-        common = Path(__file__).with_name("common.cuh").read_text("utf-8")
-        return common + self.prelude() + self.path.read_text("utf-8")
+        common = source_of(Path(__file__).with_name("common.cuh")).decode()
+        return common + self.prelude() + source_of(self.path).decode()
 
     @functools.cached_property
     def declarations(self) -> dict[str, Declaration]:

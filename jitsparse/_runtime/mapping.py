@@ -5,12 +5,12 @@ A tensor is traced to its file by its address, so it is known as mapped wherever
 
 import bisect
 import ctypes
+import functools
 import mmap
 import os
 import sys
 import weakref
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -20,24 +20,16 @@ from torch import Tensor
 
 from jitsparse._compat.torch_private import count_writes
 from jitsparse._runtime.dtypes import as_signed
-from jitsparse._runtime.interop import as_tensor
+from jitsparse._runtime.interop import as_tensor, from_numpy
+from jitsparse._runtime.verifying import Checks, Verifier
 
-PIECE = 4 << 20  # bytes of a file that are compared or summed at a time
+PIECE = 4 << 20  # bytes of a file that are compared at a time
 
 # Without this flag, Linux refuses a copy-on-write map that is larger than RAM.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 _files: weakref.WeakValueDictionary[int, "MappedFile"] = weakref.WeakValueDictionary()
 _addresses: list[int] = []  # the keys that `_files` has had, ascending
-
-
-class Checksum(NamedTuple):
-    """The CRC-32 that the bytes of a file from `start` to `stop` should have."""
-
-    name: str  # of the archive's member that lies there
-    start: int
-    stop: int
-    crc: int
 
 
 class MappedFile:
@@ -47,57 +39,61 @@ class MappedFile:
     changes the file. A system that will not overcommit memory for that gets a read-only map.
     """
 
-    def __init__(self, file: IO[bytes], checksums: Iterable[Checksum] = ()) -> None:
-        """`checksums` are verified later, when something is about to read all that one covers."""
-        status = os.fstat(file.fileno())
-        self.path = Path(file.name).resolve()
-        self.size = status.st_size
-        self.stamp = stamp(status)
-        try:
-            self._map = _Map(file, self.size, writable=True)
-        except OSError:
-            self._map = _Map(file, self.size, writable=False)
-        self.address, self.writable = self._map.address, self._map.writable
-        self.__array_interface__ = self._map.__array_interface__
+    def __init__(self, path: Path, memory: "_Map", verifier: Verifier | None) -> None:
+        self.path = path
+        self.verifier = verifier  # None for a temporary file of our own
+        self._map = memory
+        self.address, self.size, self.writable = memory.address, memory.size, memory.writable
+        self.__array_interface__ = memory.__array_interface__
         #: The ranges that the user has been handed, and so may have written into.
         self.exposed: set[tuple[int, int]] = set()
-        self.unverified = set(checksums)
-        # A second map shows the bytes as they were stored, even once the path leads elsewhere.
-        self._stored = _Map(file, self.size, writable=False) if self.unverified else self._map
+        #: A second map, which nobody writes to. None if this is that map, or needs none.
+        self.stored: MappedFile | None = None
 
         first_stale = bisect.bisect_left(_addresses, self.address)
         last_stale = bisect.bisect_left(_addresses, self.address + self.size)
         _addresses[first_stale:last_stale] = [self.address]
         _files[self.address] = self
 
-    def verify(self, offset: int) -> None:
-        """Verify the checksum that covers a byte of the file, unless that has been done."""
-        for checksum in list(self.unverified):
-            if not checksum.start <= offset < checksum.stop:
-                continue
-            crc = 0
-            for piece in _pieces(np.asarray(self._stored)[checksum.start : checksum.stop]):
-                crc = zlib.crc32(piece.data, crc)
-            if crc != checksum.crc:
-                raise ValueError(f"{self.path} is damaged: {checksum.name} fails its checksum")
-            self.unverified.discard(checksum)
+    @classmethod
+    def of(cls, file: IO[bytes], checks: Checks | None = None) -> "MappedFile":
+        """Map an open file, whose `checks` are verified as it is read."""
+        status = os.fstat(file.fileno())
+        path = Path(file.name).resolve()
+        try:
+            memory = _Map(file, status.st_size, writable=True)
+        except OSError:
+            memory = _Map(file, status.st_size, writable=False)
+        if checks is None:
+            return cls(path, memory, None)
+        stored = _Map(file, status.st_size, writable=False)
+        verifier = Verifier(path, status, np.asarray(stored), checks)
+        mapped = cls(path, memory, verifier)
+        mapped.stored = cls(path, stored, verifier)
+        return mapped
 
-    def still_holds(self, start: int, stop: int) -> bool:
-        """Tell whether some bytes are the file's. torch counts no writes through NumPy."""
+    def range_of(self, tensor: Tensor) -> tuple[int, int]:
+        """Return the offsets at which a tensor that lies in this file begins and ends."""
+        start = tensor.data_ptr() - self.address
+        return start, start + tensor.nbytes
+
+    def still_holds(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor here is as it was stored. torch counts no writes through NumPy."""
+        if count_writes(tensor) != 0 or not tensor.is_contiguous() or tensor.requires_grad:
+            return False
+        start, stop = self.range_of(tensor)
         if not any(first < stop and start < last for first, last in self.exposed):
             return True
-        if not self.path.exists() or stamp(self.path.stat()) != self.stamp:
-            return False
-        with open(self.path, "rb") as file:
-            file.seek(start)
-            pieces = _pieces(np.asarray(self)[start:stop])
-            return all(file.read(len(piece)) == piece.tobytes() for piece in pieces)
+        verify(tensor)
+        ours, stored = (_pieces(np.asarray(file)[start:stop]) for file in (self, self.stored))
+        return all(map(np.array_equal, ours, stored))
 
 
 class _Map:
     """One private map of a whole file. `np.asarray` views it as bytes."""
 
     def __init__(self, file: IO[bytes], size: int, *, writable: bool) -> None:
+        self.size = size
         self.writable = writable
         if os.name == "posix":
             self.address = self._map_without_descriptor(file, size)
@@ -113,8 +109,7 @@ class _Map:
 
     def _map_without_descriptor(self, file: IO[bytes], size: int) -> int:
         """Call the system's `mmap`. Each of Python's own maps would keep a file open."""
-        libc = ctypes.CDLL(None, use_errno=True)
-        libc.mmap.restype = ctypes.c_ssize_t
+        libc = _libc()
         length = ctypes.c_size_t(size)
         access = mmap.PROT_READ | mmap.PROT_WRITE if self.writable else mmap.PROT_READ
         flags = mmap.MAP_PRIVATE | _NO_RESERVE
@@ -125,29 +120,16 @@ class _Map:
         return address
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    return libc
+
+
 def _pieces(data: np.ndarray) -> Iterator[np.ndarray]:
     for start in range(0, len(data), PIECE):
         yield data[start : start + PIECE]
-
-
-def stamp(status: os.stat_result) -> tuple[int, int]:
-    """Return what shows whether a file is still the same."""
-    return status.st_size, status.st_mtime_ns
-
-
-def check_unchanged(path: Path, known: tuple[int, int]) -> None:
-    """Raise if a file no longer has the `known` stamp."""
-    if stamp(path.stat()) != known:
-        raise ValueError(f"cannot read {path}: the file has changed since it was loaded")
-
-
-def map_again(
-    path: Path, known_stamp: tuple[int, int], checksums: Iterable[tuple] = ()
-) -> MappedFile:
-    """Map a file that a pickle names, unless it has changed since."""
-    with open(path, "rb") as file:
-        check_unchanged(path, known_stamp)
-        return MappedFile(file, map(Checksum._make, checksums))
 
 
 def file_of(tensor: Tensor) -> MappedFile | None:
@@ -159,11 +141,11 @@ def file_of(tensor: Tensor) -> MappedFile | None:
 
 
 def verify(*tensors: Tensor) -> None:
-    """Raise if any of some tensors lies in a mapped member that fails its checksum."""
+    """Raise if any of some tensors lies in a file that has changed, or is damaged there."""
     for tensor in tensors:
         file = file_of(tensor)
-        if file is not None and file.unverified:
-            file.verify(tensor.data_ptr() - file.address)
+        if file is not None and file.verifier is not None:
+            file.verifier.verify(*file.range_of(tensor))
 
 
 class Region(NamedTuple):
@@ -177,34 +159,54 @@ class Region(NamedTuple):
 
 
 def expose(item: Any) -> Any:
-    """Return `item`, having noted that the user may now write into it, if it is mapped."""
-    is_plain = type(item) is Tensor and not torch.compiler.is_compiling()
-    if is_plain and (file := file_of(item)) is not None:
-        start = item.data_ptr() - file.address
-        file.exposed.add((start, start + item.nbytes))
+    """Return `item` for the user. If it is mapped, verify it, and note that it may be written."""
+    if torch.compiler.is_compiling():
+        return item
+    tensor = from_numpy(item) if type(item) is np.ndarray else item
+    if type(tensor) is Tensor and (file := file_of(tensor)) is not None:
+        verify(tensor)
+        file.exposed.add(file.range_of(tensor))
     return item
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """Return a tensor's elements where no later write reaches them: in its file, or in a copy."""
+    region = _region_of(tensor)
+    if region is None:
+        verify(tensor)
+        return tensor.detach().clone()
+    return unpack(region._replace(file=region.file.stored or region.file))
+
+
+def _region_of(tensor: Tensor) -> Region | None:
+    """Return where a file holds a tensor's elements, if one does."""
+    file = file_of(tensor) if tensor.numel() else None
+    if file is None or not file.still_holds(tensor):
+        return None
+    offset, _ = file.range_of(tensor)
+    return Region(file, offset, tensor.nbytes, tensor.dtype, tuple(tensor.shape))
 
 
 def pack(item: Any) -> Any:
     """Return what to pickle for `item`: a `Region` if it is a tensor that its file still holds."""
     if type(item) is not Tensor:
         return item
-    file = file_of(item) if item.numel() else None
-    if file is not None:
-        offset = item.data_ptr() - file.address
-        is_untouched = count_writes(item) == 0 and item.is_contiguous() and not item.requires_grad
-        if is_untouched and file.still_holds(offset, offset + item.nbytes):
-            return Region(file, offset, item.nbytes, item.dtype, tuple(item.shape))
-        verify(item)
-    signed = as_signed(item)  # torch cannot unpickle its own wide unsigned tensors
-    return item if signed is item else (signed, item.dtype)
+    return _region_of(item) or pack_values(item)
+
+
+def pack_values(tensor: Tensor) -> Any:
+    """Return what to pickle for a tensor that travels as its elements."""
+    verify(tensor)
+    signed = as_signed(tensor)  # torch cannot unpickle its own wide unsigned tensors
+    return tensor if signed is tensor else (signed, tensor.dtype)
 
 
 def unpack(item: Any) -> Any:
     """Undo `pack`."""
     if isinstance(item, Region):
         raw = np.asarray(item.file)[item.offset : item.offset + item.nbytes]
-        return as_tensor(raw, "a mapped array").view(item.dtype).view(item.shape)
+        with torch.inference_mode(False):  # so that writes are counted
+            return as_tensor(raw, "a mapped array").view(item.dtype).view(item.shape)
     if isinstance(item, tuple):
         signed, dtype = item
         return signed.view(dtype)

@@ -50,10 +50,12 @@ def test_a_model_of_torchs_own_layers_takes_a_matrix_and_compiles():
 def test_dropout_zeroes_some_entries_and_scales_the_others():
     torch.manual_seed(0)
     matrix = js.as_csr(np.ones((100, 100)))
-    dropped = functional.dropout(matrix, 0.75, inplace=True)
+    dropped = functional.dropout(matrix, 0.75)
     assert dropped.values.unique().tolist() == [0, 4]
     assert dropped.mean() == pytest.approx(1, abs=0.06)
     assert matrix.mean() == 1
+    assert functional.dropout(matrix, 1.0, inplace=True) is matrix
+    assert matrix.mean() == 0
 
 
 def test_a_row_of_stored_zeros_is_normalised_with_finite_gradients():
@@ -94,3 +96,44 @@ def test_scipys_solvers_match_a_dense_decomposition(is_lazy, dtype):
         assert_allclose(singular_values[::-1], expected, rtol=1e-4)
     eigenvalues, _ = scipy.sparse.linalg.eigsh(operator.T @ operator, 3)
     assert_allclose(np.sort(eigenvalues)[::-1], expected**2, rtol=1e-4)
+
+
+SIGNED = torch.tensor([[1.0, 0, -2, 0], [0, 0, 0, 0], [-3, -1, 0, -4]])
+TORCH_FUNCTIONS = {
+    "sparse.mm": lambda x: torch.sparse.mm(x, SIGNED.T),
+    "addmm": lambda x: torch.addmm(torch.ones(3), x, SIGNED.T, beta=2, alpha=3),
+    "addmm on the right": lambda x: torch.addmm(torch.ones(4), SIGNED.T, x),
+    "mv": lambda x: torch.mv(x, SIGNED[0]),
+    "topk": lambda x: torch.topk(x, 2).values,
+    "topk of the least": lambda x: torch.topk(x, 3, largest=False).values,
+    "topk of columns": lambda x: torch.topk(x, 2, dim=0).values,
+    "relu in place": lambda x: torch.nn.ReLU(inplace=True)(x).to_dense(),
+    "var": lambda x: torch.var(x, unbiased=False),
+    "var of rows": lambda x: torch.var(x, 1, False),
+}
+
+
+@pytest.mark.parametrize("function", TORCH_FUNCTIONS.values(), ids=TORCH_FUNCTIONS)
+def test_torchs_functions_give_what_they_give_on_the_dense_matrix(function):
+    torch.testing.assert_close(function(js.as_csr(SIGNED)), function(SIGNED.clone()))
+
+
+def test_any_other_function_of_torch_says_what_to_write():
+    with pytest.raises(TypeError, match=r"cumsum.*to_dense"):
+        torch.cumsum(js.as_csr(SIGNED), 0)
+
+
+def test_a_scipy_matrix_can_stand_on_the_left():
+    product = js.as_csr(SIGNED.T).to_scipy() @ js.as_csr(SIGNED)
+    assert torch.equal(product.to_dense(), SIGNED.T @ SIGNED)
+
+
+def test_gradients_are_finite_at_a_stored_zero_and_without_columns():
+    values = torch.tensor([0.0, 4.0], requires_grad=True)
+    matrix = js.CSRMatrix.from_coo([0, 0], [0, 1], values)
+    results = (
+        functional.normalize(matrix, p=0.5).values,
+        js.matmul_topk(matrix, torch.ones(2, 0), 1)[0],
+    )
+    for result in results:
+        assert torch.autograd.grad(result.sum(), values, retain_graph=True)[0].isfinite().all()

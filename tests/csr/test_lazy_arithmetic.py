@@ -64,7 +64,9 @@ def test_random_programs_match_dense_torch(seed, atlas):
     assert_close(lazy[5:, [7, 1]].to_dense(), expected[5:, [7, 1]], **tolerance)
     assert_close(lazy.var(0), expected.var(0), **tolerance)
     assert_close(lazy @ torch.ones(50, dtype=lazy.dtype), expected.sum(1), **tolerance)
-    assert_close(pickle.loads(pickle.dumps(lazy))[:].to_dense(), expected, **tolerance)
+    assert_close(
+        pickle.loads(pickle.dumps(js.SparseDataset(lazy)))[:][0].to_dense(), expected, **tolerance
+    )
 
 
 @pytest.mark.parametrize("seed", range(8))

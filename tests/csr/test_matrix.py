@@ -166,7 +166,8 @@ def test_read_only_arrays_are_handed_out_as_copies():
     source = A.copy()
     source.data.flags.writeable = False
     matrix = js.as_csr(source)
-    matrix.values.zero_()
+    with pytest.raises(ValueError, match="read-only"):
+        matrix.values.zero_()
     matrix.with_values(source.data).values.zero_()
     assert source.data.tolist() == [1, 2, 3]
     values = torch.ones(3)
@@ -299,13 +300,19 @@ def test_frameworks_pass_matrices_on():
 
 
 def test_gradients_are_never_dropped_in_silence():
-    trained = torch.tensor(A.toarray()).to_sparse().requires_grad_()
-    with pytest.warns(UserWarning, match="from_coo"):
-        matrix = js.as_csr(trained)
+    trained = torch.tensor(A.toarray(), requires_grad=True)
+    for source in trained, trained.to_sparse(), trained.to_sparse_csr():
+        (grad,) = torch.autograd.grad(js.as_csr(source).sum(), trained)
+        assert grad.to_dense().tolist() == A.sign().toarray().tolist()
+    collated = js.SparseCollate("dense")([trained[0].to_sparse()])
+    assert torch.autograd.grad(collated.sum(), trained)[0][0].tolist() == [1, 0, 1]
     values = torch.ones(3, requires_grad=True)
-    matrix = matrix.with_values(values)
-    with pytest.warns(UserWarning, match="gradients do not flow"):
-        js.SparseDataset(matrix)
+    matrix = js.as_csr(A).with_values(values)
+    dataset = js.SparseDataset(matrix)
+    with pytest.raises(ValueError, match="need gradients"):
+        dataset[:]
+    with torch.no_grad():
+        assert dataset[:][0].sum() == 3
     for layout in "coo", "csr", "dense", "matrix":
         batch = js.select_rows(matrix, [2, 2], layout=layout, dtype=torch.float64)
         assert torch.autograd.grad(batch.to_dense().sum(), values)[0].tolist() == [0, 0, 2]

@@ -64,10 +64,9 @@ def test_gaps_and_mixed_categories_can_be_written(tmp_path):
     gaps = {"is_variable": pd.array([True, None, False]), "note": ["p", None, "q"]}
     numbered = annotated({"batch": pd.Categorical([1, 2, 1])}, gaps)
     joined = js.concat([numbered, annotated({"batch": ["1", "s", "s"]})])
-    with pytest.warns(UserWarning, match="'batch' mix strings with other types"):
-        joined.to_anndata().write_h5ad(tmp_path / "joined.h5ad")
+    joined.to_anndata().write_h5ad(tmp_path / "joined.h5ad")
     cells = anndata.read_h5ad(tmp_path / "joined.h5ad")
-    assert cells.obs["batch"].tolist() == ["1", "2", "1", "1", "s", "s"]
+    assert cells.obs["batch"].tolist() == ["1 (int)", "2", "1 (int)", "1", "s", "s"]
     assert cells.var["is_variable"].tolist() == [True, pd.NA, False]
 
 
@@ -117,11 +116,23 @@ def test_classes_that_fit_no_one_field_are_not_given_to_the_one_that_is_left(tmp
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_write_into_a_lazy_matrixs_values_is_warned_of(tmp_path):
+def test_a_write_into_a_lazy_matrixs_arrays_raises(tmp_path):
     js.save(js.SparseDataset(A), tmp_path / "a.npz", packed=True)
     matrix = js.load(tmp_path / "a.npz").fields[0]
-    with pytest.warns(UserWarning, match="changes only a copy"):
-        matrix.values.log1p_()
+    for write in (
+        lambda: matrix.values.mul_(2),
+        lambda: matrix.values[:2].mul_(2),
+        lambda: matrix.values.detach().split(1)[0].zero_(),
+        lambda: matrix.values.data.zero_(),
+        lambda: matrix.values.numpy().fill(0),
+        lambda: matrix.indptr.zero_(),
+        lambda: torch.neg(torch.ones(3), out=matrix.values),
+        lambda: torch.nn.functional.dropout(matrix, 1.0, inplace=True),
+        torch.inference_mode()(lambda: matrix.values.mul_(2)),
+    ):
+        with pytest.raises(ValueError, match="read-only"):
+            write()
+    assert matrix.values.clone().mul_(2).tolist() == [2, 4, 6]
     assert type(matrix.values * 2) is torch.Tensor
     assert matrix.with_values(matrix.values).values.neg_().tolist() == [-1, -2, -3]
 
@@ -135,3 +146,13 @@ def test_wide_unsigned_integers_pickle(dtype):
     assert matrix.values.tolist() == [1, 2, 3]
     assert dataset.fields[1].tolist() == [7, 8, 9]
     assert pairs[0].tolist() == [7, 8]
+
+
+@pytest.mark.filterwarnings("ignore:Observation names are not unique")
+def test_column_data_that_mixes_numbers_and_strings_can_be_written(tmp_path):
+    first, second = js.SparseDataset(A[:, :2]), js.SparseDataset(A[:, :2])
+    first.column_names, first.column_data = ["a", "b"], {"chromosome": [1, 2]}
+    second.column_names, second.column_data = ["b", "c"], {"chromosome": ["2", "X"]}
+    js.concat([first, second], join="outer").to_anndata().write_h5ad(tmp_path / "joined.h5ad")
+    var = anndata.read_h5ad(tmp_path / "joined.h5ad").var
+    assert var["chromosome"].tolist() == ["1", "2", "X"]

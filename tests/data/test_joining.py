@@ -53,11 +53,13 @@ def decoded(dataset, label, field):
 def test_a_concat_dataset_is_lined_up_under_either_loader(loader, size, files):
     a, b, c = (js.load(path, labels="type") for path in files)
     for dataset in a + b, Subset(ConcatDataset([a, Subset(b, [0, 0])]), [0, 2]):
-        with pytest.warns(UserWarning, match="different orders"):
-            x, y = zip(*loader(dataset, size), strict=True)
+        x, y = zip(*loader(dataset, size), strict=True)
         assert dense(torch.cat(x).coalesce()).tolist() == [[4, 8]] * 2
         assert torch.cat(y).tolist() == [0, 1]
-    with pytest.warns(UserWarning, match="CD19"):
+    assert dense((a + b)[1][0]).tolist() == [4, 8]
+    with pytest.raises(ValueError, match=r"CD19.*concat"):
+        (a + c)[0]
+    with pytest.raises(ValueError, match=r"CD19.*concat"):
         list(loader(a + c, size))
 
 
@@ -269,7 +271,7 @@ def test_bad_names_are_refused(files):
         dataset.column_names = [*"abc"]
     with pytest.raises(TypeError, match="strings"):
         dataset.row_names = [7]
-    with pytest.raises(ValueError, match="needs the names"):
+    with pytest.raises(ValueError, match="no column names"):
         js.concat([dataset, js.SparseDataset(A)], join="outer")
     for wrap in js.SparseDataset, js.SparseLoader:
         with pytest.raises(TypeError, match="from_anndata"):

@@ -45,18 +45,44 @@ def test_a_second_matrix_is_lined_up_too():
     assert shown(b.select(columns=["p"]), 1) == shown(b.reindex(["p"]), 1) == [[1]]
 
 
-def test_a_second_matrix_without_names_is_warned_of(a, b):
+def test_a_second_matrix_without_names_is_not_left_under_the_wrong_ones(a, b):
     a = a.with_fields(a.fields[0])
     b = b.with_fields(b.fields[0])
     for call in lambda: js.concat([a, b]), lambda: a.select(columns=[1, 0]):
-        with pytest.warns(UserWarning, match="field 2 .* no column names"):
+        with pytest.raises(ValueError, match=r"field 2 .* no column names"):
             call()
 
 
-def test_a_member_without_names_is_warned_of(a, b):
+def test_a_dataset_without_names_is_not_joined_to_one_with_names(a, b):
     b.column_names = None
-    with pytest.warns(UserWarning, match="by position"):
-        js.concat([a, b])
+    for join in js.concat, lambda datasets: ConcatDataset(datasets)[0]:
+        with pytest.raises(ValueError, match="no column names"):
+            join([a, b])
+
+
+def test_numbered_labels_are_not_joined_to_named_ones(a, b):
+    b.categories = {}
+    for join in js.concat, lambda datasets: next(iter(DataLoader(ConcatDataset(datasets)))):
+        with pytest.raises(ValueError, match="numeric labels"):
+            join([a, b])
+
+
+def test_a_concat_dataset_follows_a_change_of_names_between_passes(a, b):
+    loader = DataLoader(a + b, 2)
+    assert [y.tolist() for _ in range(2) for _, y in loader] == [[0, 1]] * 2
+    b.categories = a.categories
+    assert [y.tolist() for _, y in loader] == [[0, 0]]
+
+
+def test_every_copy_of_a_datasets_mappings_holds_their_values():
+    dataset = js.SparseDataset({"X": js.as_csr([[1, 2]]), "type": [0]})
+    dataset.categories["type"] = ["T"]
+    dataset.column_data.update(length=[5, 6])
+    assert dict(dataset.categories) == {**dataset.categories} == {"type": ["T"]}
+    assert dict(dataset.column_data)["length"].tolist() == [5, 6]
+    assert {**dataset.fields}["type"].tolist() == [0]
+    assert dataset.column_data.pop("length").tolist() == [5, 6]
+    assert dataset.column_data == {}
 
 
 def test_a_lazy_matrix_has_one_source_of_truth(a, tmp_path):
@@ -64,7 +90,6 @@ def test_a_lazy_matrix_has_one_source_of_truth(a, tmp_path):
     compact = js.load(tmp_path / "a.npz")
     view = a.select([0])
     A, B = compact.fields[0], view.fields[0]
-    A.values.mul_(100)
     B.to_dense()
     a.fields[0].values.mul_(100)
     for matrix, dataset in (A, compact), (B, view):
@@ -86,10 +111,9 @@ def test_a_view_never_drops_a_subclasses_samples(a):
 
 @pytest.mark.parametrize("loader", [DataLoader, js.SparseLoader])
 def test_a_concat_dataset_is_lined_up_without_batching_too(loader, a, b):
-    with pytest.warns(UserWarning, match="different orders"):
-        samples = list(loader(a + b, batch_size=None))
+    samples = list(loader(a + b, batch_size=None))
     assert [(dense(x).tolist(), int(y)) for x, y in samples] == [([1, 2], 0), ([1, 2], 1)]
-    with pytest.warns(UserWarning, match="not lined up"):
+    with pytest.raises(ValueError, match="cannot be lined up"):
         list(loader(Doubled(a) + Doubled(b), batch_size=None))
 
 
@@ -247,7 +271,7 @@ def test_reindex_counts_what_it_cannot_find(b):
     first, second = (str(warning.message) for warning in caught)
     assert "lacks 2 of the 3 columns" in first
     assert "1 of the 1 categories" in second
-    with pytest.warns(UserWarning, match="no field 'type'"):
+    with pytest.raises(ValueError, match="no field 'type'"):
         b.reindex(categories={"type": ["T"]})
     b.column_names = None
     with pytest.raises(ValueError, match="no names"):

@@ -369,7 +369,7 @@ def test_feature_types_can_be_chosen_and_peaks_are_named(tmp_path):
 def test_an_orientation_that_cannot_be_told_is_not_guessed_in_silence(tmp_path):
     with pytest.raises(ValueError, match="no list of cells"):
         js.load(fill(tmp_path, {"counts.mtx": MTX}))
-    with pytest.warns(UserWarning, match="no list of cells"):
+    with pytest.raises(ValueError, match="itself, which reads it as written"):
         js.load(fill(tmp_path, {"matrix.mtx": MTX}))
     with pytest.raises(ValueError, match="transposed"):
         js.load(fill(tmp_path, FOLDERS["Cell Ranger"] | {"matrix.mtx": CELLS_BY_GENES}))

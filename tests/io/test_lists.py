@@ -87,9 +87,12 @@ def test_10xs_three_columns_come_before_row_numbers(tmp_path):
     assert dataset.column_data["feature_types"][0] == "Antibody Capture"
 
 
-def test_a_comma_that_may_be_part_of_the_names_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match=r"barcodes\.tsv holds ','"):
-        dataset = js.load(fill(tmp_path, RANGER | {"barcodes.tsv": "1,1\n1,2\n"}))
+def test_a_comma_after_what_repeats_is_part_of_a_cells_name_and_ambiguous_in_a_features(tmp_path):
+    with pytest.raises(ValueError, match=r"features\.tsv holds ','"):
+        js.load(fill(tmp_path, RANGER | {"features.tsv": "a,1\na,2\nb,3\n"}))
+    quoted = js.load(fill(tmp_path, RANGER | {"features.tsv": '"a,1"\n"a,2"\n"b,3"\n'}))
+    assert quoted.column_names == ["a,1", "a,2", "b,3"]
+    dataset = js.load(fill(tmp_path, RANGER | {"barcodes.tsv": "1,1\n1,2\n"}))
     assert dataset.row_names == ["1,1", "1,2"]
 
 
@@ -125,3 +128,23 @@ def test_a_prefix_chooses_its_own_sample_and_not_a_longer_one(tmp_path):
         fill(tmp_path, {prefix + name: text.replace("7", count) for name, text in RANGER.items()})
     assert array(js.load(tmp_path / "a_"))[1, 2] == 1
     assert array(js.load(tmp_path / "a_more_"))[1, 2] == 2
+
+
+@pytest.mark.parametrize("id_heading", ["Gene stable ID", "Entrez ID"])
+def test_no_column_of_a_list_of_features_is_dropped(id_heading, tmp_path):
+    text = f"{id_heading}\tGene name\tGene type\ng1\tA\tcoding\ng2\tB\tlnc\ng3\tB\tlnc\n"
+    dataset = js.load(fill(tmp_path, RANGER | {"features.tsv": text}))
+    assert dataset.column_names == ["g1", "g2", "g3"]
+    data = {key: values.tolist() for key, values in dataset.column_data.items()}
+    assert data == {"gene_symbols": ["A", "B", "B"], "Gene type": ["coding", "lnc", "lnc"]}
+
+
+@pytest.mark.parametrize("name", ["all_guides.csv", "all_grnas.csv"])
+def test_the_list_whose_length_fits_names_the_columns_of_a_parse_folder(name, tmp_path):
+    files = {
+        "count_matrix.mtx": "%%MatrixMarket matrix coordinate integer general\n1 2 1\n1 2 5\n",
+        "cell_metadata.csv": "bc_wells,sample\n01_01,a\n",
+        "all_genes.csv": "gene_id,gene_name\ng1,A\ng2,B\ng3,C\n",
+        name: "gene_id,gene_name\nguide1,A\nguide2,B\n",
+    }
+    assert js.load(fill(tmp_path, files)).column_names == ["guide1", "guide2"]

@@ -155,13 +155,29 @@ def test_a_user_block_and_a_var_without_attributes_are_read(h5ad):
     assert list(dataset.column_data["symbol"]) == [*"ABC"]
 
 
-def test_names_that_are_missing_or_only_numbers_are_warned_about(h5ad):
+def test_names_that_are_missing_are_warned_about(h5ad):
     with h5py.File(h5ad, "r+") as file:
         del file["var"]
     with pytest.warns(UserWarning, match=r"columns of .*raw\.h5ad have no names"):
         js.load(h5ad)
-    with pytest.warns(UserWarning, match="row numbers, while its column 'id'"):
-        js.from_anndata(anndata.AnnData(sp.csr_matrix(A), var={"id": [*"abc"]}))
+
+
+def test_columns_that_are_only_numbered_are_not_joined_if_their_data_differs():
+    def numbered(ids):
+        return js.from_anndata(anndata.AnnData(sp.csr_matrix(A), var={"id": list(ids)}))
+
+    assert len(js.concat([numbered("abc"), numbered("abc")])) == 6
+    with pytest.raises(ValueError, match=r"only numbered.*'id'"):
+        js.concat([numbered("abc"), numbered("cba")])
+
+
+def test_a_10x_file_without_ids_is_named_by_its_symbols(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        arrays = {"data": A.data, "indices": A.indices, "indptr": A.indptr, "shape": A.shape}
+        strings = {"barcodes": [*"xyz"], "features/name": [*"abc"]}
+        for name, values in (arrays | strings).items():
+            file[f"matrix/{name}"] = values
+    assert js.load(tmp_path / "a.h5").column_names == [*"abc"]
 
 
 @pytest.mark.parametrize("place", ["X", "obs", "obs/_index"])

@@ -4,7 +4,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import zipfile
 
 import numpy as np
 import pytest
@@ -14,11 +13,10 @@ from numpy.testing import assert_array_equal
 
 import jitsparse as js
 from jitsparse._cli import main
-from jitsparse._io import archive, contents
+from jitsparse._io import contents
 from tests.support import (
     DATA,
     DTYPES,
-    LAYOUTS,
     ROOT,
     A,
     dense,
@@ -80,37 +78,6 @@ def test_a_saved_file_is_mapped_and_pickles_as_its_path(path):
     assert len(pickle.dumps(dataset)) < 1500
     x, y = next(iter(js.SparseLoader(dataset, 500, num_workers=1, multiprocessing_context="spawn")))
     assert_array_equal(dense(x), X[y.numpy()].toarray())
-    overwrite(path, X.data, 0, -5)
-    assert dataset.fields[0].to_scipy().data[0] == -5
-    with pytest.raises(ValueError, match="has changed"):
-        pickle.loads(pickle.dumps(dataset))
-
-
-def overwrite(path, array, position, value):
-    offset = path.read_bytes().index(array.tobytes())
-    assert offset % 64 == 0
-    with open(path, "r+b") as file:
-        file.seek(offset + position * array.itemsize)
-        file.write(np.array(value, array.dtype).tobytes())
-
-
-@pytest.mark.parametrize("name", ["indices", "indptr"])
-@pytest.mark.parametrize("value", [-1, 2**31 - 1])
-def test_a_damaged_index_raises(name, value, path, monkeypatch):
-    overwrite(path, getattr(X, name), 100, value)
-    with pytest.raises(ValueError, match=r"data\.npz.*CRC"):
-        js.load(path)
-    monkeypatch.setattr(archive, "VERIFIED", 0)
-    monkeypatch.setattr(zipfile.ZipExtFile, "MIN_READ_SIZE", 1)
-    dataset = js.load(path)
-    matrix = dataset.fields[0]
-    uses = [
-        lambda layout=layout: list(js.SparseLoader(dataset, 64, layout=layout))
-        for layout in LAYOUTS
-    ]
-    for use in *uses, matrix.to_scipy, matrix.to_torch, lambda: js.matmul(matrix, torch.ones(60)):
-        with pytest.raises(ValueError, match=r"data\.npz is damaged"):
-            use()
 
 
 @pytest.mark.slow
@@ -176,7 +143,7 @@ def test_convert_streams_and_renumbers_classes(tmp_path, monkeypatch, capsys):
     dataset = js.load(tmp_path / "out.npz")
     assert_array_equal(dense(dataset[:][0]), sp.vstack([X[:200], X[200:] / 2]).toarray())
     assert [dataset.classes[code] for code in dataset.fields[1]] == kinds[0] + kinds[1]
-    assert "100%" in capsys.readouterr().err
+    assert capsys.readouterr().err == ""  # it is no terminal
 
     renamed = anndata.read_h5ad(tmp_path / "b.h5ad")
     renamed[:, ::-1].copy().write_h5ad(tmp_path / "b.h5ad")

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils.data import Subset, TensorDataset
 
 import jitsparse as js
-from jitsparse._data.wrappers import resolve
+from jitsparse._data.table_dataset import resolve
 from tests.support import random_csr
 
 DENSE = torch.from_numpy(random_csr(0).toarray())

@@ -171,17 +171,14 @@ def test_repeated_rows_get_torchs_update_in_any_type_and_layout(dtype, device, t
 def test_groups_schedulers_and_a_saved_state_work_as_in_torch():
     def make(model):
         groups = [{"params": model[0].parameters(), "lr": 0.3, "betas": (0.5, 0.9)}]
-        with pytest.warns(UserWarning, match="as in Adam"):
-            optimizer = js.SparseAdam(
-                [*groups, {"params": model[2].parameters(), "weight_decay": 0.1}]
-            )
+        optimizer = js.SparseAdam([*groups, {"params": model[2].parameters(), "weight_decay": 0.1}])
         return optimizer, optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
     ours, theirs = models()
     file = io.BytesIO()
     references = [
         optim.SparseAdam(theirs[0].parameters(), 0.3, (0.5, 0.9)),
-        optim.Adam(theirs[2].parameters(), weight_decay=0.1),
+        optim.AdamW(theirs[2].parameters(), weight_decay=0.1),
     ]
     schedulers = [optim.lr_scheduler.ExponentialLR(optimizer, 0.9) for optimizer in references]
     expected = train(theirs, references, range(20), schedulers=schedulers)
@@ -333,15 +330,21 @@ def test_the_linear_gradient_has_the_weights_layout_at_any_density(density, devi
 
 
 @pytest.mark.parametrize("density", [0.005, 0.9])
-def test_a_linear_layer_gives_the_same_by_the_dense_way(density, device):
+def test_a_linear_layer_gives_the_same_as_on_dense_input(density, device):
     torch.manual_seed(0)
     layer = js.SparseLinear(300, 40, device=device)
     x = js.as_csr(sp.random_array((6, 300), density=density, rng=0, dtype="f"), device=device)
     x = x.with_values(x.values.clone().requires_grad_())
     leaves = [x.values, *layer.parameters()]
     results = (layer(x), layer(x.to_dense()))
-    assert results[0].grad_fn.name().startswith("Addmm") == (density > 0.5)
     assert_close(*results)
     assert_close(*(torch.autograd.grad(result.square().sum(), leaves) for result in results))
     with pytest.raises(TypeError, match="one floating type"):
         layer(x.double())
+
+
+@pytest.mark.parametrize("n_outputs", [8, 64])
+def test_a_weight_that_no_entry_meets_does_not_count(n_outputs, device):
+    weight = torch.tensor([1, 1, -torch.inf], device=device).repeat(n_outputs, 1)
+    matrix = js.as_csr(torch.tensor([[1.0, 2, 0]]), device=device)
+    assert torch.nn.functional.linear(matrix, weight).tolist() == [[3] * n_outputs]

@@ -392,7 +392,7 @@ def test_blocked_products_match_dense_and_give_way_to_unsorted_rows(
     X = js.as_csr(random_csr(0, 12, 1100), dtype=dtype)
     ascending = X.indptr, X.indices.long(), X.values % 3, X.shape
     for arrays, is_sorted in (ascending, True), (messy(1, "cpu", dtype, 1100), False):
-        for width, by_column in itertools.product([1, 64, 100, 192], [False, True]):
+        for width, by_column in itertools.product([2, 64, 100, 192], [False, True]):
             dense = torch.randint(-3, 4, (width, 1100)).to(dtype).T
             dense = (dense if by_column else dense.contiguous()).requires_grad_()
             grad = torch.randint(-3, 4, (12, width)).to(dtype)

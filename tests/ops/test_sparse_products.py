@@ -144,6 +144,14 @@ def test_a_large_share_of_a_row_is_ranked_as_a_small_one_is(k, dtype, threads):
     assert torch.equal(js.topk(scores, k, exclude=excluded).indices, expected)
 
 
+@pytest.mark.parametrize("sparse_sides", itertools.product([False, True], repeat=2), ids=str)
+def test_16_bit_scores_are_ranked_before_they_are_rounded(sparse_sides):
+    factors = [torch.tensor(rows).bfloat16() for rows in ([[1, 1]], [[256, 256], [0, 1]])]
+    pairs = zip(factors, sparse_sides, strict=True)
+    best = js.matmul_topk(*[js.as_csr(side) if is_sparse else side for side, is_sparse in pairs], 1)
+    assert (best.indices.item(), best.values.dtype) == (1, torch.bfloat16)
+
+
 def test_nan_ranks_first_and_minus_infinity_still_competes(device):
     row = torch.tensor([1, -math.inf, math.nan, math.inf, -1]).repeat(40)
     right = js.as_csr(row[None], device=device)

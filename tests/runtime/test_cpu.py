@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import jitsparse as js
 from jitsparse._ops.rows import cpu as rows
-from jitsparse._runtime import compiling, cpu, threads
+from jitsparse._runtime import compiling, cpu, source_files, threads
 from jitsparse._runtime.interop import as_tensor, to_numpy
 from tests.support import A, dense, needs_posix, random_csr, run_code
 
@@ -283,6 +283,32 @@ def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
     assert run_code(full + code, NUMBA_CACHE_DIR=cache).split() == ["2"]
 
 
+def test_a_damaged_entry_of_a_read_only_cache_is_compiled_into_the_writable_one(
+    tmp_path, monkeypatch
+):
+    def answer():
+        return 42
+
+    def call(writable, read_only):
+        folders = compiling._Folders(writable, read_only)
+        monkeypatch.setattr(compiling, "_cache_folders", lambda: folders)
+        return cpu.kernel(answer)()
+
+    image, scratch = tmp_path / "image", tmp_path / "scratch"
+    call(image, [])
+    (entry,) = image.glob("*.nbc")
+    entry.write_bytes(b"damaged")
+    monkeypatch.setattr(Path, "unlink", lambda _: None)
+    assert call(scratch, [image]) == 42
+    assert len(list(scratch.glob("*.nbc"))) == 1
+
+
+def test_a_generic_cache_does_not_depend_on_the_processor(monkeypatch):
+    monkeypatch.setattr(compiling.numba.config, "CPU_NAME", "generic")
+    monkeypatch.setattr(compiling.numba.config, "CPU_FEATURES", "")
+    assert compiling._platform.__wrapped__()[2:] == ("generic", "")
+
+
 @pytest.mark.parametrize(
     ("edited", "recompiles"),
     [
@@ -294,18 +320,19 @@ def test_a_damaged_or_full_cache_only_costs_time(tmp_path):
     ],
 )
 def test_a_kernels_cache_key_covers_what_it_imports_and_no_more(edited, recompiles, monkeypatch):
-    digest = compiling.source_digest.__wrapped__
-    edited = PACKAGE / edited
-    read = Path.read_bytes
+    digest = source_files.source_digest.__wrapped__
     before = digest(rows.__name__)
-    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == edited))
+    monkeypatch.setattr(Path, "read_bytes", lambda path: b"upgraded since")
+    assert digest(rows.__name__) == before
+    edited_source = source_files.source_of(PACKAGE / edited) + b"#"
+    monkeypatch.setitem(source_files._AT_IMPORT, PACKAGE / edited, edited_source)
     assert (digest(rows.__name__) != before) == recompiles
 
 
 def test_every_import_has_the_form_that_cache_keys_follow():
     for path in (*PACKAGE.glob("_ops/**/*.py"), *PACKAGE.glob("_runtime/*.py")):
         imports = re.findall(r"(?m)^\s*(?:from|import) (?:jitsparse|\.)", path.read_text("utf-8"))
-        assert len(imports) == len(compiling._IMPORT.findall(path.read_bytes())), path
+        assert len(imports) == len(source_files._IMPORT.findall(path.read_bytes())), path
 
 
 def test_a_disabled_jit_is_named():

@@ -12,7 +12,7 @@ import jitsparse as js
 from jitsparse._csr import arrays_of
 from jitsparse._io import archive
 from jitsparse._loader import plan
-from jitsparse._runtime import mapping, memory, readahead
+from jitsparse._runtime import mapping, memory, readahead, verifying
 from tests.support import A, dense, needs_posix, random_csr, run_code
 
 X = random_csr(0, 500)
@@ -67,8 +67,12 @@ def test_a_dense_field_larger_than_memory_opens(tmp_path, monkeypatch):
 
     write = archive._write_array
     monkeypatch.setattr(archive, "_write_array", write_holes)
+    monkeypatch.setattr(
+        archive, "_check_values", lambda file: np.zeros(-(-file.tell() // verifying.PAGE), "u4")
+    )
     js.save(js.SparseDataset(random_csr(0, 3000, 2), np.zeros((3000, 1), np.uint8)), path)
     monkeypatch.setattr("zipfile.ZipExtFile._update_crc", lambda *_: None)
+    monkeypatch.setattr(verifying, "_verify_pages", lambda *_: True)
     try:
         assert js.load(path)[2999][1].shape == (width,)
     finally:

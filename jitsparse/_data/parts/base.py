@@ -13,9 +13,6 @@ from jitsparse._ops.rows import Request, dense
 from jitsparse._runtime import mapping
 from jitsparse._runtime.backends import CPU
 
-#: Whatever reads at least this share of a field's stored rows first verifies all of them.
-VERIFIED_SHARE = 0.1
-
 #: Returns the type that holds values of several types.
 Promotion = Callable[[Sequence[torch.dtype]], torch.dtype]
 
@@ -46,7 +43,6 @@ class Parts(ABC):
     device = CPU
     #: The shape of a row, or None for a list.
     row_shape: tuple[int, ...] | None = None
-    _is_verified = False
 
     def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
         """`dtypes` are those of a batch: of its values, and if it is sparse, of its indices."""
@@ -79,15 +75,6 @@ class Parts(ABC):
 
     def _is_mapped(self, data: PartData) -> bool:
         return any(mapping.file_of(tensor) is not None for tensor in self._tensors_of(data))
-
-    def verify(self, n_rows: int) -> None:
-        """Verify the checksums of mapped parts, if reading `n_rows` rows is worth that."""
-        if self._is_verified or n_rows < VERIFIED_SHARE * len(self):
-            return
-        for part in self.parts:
-            if not self._checks_itself(part.data):
-                mapping.verify(*self._tensors_of(part.data))
-        self._is_verified = True
 
     @property
     @abstractmethod
@@ -143,11 +130,6 @@ class Parts(ABC):
     @abstractmethod
     def _tensors_of(data: PartData) -> Sequence[Tensor]:
         """Return the tensors in which a part's data lies."""
-
-    @staticmethod
-    def _checks_itself(data: PartData) -> bool:
-        """Tell whether each row of a part's data is checked for damage as it is read."""
-        return False
 
 
 def split(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:

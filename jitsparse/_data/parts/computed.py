@@ -87,9 +87,5 @@ class ComputedParts(SparseParts):
                 extents.append(self._stored[number].extents(part_rows))
         return np.concatenate(extents)
 
-    def verify(self, n_rows: int) -> None:
-        for stored in self._stored:  # each as if its share of the rows were read
-            stored.verify(n_rows * len(stored) // max(len(self), 1))
-
     def _is_mapped(self, data: PartData) -> bool:
         return data.is_mapped if isinstance(data, Computed) else super()._is_mapped(data)

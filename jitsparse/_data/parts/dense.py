@@ -15,6 +15,7 @@ from jitsparse._ops.rows.dense import DenseStack
 from jitsparse._runtime import cuda
 from jitsparse._runtime.dtypes import as_signed, index_select
 from jitsparse._runtime.interop import as_tensor, to_torch
+from jitsparse._runtime.mapped_rows import MappedRows
 
 
 class DenseParts(Parts):
@@ -50,9 +51,16 @@ class DenseParts(Parts):
             batches = map(reader.select, reader.upload(rows).split(max(size, 1)))
         else:
             batches = map(reader.take, split(rows, size))
-        if self._recoding is None:
+        if self._recoding is not None:
+            batches = map(self._recode, batches, split(rows, size))
+        if not self._mapped_rows:
             return batches
-        return map(self._recode, batches, split(rows, size))
+        self._mapped_rows.verify(rows, lambda: self.extents(rows))
+        return iter(list(batches))  # now, since the file could be cut short between two batches
+
+    @functools.cached_property
+    def _mapped_rows(self) -> MappedRows:
+        return MappedRows([[tensor] for tensor in self._tensors], self.starts)
 
     def recoded(self, codes: np.ndarray) -> "DenseParts":
         """Return the view in which the code `i` reads as `codes[i]`. Negative ones stay."""

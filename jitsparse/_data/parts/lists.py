@@ -1,5 +1,6 @@
 """Lists of any objects, and strings that are decoded as they are read."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from jitsparse._data.parts.base import Batch, PartData, Parts, split
 from jitsparse._ops.rows import Request
 from jitsparse._runtime.interop import to_numpy
+from jitsparse._runtime.mapped_rows import MappedRows, element_extents
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +24,17 @@ class EncodedStrings:
         return len(self.offsets) - 1
 
     def take(self, rows: np.ndarray) -> list[str]:
+        mapped_offsets, mapped_text = self._mapped_rows
+        mapped_offsets.verify(rows, lambda: element_extents(self.offsets, rows, rows + 2))
         offsets, text = to_numpy(self.offsets), to_numpy(self.text).data
-        bounds = zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
+        starts, stops = offsets[rows], offsets[rows + 1]
+        mapped_text.verify(rows, lambda: element_extents(self.text, starts, stops))
+        bounds = zip(starts.tolist(), stops.tolist(), strict=True)
         return [str(text[start:stop], "utf-8") for start, stop in bounds]
+
+    @functools.cached_property
+    def _mapped_rows(self) -> list[MappedRows]:
+        return [MappedRows([[array]], np.array([0])) for array in (self.offsets, self.text)]
 
     @staticmethod
     def encode(strings: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,14 +1,17 @@
 """CSR or packed matrices. A renumbering gives the part's column that each shows, or -1."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._csr import unread_arrays_of, wrap_trusted
+from jitsparse._compat.torch_private import count_writes
+from jitsparse._csr import CSRMatrix, snapshot_of, unread_arrays_of, wrap_trusted
 from jitsparse._data.parts.base import Batch, Part, PartData, Parts
+from jitsparse._ops import structure
 from jitsparse._ops.columns.batches import ColumnMap, gather_remapped
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.rows import Request, gather_rows
@@ -20,6 +23,8 @@ INDPTR_BYTES = 4
 
 class SparseParts(Parts):
     row_shape: tuple[int]
+    _kept_stack: Stack | None = None
+    _rewrites_seen = 0
 
     def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
         first = _arrays(parts[0].data)
@@ -71,9 +76,16 @@ class SparseParts(Parts):
             parts.append(Part(wide if isinstance(wide, Packed) else wrap_trusted(wide)))
         return SparseParts(parts, *self.dtypes)
 
-    @functools.cached_property
+    @property
     def _stack(self) -> Stack:
-        return Stack([_arrays(data) for data, _ in self.parts], *self.dtypes)
+        """The stack of the parts' arrays. `copy_` may have replaced those since its last use."""
+        stack, count = self._kept_stack, structure.rewrites.count
+        if stack is None or self._rewrites_seen != count:
+            arrays = [_arrays(data) for data, _ in self.parts]
+            if stack is None or any(map(operator.is_not, arrays, stack.matrices)):
+                stack = self._kept_stack = Stack(arrays, *self.dtypes)
+            self._rewrites_seen = count
+        return stack
 
     @functools.cached_property
     def _columns(self) -> ColumnMap | None:
@@ -87,11 +99,30 @@ class SparseParts(Parts):
     def batches(
         self, rows: np.ndarray, size: int, request: Request, *, pinned: bool
     ) -> Iterator[Batch]:
+        if torch.is_grad_enabled() and self._stack.needs_gradients(rows):
+            raise ValueError(
+                "the values of a dataset's matrix need gradients, which its batches do not pass "
+                "on. Index the matrix itself, as A[rows], or give the dataset A.detach()"
+            )
         if self._columns is None:
             batches: Iterator[Batch] = gather_rows(self._stack, rows, size, request, pinned=pinned)
         else:
             batches = gather_remapped(self._stack, self._columns, rows, size, request)
         return map(wrap_trusted, batches) if request.layout == "matrix" else batches
+
+    def snapshot(self) -> "SparseParts":
+        """Return the parts as they are now, where no later write reaches them."""
+        parts = [
+            Part(snapshot_of(data) if isinstance(data, CSRMatrix) else data, renumbering)
+            for data, renumbering in self.parts
+        ]
+        return type(self)(parts, *self.dtypes)
+
+    def count_writes(self) -> Hashable:
+        """Return something that changes whenever torch writes into a part, or replaces it."""
+        matrices = [data for data, _ in self.parts if isinstance(data, CSRMatrix)]
+        arrays = [array for matrix in matrices for array in unread_arrays_of(matrix)[:3]]
+        return tuple((id(array), count_writes(array)) for array in arrays)
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         return self._stack.extents(rows)
@@ -99,10 +130,6 @@ class SparseParts(Parts):
     @staticmethod
     def _tensors_of(data: PartData) -> Sequence[Tensor]:
         return _arrays(data)[:3]
-
-    @staticmethod
-    def _checks_itself(data: PartData) -> bool:
-        return isinstance(data, Packed) and data.has_checks
 
 
 def padded_range(length: int, width: int) -> np.ndarray:

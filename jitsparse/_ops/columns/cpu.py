@@ -105,6 +105,7 @@ def gather_columns(
     it is returned as such.
     """
     spans = stack.measure(rows)
+    stack.verify(rows, spans)
     nnz = spans.item(-1, OFFSET)
     dtype = stack.dtype(request.dtype)
     tables = _StackTables(shifts, choice.tables.is_chosen, choice.tables.first_place)

@@ -59,6 +59,10 @@ def _needs_only_the_kernel(values: Tensor, dense: Tensor, n_columns: int) -> boo
 
 def multiply_and_reduce(sparse: Csr, dense: Tensor, reduce: str) -> Tensor:
     """Return the "mean", "amax" or "amin" of each element's terms. Empty rows give zeros."""
+    if reduce not in ("mean", "amax", "amin"):
+        raise ValueAndRuntimeError(
+            f"reduce must be 'sum', 'mean', 'amax' or 'amin'; got {reduce!r}"
+        )
     values, matrix = match_operands(sparse.values, as_wide(shape_of(sparse), dense))
     sparse = Csr(sparse.indptr, sparse.indices, values, sparse.n_columns)
     if reduce == "mean":

@@ -30,6 +30,7 @@ from jitsparse._runtime.cpu import (
 )
 from jitsparse._runtime.dtypes import SUMMED_IN, at_least_float32
 from jitsparse._runtime.interop import to_torch
+from jitsparse._runtime.memory import CACHED
 from jitsparse._runtime.simd import VECTOR_BYTES, load, move, prefetch, store, zero_of
 
 ENTRIES_PER_SUM = 4  # the fewest for each row of the result that pay for one thread's own copy
@@ -168,8 +169,8 @@ def _prefetch_stop(indices: np.ndarray, by_column: np.ndarray) -> int:
 
     A large matrix takes half of the cache for itself, as it streams through.
     """
-    room = memory.CACHED
-    if indices.size * indices.itemsize > memory.CACHED:
+    room = CACHED
+    if indices.size * indices.itemsize > CACHED:
         room //= 2
     return len(indices) - AHEAD if by_column.size * by_column.itemsize > room else 0
 
@@ -198,7 +199,7 @@ def _gather_vector(part: int, parts: int, matrix: Matrix, vector: In, out: Out) 
         return False
     first_row, stop_row = part_rows(indptr, part, parts)
     checked = int64(load(indptr, first_row))
-    prefetches = indices.size * indices.itemsize > memory.CACHED
+    prefetches = indices.size * indices.itemsize > CACHED
     for row in range(first_row, stop_row):
         start, stop = int64(load(indptr, row)), int64(load(indptr, row + 1))
         if stop > checked:

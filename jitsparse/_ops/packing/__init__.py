@@ -30,7 +30,7 @@ class Packed(NamedTuple):
     data: Tensor
     n_columns: int
     dtype: torch.dtype
-    has_checks: bool = False  # each row ends with a check value, as it does from format 4 on
+    has_checks: bool = False  # each row ends with a check value, as it does in format 4
 
     @property
     def shape(self) -> tuple[int, int]:

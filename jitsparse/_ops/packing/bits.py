@@ -12,7 +12,7 @@ from jitsparse._runtime.simd import I32, I64, Buffer, Lowering, convert, operand
 
 GROUP = 32  # entries that share their two widths
 HEADER = 2  # bytes of a group: those widths
-CHECK = 4  # bytes of the check value that ends a row
+CHECK = 4  # bytes of the check value that ends a row in format 4
 RAW = 255  # in place of the values' width: they are stored as they are
 LARGEST = 1 << 30  # of the values that are packed
 WIDEST = 56  # bits that lie within one word wherever they begin; anything wider takes all 64

@@ -12,7 +12,7 @@ from jitsparse._ops.packing.bits import (
     unpack_columns,
     unpack_values,
 )
-from jitsparse._ops.packing.checking import check_value
+from jitsparse._runtime.check_values import check_value
 from jitsparse._runtime.cpu import helper
 from jitsparse._runtime.simd import Pointer, load, move, pointer, prefetch, store
 

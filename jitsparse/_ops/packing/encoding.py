@@ -5,20 +5,16 @@ import torch
 from numba import int32, int64
 
 from jitsparse._ops.packing.bits import (
-    CHECK,
     GROUP,
     HEADER,
     LARGEST,
-    PADDING,
     RAW,
     WIDEST,
     write_word,
 )
-from jitsparse._ops.packing.checking import check_value
 from jitsparse._ops.packing.decoding import bytes_for
 from jitsparse._ops.structure import Csr, CsrIn
 from jitsparse._runtime import memory
-from jitsparse._runtime.addresses import pointer_into
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows, parts_for
 from jitsparse._runtime.interop import to_numpy
 from jitsparse._runtime.simd import bit_length, fill, load, move, store
@@ -32,11 +28,10 @@ def row_offsets(matrix: Csr) -> np.ndarray:
 
 
 def pack(matrix: Csr, offsets: np.ndarray) -> np.ndarray:
-    """Return the bytes of all rows, each with its check value, given their `row_offsets`."""
-    size = int(offsets[-1])
-    out = memory.empty((size + PADDING,), torch.uint8)  # `check_value` reads past a row
+    """Return the bytes of all rows, given their `row_offsets`."""
+    out = memory.empty((int(offsets[-1]),), torch.uint8)
     _launch(matrix, offsets, out)
-    return out[:size]
+    return out
 
 
 def _launch(matrix: Csr, offsets: np.ndarray, out: np.ndarray) -> None:
@@ -65,8 +60,7 @@ def _pack_rows(
     excesses = np.empty(GROUP + 4, np.int64)
     group = np.empty(HEADER + 16 * GROUP + 8, np.uint8)
     for row in range(*part_rows(indptr, part, parts)):
-        row_start = 0 if is_measuring else offsets[row]
-        position = row_start
+        position = 0 if is_measuring else offsets[row]
         previous_column = -1
         stop = indptr[row + 1]
         for first in range(indptr[row], stop, GROUP):
@@ -76,7 +70,7 @@ def _pack_rows(
             stored_bits = 8 * values.itemsize if value_bits == RAW else value_bits
             size = HEADER + bytes_for(count, gap_bits) + bytes_for(count, stored_bits)
             if not is_measuring:
-                if position + size + CHECK > offsets[row + 1]:
+                if position + size > offsets[row + 1]:
                     return False
                 group[0] = gap_bits
                 group[1] = value_bits
@@ -92,14 +86,9 @@ def _pack_rows(
             previous_column = int64(load(indices, first + count - 1))
 
         if is_measuring:
-            offsets[row + 1] = position + CHECK
-        elif position + CHECK != offsets[row + 1]:
+            offsets[row + 1] = position
+        elif position != offsets[row + 1]:
             return False
-        else:
-            length = stop - indptr[row]
-            check = check_value(pointer_into(out, row_start), position - row_start, length)
-            for k in range(CHECK):
-                store(out, position + k, check >> (8 * k))
     return True
 
 

@@ -71,11 +71,17 @@ def gather_rows(
     allocator = Allocator(stack.device, pinned)
     plan = _plan(stack, spans)
     first = 0  # the group's first batch
+    rewrites = structure.rewrites.count
     while first < len(bounds) - 1:
+        if structure.rewrites.count != rewrites:  # the rows may no longer lie where they did
+            yield from gather_rows(stack, rows[row_bounds[first] :], size, request, pinned=pinned)
+            return
         stop = max(bisect.bisect_right(bounds, bounds[first] + most_in_group) - 1, first + 1)
+        group_spans = spans[row_bounds[first] : row_bounds[stop] + 1]
+        stack.verify(rows[row_bounds[first] : row_bounds[stop]], group_spans)
         group = _Group(
             stack=stack,
-            spans=spans[row_bounds[first] : row_bounds[stop] + 1],
+            spans=group_spans,
             size=size,
             entries=[entry - entry_bounds[first] for entry in entry_bounds[first : stop + 1]],
             dtype=dtype,
@@ -91,6 +97,7 @@ def gather_batch(stack: Stack, rows: np.ndarray, request: Request) -> Any:
     if stack.is_mapped:
         readahead.prefetch_if_needed(stack.extents, rows)
     spans = stack.measure(rows)
+    stack.verify(rows, spans)
     size = max(len(rows), 1)
     entries = [0, spans.item(-1, OFFSET)]
     dtype = stack.dtype(request.dtype)

@@ -40,7 +40,7 @@ from jitsparse._runtime.cpu import (
     part_rows,
 )
 from jitsparse._runtime.dtypes import DTYPES
-from jitsparse._runtime.memory import Block, writable
+from jitsparse._runtime.memory import CACHED, Block, writable
 from jitsparse._runtime.simd import (
     STREAM_LANES,
     VECTOR_BYTES,
@@ -192,7 +192,7 @@ def _fill_row(out: Pointer, number: int, length: int, room: int) -> None:
 def _are_cached(members: np.ndarray) -> bool:
     """Tell whether a stack is one matrix that is so small that prefetching would only slow it."""
     entry_bytes = members[0, INDEX_SIZE] + members[0, VALUE_SIZE]
-    return len(members) == 1 and members[0, NNZ] * entry_bytes <= memory.CACHED
+    return len(members) == 1 and members[0, NNZ] * entry_bytes <= CACHED
 
 
 @parallel

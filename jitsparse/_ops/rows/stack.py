@@ -10,11 +10,12 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from jitsparse._ops import structure
 from jitsparse._ops.packing import TAIL, Packed
 from jitsparse._ops.packing.bits import CHECK
-from jitsparse._ops.rows.dense import few_members
+from jitsparse._ops.rows.dense import few_members, members_of
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.structure.checks import check_one_value_each
 from jitsparse._runtime.addresses import Addresses
@@ -22,6 +23,7 @@ from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.cpu import In, Out, helper, kernel, locate, parallel, part_range, parts_for
 from jitsparse._runtime.cuda import is_capturing
 from jitsparse._runtime.dtypes import common_dtype, index_dtype
+from jitsparse._runtime.mapped_rows import MappedRows
 from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.simd import load, pointer, prefetch, store
 
@@ -81,6 +83,11 @@ class Stack:
         self._dtype = dtype
         self.index_dtype = index_dtype or common_dtype([k.indices for k in self.kinds])
 
+        self._first_rows = np.cumsum([0] + [matrix.shape[0] for matrix in matrices])
+        self._mapped_bounds = MappedRows(list(map(_bounds_of, matrices)), self._first_rows[:-1])
+        self._mapped_entries = MappedRows(list(map(_entries_of, matrices)), self._first_rows[:-1])
+        self._mapped_bounds.check_unchanged()
+
         self._host_indptrs = [structure.on_host(matrix.indptr) for matrix in matrices]
         self._indptrs = Addresses(self._host_indptrs)
         self._indices = Addresses([matrix[1] for matrix in matrices])
@@ -89,12 +96,20 @@ class Stack:
         for number, matrix in enumerate(matrices):
             self._members[number, KIND:] = _describe(matrix, self.kinds.index(member_kinds[number]))
 
-        self._first_rows = np.cumsum([0] + [matrix.shape[0] for matrix in matrices])
         self.n_rows = int(self._first_rows[-1])
         self.n_columns = max(matrix.n_columns for matrix in matrices)
         self.nnz = int(self._members[:, NNZ].sum())
         self._is_member_mapped = np.array([file_of(matrix[1]) is not None for matrix in matrices])
         self.is_mapped = bool(self._is_member_mapped.any())
+
+    def is_current(self) -> bool:
+        """Tell whether the members' values have their types still. `Module.to` changes those."""
+        return self._values.have_their_types()
+
+    def needs_gradients(self, rows: np.ndarray) -> bool:
+        """Tell whether the values of a member need gradients. It may skip those without `rows`."""
+        members = few_members(self._first_rows[:-1], rows) or range(len(self.matrices))
+        return any(self.matrices[member][2].requires_grad for member in members)
 
     def dtype(self, wanted: torch.dtype | None = None) -> torch.dtype:
         """Return `wanted`, or else the type that holds the values of all members."""
@@ -120,6 +135,8 @@ class Stack:
             self._indptrs.refresh()
             self._indices.refresh()
         indptrs = self._indptrs.current(None if used is None else np.array(used, np.int64))
+        if self._mapped_bounds:
+            self._mapped_bounds.verify(rows, lambda: self._extents_of_bounds(rows, indptrs))
 
         spans = np.empty((len(rows) + 1, SPAN_COLUMNS), np.int64)
         spans[-1] = 0
@@ -137,12 +154,29 @@ class Stack:
             self._host_indptrs = current
             self._indptrs = Addresses(current)
 
+    def verify(self, rows: np.ndarray, spans: np.ndarray) -> None:
+        """Verify the entries of measured `rows` in their files, just before they are read."""
+        if self._mapped_entries:
+            self._mapped_entries.verify(rows, lambda: self._extents_of_entries(spans))
+
     def extents(self, rows: np.ndarray) -> np.ndarray:
         """Return the address ranges in mapped files that hold the entries of `rows`."""
-        spans = self.measure(rows)
-        ranges = np.empty((2 * len(rows), 2), np.int64)
+        return self._extents_of_entries(self.measure(rows))
+
+    def _extents_of_entries(self, spans: np.ndarray) -> np.ndarray:
+        ranges = np.empty((2 * len(spans), 2), np.int64)
         count = _find_extents(self.members(spans), spans, self._is_member_mapped, ranges)
         return ranges[:count]
+
+    def _extents_of_bounds(self, rows: np.ndarray, indptrs: np.ndarray) -> np.ndarray:
+        """Return the address ranges of the two elements of `indptr`, and of any offsets, by row."""
+        members = members_of(self._first_rows[:-1], rows)
+        own_rows = rows - self._first_rows[members]
+        is_packed = self._members[members, PACKED_BYTES] >= 0
+        addresses = np.append(indptrs[members], self._indices.current()[members[is_packed]])
+        itemsizes = np.append(self._members[members, INDPTR_SIZE], np.full(is_packed.sum(), 8))
+        starts = addresses + np.append(own_rows, own_rows[is_packed]) * itemsizes
+        return np.stack([starts, starts + 2 * itemsizes], 1)
 
     def raise_invalid(self, span: np.ndarray) -> NoReturn:
         """Raise the error for the row of one span, in which a kernel met a fault."""
@@ -150,6 +184,18 @@ class Stack:
         if isinstance(matrix, Packed):
             Packed.raise_damaged(matrix, int(span[START]))
         Csr.raise_invalid(matrix)
+
+
+def _bounds_of(matrix: Csr | Packed) -> list[Tensor]:
+    """Return the arrays that tell where a matrix's rows lie."""
+    return [matrix.indptr, matrix.offsets] if isinstance(matrix, Packed) else [matrix.indptr]
+
+
+def _entries_of(matrix: Csr | Packed) -> list[Tensor]:
+    """Return the arrays to verify before a matrix's entries are read."""
+    if not isinstance(matrix, Packed):
+        return [matrix.indices, matrix.values]
+    return [matrix.offsets] if matrix.has_checks else [matrix.data]  # such rows check themselves
 
 
 def _describe(matrix: Csr | Packed, kind: int) -> list[int]:

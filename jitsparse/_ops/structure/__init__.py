@@ -14,6 +14,14 @@ from jitsparse._runtime.memo import Memo
 _host_copies = Memo[Tensor]()  # of each `indptr` on a GPU
 
 
+class _Counter:
+    count = 0
+
+
+#: How often `copy_` has changed any matrix. Whatever has measured some rows compares it.
+rewrites = _Counter()
+
+
 class Csr(NamedTuple):
     """Three contiguous vectors on one device, and the width of the matrix that they describe.
 

@@ -1,8 +1,8 @@
-"""The check value of a packed row, as docs/format.md defines it.
+"""The check value of some bytes, as docs/format.md defines it.
 
-Each 32-bit word of the row is scrambled together with its position, and the results are added up.
-Scrambling is one-to-one, so damage within one word always changes the sum. Unlike a CRC, it runs in
-the vectors of any processor.
+Each 32-bit word is scrambled together with its position, and the results are added up. Scrambling
+is one-to-one, so damage within one word always changes the sum. Unlike a CRC, it runs in the
+vectors of any processor.
 """
 
 from llvmlite import ir
@@ -18,21 +18,21 @@ POSITION_FACTOR = 0x9E3779B9
 SCRAMBLING_FACTOR = 0x7FEB352D
 
 _WORDS = 8  # in one vector
-_BYTES = 4 * _WORDS
+_BYTES = OVERREAD = 4 * _WORDS
 _VECTOR = vector(I32, _WORDS)
 
 
 @intrinsic
-def check_value(_: object, data: types.Type, size: types.Type, length: types.Type) -> Lowering:
-    """Return the check value of a row of `length` entries, which are packed in `data[:size]`.
+def check_value(_: object, data: types.Type, size: types.Type, seed: types.Type) -> Lowering:
+    """Return the check value of `data[:size]`, whose sum begins at `seed`.
 
-    It reads, and ignores, up to 32 bytes after those.
+    It reads, and ignores, up to `OVERREAD` bytes after those.
     """
 
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: tuple
     ) -> ir.Value:
-        data, size, length = operands(context, builder, signature, args)
+        data, size, seed = operands(context, builder, signature, args)
         first_salts = [(word + 1) * POSITION_FACTOR % 2**32 for word in range(_WORDS)]
         salts = cgutils.alloca_once_value(builder, _VECTOR(first_salts))
         sums = cgutils.alloca_once_value(builder, _VECTOR(0))
@@ -48,12 +48,12 @@ def check_value(_: object, data: types.Type, size: types.Type, length: types.Typ
         last_bytes = data.read(whole, types.uint8, _BYTES)
         terms = _last_terms(builder, last_bytes, builder.sub(size, whole), builder.load(salts))
         lane_sums = builder.add(builder.load(sums), terms)
-        total = builder.trunc(length, I32)
+        total = builder.trunc(seed, I32)
         for lane in range(_WORDS):
             total = builder.add(total, builder.extract_element(lane_sums, I32(lane)))
         return builder.zext(total, I64)
 
-    return types.int64(data, size, length), generate
+    return types.int64(data, size, seed), generate
 
 
 def _scrambled(builder: ir.IRBuilder, words: ir.Value, salts: ir.Value) -> ir.Value:
@@ -69,10 +69,10 @@ def _last_terms(
     """Scramble the words that hold the first `count` of `last_bytes`. All other lanes are 0."""
     byte_numbers = last_bytes.type(list(range(_BYTES)))
     byte_count = splat(builder, builder.trunc(count, I8), _BYTES)
-    is_in_row = builder.icmp_signed("<", byte_numbers, byte_count)
-    words = builder.bitcast(builder.select(is_in_row, last_bytes, last_bytes.type(0)), _VECTOR)
+    is_counted = builder.icmp_signed("<", byte_numbers, byte_count)
+    words = builder.bitcast(builder.select(is_counted, last_bytes, last_bytes.type(0)), _VECTOR)
 
     word_starts = _VECTOR(list(range(0, _BYTES, 4)))
     word_count = splat(builder, builder.trunc(count, I32), _WORDS)
-    begins_in_row = builder.icmp_signed("<", word_starts, word_count)
-    return builder.select(begins_in_row, _scrambled(builder, words, salts), _VECTOR(0))
+    holds_counted = builder.icmp_signed("<", word_starts, word_count)
+    return builder.select(holds_counted, _scrambled(builder, words, salts), _VECTOR(0))
