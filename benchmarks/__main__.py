@@ -26,6 +26,7 @@ SUITES = [
     "files",
     "atlas",
     "packed",
+    "verifying",
     "scverse",
     "cold",
     "footprint",

@@ -107,7 +107,7 @@ def _conversion(options, paths, output, annbatch):
     )
 
 
-class _Cold(Repeated):
+class Cold(Repeated):
     """An epoch over a file or folder that is not in the page cache."""
 
     def __init__(self, path, epoch):
@@ -171,7 +171,7 @@ def _epochs(options, folder, annbatch):
         warm[PLAIN] = partial(_epoch, plain, order)
         targets = {} if order else {PLAIN: 1.2}
         yield race(options, "epochs", f"warm, {case}", warm, targets, check=check)
-        cold = {name: _Cold(path, epoch) for name, (path, epoch) in stored.items()}
+        cold = {name: Cold(path, epoch) for name, (path, epoch) in stored.items()}
         yield race(options, "epochs", f"cold, {case}", cold, {COMPACT: 1.5}, rounds=5, check=check)
 
 

@@ -151,7 +151,7 @@ JOBS = {
 
 def number(value):
     """Write three significant digits."""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
 def verdicts(row):
