@@ -18,7 +18,7 @@ import torch
 import jitsparse as js
 from benchmarks import peers, workloads
 from benchmarks.harness import Figure, seconds
-from jitsparse._ops.rows import GROUP_BYTES
+from jitsparse._ops.rows import LAUNCH_BYTES
 from jitsparse._runtime import memory
 
 README = Path(__file__).parents[1] / "README.md"
@@ -99,7 +99,7 @@ def peaks(scale):
 
     loader = js.SparseLoader(js.SparseDataset(X, np.arange(X.shape[0])), 1024, shuffle=True)
     yield peak(lambda: sum(1 for _ in loader))
-    yield (5 * X.shape[0] + 2 * GROUP_BYTES) / 1e6 + SLACK
+    yield (5 * X.shape[0] + 2 * LAUNCH_BYTES) / 1e6 + SLACK
 
 
 def orders(scale):

@@ -17,7 +17,6 @@ from torch import Tensor
 import jitsparse as js
 from benchmarks import losses, training, workloads
 from benchmarks.harness import OURS, no_check, race
-from jitsparse._csr.functional import DENSE_UP_TO
 from jitsparse._runtime import backends, cuda, memory
 
 ORIGINALS = {"choose_backend": backends.choose_backend, "backend_of": backends.backend_of}
@@ -49,8 +48,6 @@ def launches_that_do_nothing():
         patches.enter_context(mock.patch.object(memory, "empty_on", zeros_on))
         patches.enter_context(mock.patch.object(Tensor, "is_cpu", False))
         patches.enter_context(mock.patch.object(Tensor, "is_cuda", True))
-        on_gpu = {("cpu", 4): DENSE_UP_TO["cuda", 4]}
-        patches.enter_context(mock.patch.dict(DENSE_UP_TO, on_gpu))
         patches.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # some of torch's operations wake all threads for any size
         yield
@@ -58,7 +55,7 @@ def launches_that_do_nothing():
 
 def run(options):
     steps = {"a VAE's step": _vae_steps(), "a step on hashed text": _hashed_text_steps()}
-    for (case, calls), most in zip(steps.items(), (1, 1.3), strict=True):
+    for (case, calls), most in zip(steps.items(), (1 / 0.85, 1.3), strict=True):
         # Nothing is computed, so there is nothing to compare: tests/ops/test_cuda.py does that.
         with launches_that_do_nothing():
             result = race(

@@ -43,10 +43,10 @@ def _first_epoch(path):
 
 
 def _unverified(epoch):
-    def has_no_files(_):
-        return False
+    def do_nothing(*arguments):
+        pass
 
-    with mock.patch.object(MappedRows, "__bool__", has_no_files):
+    with mock.patch.object(MappedRows, "verify", do_nothing):
         return epoch()
 
 

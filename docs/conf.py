@@ -1,6 +1,11 @@
 """The settings of `make docs`."""
 
+import inspect
 import logging
+import pkgutil
+import re
+import shutil
+from pathlib import Path
 
 from docutils import nodes
 from sphinx import addnodes
@@ -64,7 +69,28 @@ def link_names(app, document):
             code.replace_self(addnodes.pending_xref("", code.deepcopy(), **options))
 
 
+def write_reference(app):
+    """Write a page into docs/reference for each row of the table of names in api.md."""
+    folder = Path(app.srcdir, "reference")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    text = Path(app.srcdir, "api.md").read_text("utf-8")
+    rows = re.findall(r"^\| ([A-Z][^|]*) \| (`[^|]*`) \| \[", text, re.MULTILINE)
+    for number, (title, cell) in enumerate(rows):
+        names = re.findall(r"`([^_`][\w.]*)`", cell)
+        directives = "\n\n".join(map(autodoc_directive, names))
+        page = f"# {title}\n\n```{{eval-rst}}\n{directives}\n```\n"
+        first_word = title.split()[0].lower()
+        Path(folder, f"{number:02}-{first_word}.md").write_text(page, "utf-8")
+
+
+def autodoc_directive(name):
+    is_class = inspect.isclass(pkgutil.resolve_name(f"jitsparse:{name}"))
+    return f".. {'autoclass' if is_class else 'autofunction'}:: jitsparse.{name}"
+
+
 def setup(app):
+    app.connect("builder-inited", write_reference)
     app.connect("doctree-read", link_names)
     # Without the network, other projects' names are not linked, and that is no fault.
     logging.getLogger("sphinx.sphinx.ext.intersphinx").setLevel(logging.ERROR)

@@ -53,8 +53,3 @@ __all__ = [
     "unique",
     "unrank_combinations",
 ]
-
-# Pickles and error messages then give a public name, and not that of a private module.
-for _name in __all__:
-    if _name != "losses":
-        globals()[_name].__module__ = __name__

@@ -68,6 +68,8 @@ def test_only_a_checkpoint_of_release_0_1_installs_the_optimizer_hook():
 
         layer = copy.deepcopy(js.SparseLinear(3, 2))
         layer.load_state_dict(layer.state_dict())
+        transposed = torch.ones(layer.weight.shape[::-1]).T
+        layer.load_state_dict(layer.state_dict() | {"weight": transposed})
         print(len(hooks))
         layer.load_state_dict(torch.load("tests/stored/linear1.pt")["model"])
         print(len(hooks))

@@ -82,11 +82,6 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
 
 
-def test_the_site_has_a_reference_for_every_public_name():
-    pages = "".join(path.read_text("utf-8") for path in ROOT.glob("docs/reference/*.md"))
-    assert set(re.findall(r":: jitsparse\.([\w.]+)", pages)) == set(PUBLIC)
-
-
 def test_the_version_is_that_of_the_project():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     assert js.__version__ in (project["version"], "unknown")

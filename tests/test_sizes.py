@@ -21,15 +21,15 @@ THRESHOLDS = {
     "_csr.sources": {"LARGE": 0},
     "_csr.sparse_products": {"WINDOW": 1},
     "_data.field": {"BLOCK_BYTES": 1, "BLOCK_ROWS": 1},
-    "_loader.plan": {"STRETCH_BYTES": 0},
+    "_loader.iterator": {"RUN_BYTES": 0},
     "_ops.columns.batches": {"LARGEST_TABLE": 0},
     "_ops.columns.choice": {"LARGEST_TABLE": 0},
     "_ops.picking.topk": {"FEW": 0},
-    "_ops.rows": {"GROUP_BYTES": 0},
+    "_ops.rows": {"LAUNCH_BYTES": 0},
     "_ops.sparse_product.cpu": {"MOST_TERMS_AT_ONCE": 0, "ALWAYS_NARROW_ENOUGH": 0},
     "_runtime.cpu": {"GRAIN": 1},
     "_runtime.memory": {"CACHED": 0, "LARGE": 0, "RECYCLED": 1, "RECYCLED_TENSOR": 0},
-    "_runtime.verifying": {"PIECE": 512, "CHUNK": 512},
+    "_runtime.verifying": {"PIECE": 512, "SHARE": 512},
 }
 N_ROWS, WIDTH = 12, 9
 

@@ -2,10 +2,12 @@
 
 import ast
 import graphlib
+import inspect
 import re
 
 import pytest
 
+import jitsparse as js
 from tests.support import ROOT
 
 TYPED_SCRIPT = ROOT / "tests" / "typed_script.py"
@@ -59,6 +61,19 @@ def test_no_folder_imports_one_that_lies_above_it():
         if level_of(module) < level_of(imported)
     ]
     assert upward == [("jitsparse._pickling.old_names", "jitsparse._config")]
+
+
+def test_only_compat_imports_the_internals_of_numba_or_torch():
+    internal = re.compile(r"numba\.(?!extending|types|int|uint|float)\w+\.|torch\.(\w+\.)*_")
+    for path in (ROOT / "jitsparse").rglob("*.py"):
+        if path.parent.name != "_compat":
+            names = imported_names(ast.parse(path.read_text("utf-8")))
+            assert list(filter(internal.match, names)) == [], path
+
+
+@pytest.mark.parametrize("name", sorted(set(js.__all__) - {"losses"}))
+def test_the_source_of_each_public_name_can_be_shown(name):
+    assert name in inspect.getsource(getattr(js, name))
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """All that other libraries force on jitsparse: their private names, and a look at the call stack.
 
-Nothing here imports the rest of the package. If a later release of a library drops one of these
-names, jitsparse still imports, and loses only the feature that needed it.
+Nothing here imports the rest of the package. If a later torch, Lightning or SciPy drops such a
+name, jitsparse still imports, and loses only the feature that needed it. Numba's names for
+generating code are needed by every kernel, so the package has an upper bound on Numba instead.
 """
 
 import pkgutil

@@ -17,25 +17,36 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
 class AdoptsColumnMajorWeight(nn.Module):
-    """A layer that notices such a checkpoint, whether it is a pickle or a `state_dict`."""
+    """A layer that notices such a checkpoint, whether it is a pickle or a `state_dict`.
+
+    Both say that they are of torch's first version of a module, and today's say otherwise. So a
+    weight that the user has transposed is not taken for one.
+    """
+
+    _version = 2
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_version": self._version}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if any(map(_is_column_major, self.parameters(recurse=False))):
+        if "_version" not in state and _is_column_major(state["_parameters"].get("weight")):
             _adopt(self)
 
     # The public hook for this would be stored in the layer, and so in each of its pickles.
     def _load_from_state_dict(
-        self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
+        self, state_dict: Mapping[str, Any], prefix: str, metadata: dict, *args: Any
     ) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        names = [prefix + name for name, _ in self.named_parameters(recurse=False)]
-        if any(_is_column_major(state_dict.get(name)) for name in names):
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+        if metadata.get("version") == 1 and _is_column_major(state_dict.get(prefix + "weight")):
             _adopt(self)
 
 
 def _is_column_major(weight: object) -> bool:
-    return isinstance(weight, Tensor) and weight.ndim == 2 and not weight.is_contiguous()
+    """Tell whether a weight is stored by column, and is not merely the view `matrix.T`."""
+    if not isinstance(weight, Tensor) or weight.ndim != 2 or weight.is_contiguous():
+        return False
+    return weight.t().is_contiguous() and not weight._is_view()
 
 
 def _adopt(layer: nn.Module) -> None:

@@ -7,6 +7,9 @@ from collections.abc import Collection
 
 from torch.utils.data import DataLoader
 
+#: Begins the names of the attributes in which Lightning records how a loader was made.
+PREFIX = "__pl_"
+
 
 def forget_arguments(loader: DataLoader, names: Collection[str]) -> None:
     """Drop some of the arguments that Lightning recorded when a hook of its built the loader.

@@ -113,6 +113,11 @@ def collate_with(rules: dict[Any, Callable], samples: Sequence) -> Any:
     return _collate(samples, collate_fn_map=COLLATE_RULES | rules)
 
 
+#: The address of a GPU's current stream. The public way builds a `Stream` for each launch.
+current_stream_handle: Callable[[int], int] = find(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
 _knows_bad_fork = find("torch.cuda:_is_in_bad_fork") is not None
 
 

@@ -11,10 +11,6 @@ from jitsparse._csr.advice import INSTEAD, instead_of
 from jitsparse._csr.base import MatrixBase
 from jitsparse._runtime.tracing import guard_or_false
 
-#: torch's functions that are members of the same name.
-_ELEMENTWISE = ("log1p", "expm1", "sqrt", "square", "abs", "sign", "tanh", "neg", "clamp")
-_REDUCTIONS = ("sum", "mean", "amax", "amin", "count_nonzero")
-_MEMBERS = (*_ELEMENTWISE, *_REDUCTIONS, "softmax", "logsumexp", "clone", "detach")
 #: By torch's name for an operator, the member that serves a matrix on its left and on its right.
 _OPERATORS = {
     "add": ("__add__", "__radd__"),
@@ -53,9 +49,6 @@ def call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
 
     if name in functional.FUNCTIONS:
         return functional.FUNCTIONS[name](*args, **kwargs)
-    if name in _MEMBERS and args and isinstance(args[0], MatrixBase):
-        options = {k: v for k, v in kwargs.items() if k not in _DEFAULTS or v != _DEFAULTS[k]}
-        return getattr(args[0], name)(*args[1:], **options)
     if name in _OPERATORS and len(args) == 2 and not kwargs:
         left, right = args
         if function is Tensor.matmul and torch.compiler.is_dynamo_compiling():
@@ -66,10 +59,18 @@ def call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         return NotImplemented if reflected is None else getattr(right, reflected)(left)
     if name in INSTEAD:
         raise TypeError(instead_of(name))
+    if args and _has_method(args[0], name):
+        options = {k: v for k, v in kwargs.items() if k not in _DEFAULTS or v != _DEFAULTS[k]}
+        return getattr(args[0], name)(*args[1:], **options)
     raise TypeError(
         f"torch's {name} does not take a CSRMatrix in this way. Call it on A.to_dense(), or for "
         "the entries alone on A.values, and pass that to A.with_values"
     )
+
+
+def _has_method(matrix: object, name: str) -> bool:
+    """Tell whether this is a matrix with a method that is named as a function of torch is."""
+    return isinstance(matrix, MatrixBase) and callable(getattr(type(matrix), name, None))
 
 
 def _in_written_order(dense: Tensor, matrix: MatrixBase) -> tuple[Any, Any]:

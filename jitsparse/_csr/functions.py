@@ -7,8 +7,8 @@ from torch import Tensor
 
 from jitsparse._csr.convert import AnyMatrix, as_csr
 from jitsparse._csr.lazy import LazyMatrix
-from jitsparse._csr.matrix import CSRMatrix, arrays_of, stack_of, unread_arrays_of, wrap_trusted
-from jitsparse._ops.rows import Request, gather_batch
+from jitsparse._csr.matrix import CSRMatrix, arrays_of, as_chunks, unread_arrays_of, wrap_trusted
+from jitsparse._ops.rows import BatchFormat, gather_batch
 from jitsparse._ops.rows.operators import in_layout
 from jitsparse._runtime.arguments import as_positions
 from jitsparse._runtime.hints import Layout, Positions
@@ -64,11 +64,11 @@ def select_rows(
     tensor([[0, 3, 0],
             [1, 0, 2]])
     """
-    request = Request.of(layout, dtype)
+    batch_format = BatchFormat.of(layout, dtype)
     matrix = as_csr(matrix)
     rows = as_positions(rows, matrix.shape[0])
     if isinstance(matrix, LazyMatrix) or not is_plain(unread_arrays_of(matrix).values):
-        batch = in_layout(arrays_of(matrix[rows].to(dtype=dtype)), request.layout)
+        batch = in_layout(arrays_of(matrix[rows].to(dtype=dtype)), batch_format.layout)
     else:
-        batch = gather_batch(stack_of(matrix), rows, request)
-    return wrap_trusted(batch) if request.layout == "matrix" else batch
+        batch = gather_batch(as_chunks(matrix), rows, batch_format)
+    return wrap_trusted(batch) if batch_format.layout == "matrix" else batch

@@ -21,9 +21,9 @@ from jitsparse._ops import structure
 from jitsparse._ops.entries.coordinates import Duplicates
 from jitsparse._ops.matmul import Operand, multiply
 from jitsparse._ops.picking import pad_rows
-from jitsparse._ops.rows import Request, cached, gather_batch
+from jitsparse._ops.rows import BatchFormat, cached, gather_batch
+from jitsparse._ops.rows.chunks import SparseChunks
 from jitsparse._ops.rows.operators import to_dense
-from jitsparse._ops.rows.stack import Stack
 from jitsparse._ops.rows.stacking import concatenate
 from jitsparse._ops.structure import Csr, csr_tensor, rearranging
 from jitsparse._ops.unique import unique
@@ -39,7 +39,7 @@ from jitsparse._runtime.tracing import guard_or_false, is_plain, is_watched, is_
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_AS_MATRIX = Request("matrix")
+_AS_MATRIX = BatchFormat("matrix")
 
 _List = Array | Sequence[int]
 
@@ -74,7 +74,7 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
     [[0.75, 0.0], [0.0, 1.0]]
     """
 
-    _stack: Stack | None = None
+    _as_chunks: SparseChunks | None = None
 
     __array_ufunc__ = None  # so that NumPy leaves `array * A` to us
     __iter__ = None  # Python would otherwise iterate through `__getitem__`
@@ -196,13 +196,13 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         if self._file is None or rows is None or is_watched():
             return self._arrays()
         numbers = as_positions([rows] if is_scalar(rows) else rows, self.shape[0])
-        stack = stack_of(self)
-        stack.verify(numbers, stack.measure(numbers))
+        chunks = as_chunks(self)
+        chunks.verify(numbers, chunks.measure(numbers))
         return self._csr
 
     def _rows(self, rows: Index) -> Csr:
-        """Copy some rows. Unless something watches, the matrix's own stack serves every call."""
-        arrays = self._csr  # a stack verifies the rows that it reads
+        """Copy some rows. Unless something watches, what `as_chunks` keeps serves every call."""
+        arrays = self._csr  # `gather_batch` verifies the rows that it reads
         rows_are_wrapped = isinstance(rows, Tensor) and is_wrapper(rows)
         if is_watched() or not is_plain(arrays.values) or rows_are_wrapped:
             return indexing.select_rows(arrays, rows)
@@ -210,7 +210,7 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         is_in_memory = self._file is None and can_skip_operator(arrays.values)
         if is_in_memory and cached.serves(arrays, len(numbers)):
             return cached.take_rows(arrays, numbers)
-        batch = gather_batch(stack_of(self), numbers, _AS_MATRIX)
+        batch = gather_batch(as_chunks(self), numbers, _AS_MATRIX)
         if arrays.indptr.dtype is arrays.indices.dtype:
             return batch
         # The operator promises the wider of the two index types.
@@ -485,11 +485,11 @@ def borrowing_of(matrix: CSRMatrix) -> tuple[bool, str | None]:
     return matrix._read_only, matrix._file
 
 
-def stack_of(matrix: CSRMatrix) -> Stack:
-    """Return the stack through which kernels read the rows of a matrix."""
-    if matrix._stack is None or not matrix._stack.is_current():
-        matrix._stack = Stack([rearranging.contiguous_csr(*matrix._csr)])
-    return matrix._stack
+def as_chunks(matrix: CSRMatrix) -> SparseChunks:
+    """Return a matrix as a single chunk, from which kernels can gather rows."""
+    if matrix._as_chunks is None or not matrix._as_chunks.is_current():
+        matrix._as_chunks = SparseChunks([rearranging.contiguous_csr(*matrix._csr)])
+    return matrix._as_chunks
 
 
 def snapshot_of(matrix: CSRMatrix) -> CSRMatrix:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 ColumnData = dict[str, np.ndarray]
 
-#: The key of the bool array, columns × members, that tells which members of a join had a column.
+#: The key of the bool array, columns × datasets, that tells which datasets of a join had a column.
 MEASURED = "measured"
 
 
@@ -53,17 +53,17 @@ def take(data: ColumnData | None, sources: np.ndarray) -> ColumnData | None:
     return {key: _first_known([(array, sources)]) for key, array in data.items()}
 
 
-def merge(members: Sequence[tuple[ColumnData | None, np.ndarray]]) -> ColumnData | None:
-    """Return the data of a join, in which each column has the first value that a member knows.
+def merge(datasets: Sequence[tuple[ColumnData | None, np.ndarray]]) -> ColumnData | None:
+    """Return the data of a join, in which each column has the first value that a dataset knows.
 
-    Each member comes with its `sources`: which of its columns each column of the join shows, or -1.
+    Each comes with its `sources`: which of its columns each column of the join shows, or -1.
     """
-    members_by_key: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
-    for data, sources in members:
+    datasets_by_key: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for data, sources in datasets:
         for key, array in (data or {}).items():
-            members_by_key.setdefault(key, []).append((array, sources))
+            datasets_by_key.setdefault(key, []).append((array, sources))
     merged = {}
-    for key, pairs in members_by_key.items():
+    for key, pairs in datasets_by_key.items():
         if len({array.shape[1:] for array, _ in pairs}) > 1:
             raise ValueError(
                 f"column_data[{key!r}] has another shape in each dataset, so they cannot be "
@@ -104,16 +104,16 @@ def is_missing(values: np.ndarray) -> np.ndarray | bool:
 
 
 def measured_in(
-    members: Iterable[tuple[Mapping[Any, np.ndarray], np.ndarray]], categories: list, width: int
+    datasets: Iterable[tuple[Mapping[Any, np.ndarray], np.ndarray]], categories: list, width: int
 ) -> np.ndarray:
-    """Return "measured" for a join, given each member's masks by category, and its `sources`.
+    """Return "measured" for a join, given each dataset's masks by category, and its `sources`.
 
-    A category that several members have counts as measured only where it was in all of them.
+    A category that several datasets have counts as measured only where it was in all of them.
     """
     numbers = {category: number for number, category in enumerate(categories)}
     measured = np.zeros((width, len(categories)), bool)
     seen = set()
-    for masks, sources in members:
+    for masks, sources in datasets:
         for category, mask in masks.items():
             if category not in numbers:
                 continue

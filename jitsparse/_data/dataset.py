@@ -13,7 +13,7 @@ from jitsparse._data.joining import Join
 from jitsparse._data.naming import check_index, checked_names
 from jitsparse._data.sharing import SharedNames
 from jitsparse._data.sources import FieldSource, is_anndata, with_sources
-from jitsparse._data.table import Table
+from jitsparse._data.table import NO_KEY, Table
 from jitsparse._data.table_dataset import TableDataset, table_behind, table_of_samples
 from jitsparse._runtime.hints import Position, Positions
 
@@ -48,7 +48,7 @@ class SparseDataset(TableDataset):
     categories : dict
         For each label column of codes, their names. Assign it by column, or by a field's key.
     classes : list or None
-        The names of the codes, if only one field has any.
+        Short for the one list in `categories`, if there is only one.
 
     Examples
     --------
@@ -68,8 +68,6 @@ class SparseDataset(TableDataset):
         if not sources:
             raise ValueError("SparseDataset needs at least one field")
         self._table = with_sources(Table({}, is_keyed), sources)
-        if "classes" in vars(self):  # a subclass may name them before it calls `__init__`
-            self.classes = vars(self).pop("classes")
 
     def __repr__(self) -> str:
         if "_table" not in vars(self):  # a subclass that has not called `__init__` yet
@@ -146,23 +144,23 @@ class SparseDataset(TableDataset):
         fields = {
             key: field.named(categories=by_key.get(key)) for key, field in table.fields.items()
         }
-        self._table = replace(table, fields=fields, classes=None)
+        self._table = replace(table, fields=fields, stray_classes=None)
 
     @property
     def classes(self) -> list | None:
         keys = self._table.class_keys
         if len(keys) == 1:
             return self._table.fields[keys[0]].names.categories
-        return self._table.classes
+        return self._table.stray_classes
 
     @classes.setter
     def classes(self, classes: Iterable | None) -> None:
-        if classes is not None and not isinstance(classes, list):
-            classes = list(classes)
-        if "_table" in vars(self):
-            self._table = self._table.with_classes(classes)
-        else:
-            vars(self)["classes"] = classes
+        if classes is not None and self._table.key_for_classes is NO_KEY:
+            raise ValueError(
+                "classes names the codes of a dataset's only field of integers, and this one has "
+                "none or several; assign categories[key] instead"
+            )
+        self._table = self._table.with_classes(None if classes is None else list(classes))
 
     def select(
         self,
@@ -295,7 +293,7 @@ def concat(
     source : str, optional
         The name of one more coded field, which tells each row's dataset by its key or its number.
         ``column_data["measured"]`` then tells which columns each had. A dataset that is itself a
-        join with a source of this name keeps the members that it has.
+        join with a source of this name keeps the categories that it has.
 
     Examples
     --------
@@ -308,16 +306,16 @@ def concat(
     joining.check_options(join, source)
     if isinstance(datasets, SparseDataset):
         raise ValueError("concat takes a list of datasets, not a single one")
-    members = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
+    by_key = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
     shared_names = SharedNames()
     tables = {}
-    for key, dataset in members:
+    for key, dataset in by_key:
         tables[key] = shared_names.adopt(table_of_samples(checked_dataset(dataset)))
     if not tables:
         raise ValueError("concat takes a list of at least one dataset")
     titles = [f"dataset {key!r}" for key in tables]
     joined = joining.join(
-        list(tables.values()), join, titles=titles, source=source, members=list(tables)
+        list(tables.values()), join, titles=titles, source=source, source_names=list(tables)
     )
     return dataset_of(joined.as_view())
 

@@ -43,7 +43,7 @@ def describe_field(field: Field) -> str:
     if categories is not None:
         count = counted(len(categories), "category", "categories")
         return f"{dtype}, {count}: {_first_few(map(repr, categories[: MOST_SHOWN + 1]))}"
-    row_shape = " x ".join(map(str, field.parts.row_shape or ()))
+    row_shape = " x ".join(map(str, field.reader.row_shape or ()))
     return f"{dtype}, {row_shape} a row" if row_shape else dtype
 
 
@@ -58,15 +58,15 @@ def _first_few(items: Iterable[str]) -> str:
 
 
 def _storage(field: Field) -> str:
-    return _first_few(dict.fromkeys(_storage_of_parts(field)))
+    return _first_few(dict.fromkeys(_storage_of_chunks(field)))
 
 
-def _storage_of_parts(field: Field) -> Iterator[str]:
-    for data, _ in field.parts.parts:
+def _storage_of_chunks(field: Field) -> Iterator[str]:
+    for data, _ in field.reader.chunks:
         if isinstance(data, Computed):
             yield f"computed from rows {_storage(cast(Field, data.stored))}"
         else:
-            yield _storage_of_matrix(data, field.parts.dtypes)
+            yield _storage_of_matrix(data, field.reader.dtypes)
 
 
 def _storage_of_matrix(matrix: CSRMatrix | Packed, batch_dtypes: Sequence[torch.dtype]) -> str:

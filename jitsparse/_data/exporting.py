@@ -42,7 +42,7 @@ def to_anndata(table: Table, *, lazy: bool) -> Any:
             obsm[name] = export_matrix(field)
             if columns is not None:  # a sparse obsm has no place for them
                 uns[f"{name}_columns"] = np.array(columns, object)
-        elif field.is_list or field.parts.row_shape == ():
+        elif field.is_list or field.reader.row_shape == ():
             obs[name] = _obs_column(field)
         else:
             values = _with_nan(_array(field.read()), field.missing)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jitsparse._csr.convert import indicator
 from jitsparse._data import column_data, matching, provenance
-from jitsparse._data.field import Field, stack
+from jitsparse._data.field import Field, concatenate
 from jitsparse._data.naming import are_row_numbers, numbers_of
 from jitsparse._data.table import Table
 from jitsparse._runtime.dtypes import common_dtype, lossless_dtype
@@ -33,23 +33,23 @@ def join(
     *,
     titles: Sequence[str] | None = None,
     source: str | None = None,
-    members: Sequence[Hashable] = (),
+    source_names: Sequence[Hashable] = (),
 ) -> Table:
     """Return the table of the rows of all `tables`. Errors refer to them by their `titles`.
 
     A `how` of None stands for torch's `ConcatDataset`, which is an exact join that promotes types
-    as torch does. `members` are the categories of a `source` field.
+    as torch does. `source_names` are the categories of a `source` field.
     """
     titles = titles or [f"dataset {i}" for i in range(len(tables))]
     stripped = [provenance.set_aside(table, source) for table in tables]
     alike = matching.with_same_fields(stripped, how, titles)
     joined = _Joiner(alike, how, titles).table()
-    return provenance.recorded(joined, tables, source, members)
+    return provenance.recorded(joined, tables, source, source_names)
 
 
 @dataclass
 class _Joiner:
-    """Joins tables that have the same keys. A *group* is the field of one key from each table."""
+    """Joins tables that have the same keys. Its methods take the field of one key from each."""
 
     tables: Sequence[Table]
     how: Join | None
@@ -58,44 +58,44 @@ class _Joiner:
     def table(self) -> Table:
         promote = common_dtype if self.how is None else lossless_dtype
         shared_rows: dict[tuple, np.ndarray] = {}
-        fields = {}
+        joined = {}
         for key in self.tables[0].fields:
-            group = self.fitted(key, [table.fields[key] for table in self.tables])
-            names = [field.names for field in group]
-            fields[key] = stack(self.recoded(key, group), promote, shared_rows).named(
+            fields = self.fitted(key, [table.fields[key] for table in self.tables])
+            names = [field.names for field in fields]
+            joined[key] = concatenate(self.recoded(key, fields), promote, shared_rows).named(
                 label=next((each.label for each in names if each.label), None),
                 is_source=any(each.is_source for each in names),
                 open_ended=all(each.open_ended for each in names),
-                is_ordered=_share_an_order(group),
+                is_ordered=_share_an_order(fields),
             )
         row_names = None
         name_fields = [table.row_names for table in self.tables if table.row_names is not None]
         if len(name_fields) == len(self.tables):
-            row_names = stack(name_fields, promote, shared_rows)
-        return Table(fields, self.tables[0].is_keyed, row_names, self.classes())
+            row_names = concatenate(name_fields, promote, shared_rows)
+        return Table(joined, self.tables[0].is_keyed, row_names, self.stray_classes())
 
-    def fitted(self, key: Hashable, group: list[Field]) -> list[Field]:
+    def fitted(self, key: Hashable, fields: list[Field]) -> list[Field]:
         """Return fields whose rows are all of one shape, or raise."""
-        group = _widened(group)
-        if all(field.is_sparse for field in group):
-            group = self.lined_up(key, group)
-        elif len({tuple(field.names.columns) for field in group if field.names.columns}) > 1:
+        fields = _widened(fields)
+        if all(field.is_sparse for field in fields):
+            fields = self.lined_up(key, fields)
+        elif len({tuple(field.names.columns) for field in fields if field.names.columns}) > 1:
             raise ValueError(
                 f"the dense field {key!r} has other column names in each dataset; give it the "
                 "same columns in all, or leave it out with select"
             )
-        for field, title in zip(group, self.titles, strict=True):
-            if field.parts.schema != group[0].parts.schema:
+        for field, title in zip(fields, self.titles, strict=True):
+            if field.reader.schema != fields[0].reader.schema:
                 raise ValueError(
                     f"cannot join {title}: concatenated datasets need the same fields, but field "
-                    f"{key!r} is {field.parts.schema}, where it is {group[0].parts.schema} in "
+                    f"{key!r} is {field.reader.schema}, where it is {fields[0].reader.schema} in "
                     f"{self.titles[0]}"
                 )
-        return group
+        return fields
 
-    def lined_up(self, key: Hashable, group: list[Field]) -> list[Field]:
+    def lined_up(self, key: Hashable, fields: list[Field]) -> list[Field]:
         """Return sparse fields with their columns in one order."""
-        all_lists = [field.names.columns for field in group]
+        all_lists = [field.names.columns for field in fields]
         name_lists = [names for names in all_lists if names is not None]
         is_main = key == self.tables[0].main_key
         needs_names = bool(name_lists) or (is_main and self.how in ("inner", "outer"))
@@ -105,28 +105,28 @@ class _Joiner:
                 "names to line it up by. Set its column_names, or to join by position, set those "
                 "of all datasets to None and use join='exact'"
             )
-        self.check_numbered_columns(group)
+        self.check_numbered_columns(fields)
         if all(names == name_lists[0] for names in name_lists):
-            return self.by_position(group, name_lists[0] if name_lists else None)
+            return self.by_position(fields, name_lists[0] if name_lists else None)
         self.check_names(name_lists)
         columns = self.joined_columns(name_lists)
-        renumberings: dict[tuple, np.ndarray] = {}  # members that are named alike share one
+        renumberings: dict[tuple, np.ndarray] = {}  # datasets that are named alike share one
         sources = []
-        for member_names, table in zip(map(tuple, name_lists), self.tables, strict=True):
-            if member_names not in renumberings:
-                renumberings[member_names] = numbers_of(columns, member_names)
+        for own_names, table in zip(map(tuple, name_lists), self.tables, strict=True):
+            if own_names not in renumberings:
+                renumberings[own_names] = numbers_of(columns, own_names)
             if is_main:
-                table.check_layers_are_named(renumberings[member_names])
-            sources.append(renumberings[member_names])
-        return _with_columns(group, sources, columns)
+                table.check_layers_are_named(renumberings[own_names])
+            sources.append(renumberings[own_names])
+        return _with_columns(fields, sources, columns)
 
-    def check_numbered_columns(self, group: list[Field]) -> None:
+    def check_numbered_columns(self, fields: list[Field]) -> None:
         """Raise if columns are named 0, 1, 2 and so on, and their data tells that they differ.
 
         An AnnData numbers its columns so if their real names were left in a column of `var`.
         """
         first: dict[str, list] = {}
-        for field, title in zip(group, self.titles, strict=True):
+        for field, title in zip(fields, self.titles, strict=True):
             if not are_row_numbers(field.names.columns or []):
                 continue
             possible = column_data.possible_names(field.names.column_data)
@@ -138,22 +138,22 @@ class _Joiner:
                     "Make that its column_names, or the index of its var"
                 )
 
-    def by_position(self, group: list[Field], columns: list[str] | None) -> list[Field]:
+    def by_position(self, fields: list[Field], columns: list[str] | None) -> list[Field]:
         """Return sparse fields as they are, which all have the names `columns`, or none."""
-        first, *others = group
-        for field, title in zip(group, self.titles, strict=True):
+        first, *others = fields
+        for field, title in zip(fields, self.titles, strict=True):
             if field.width != first.width:
                 raise ValueError(
                     f"cannot join {title}: it has {field.width} columns, but an earlier file has "
                     f"{first.width}. Without names to line them up, all need the same fields"
                 )
         data = None
-        if any(field.names.column_data for field in group):  # without it, they can be very wide
-            data = _merged_column_data(group, [np.arange(first.width)] * len(group))
+        if any(field.names.column_data for field in fields):  # without it, they can be very wide
+            data = _merged_column_data(fields, [np.arange(first.width)] * len(fields))
         return [first.named(columns=columns, column_data=data), *others]
 
     def check_names(self, name_lists: list[list[str]]) -> None:
-        """Raise unless the members' lists of columns, which differ, can be lined up."""
+        """Raise unless the datasets' lists of columns, which differ, can be lined up."""
         first = set(name_lists[0])
         for names, title in zip(name_lists, self.titles, strict=True):
             if len(set(names)) < len(names):
@@ -186,7 +186,7 @@ class _Joiner:
         return [name for name in name_lists[0] if name in shared]
 
     def warn_if_disjoint(self, name_lists: list[list[str]]) -> None:
-        """Warn if a member of an outer join shares no column with the first."""
+        """Warn if a dataset of an outer join shares no column with the first."""
         first = set(name_lists[0])
         for names, title in zip(name_lists, self.titles, strict=True):
             if first and names and first.isdisjoint(names):
@@ -197,12 +197,12 @@ class _Joiner:
                 )
                 return
 
-    def recoded(self, key: Hashable, group: list[Field]) -> list[Field]:
+    def recoded(self, key: Hashable, fields: list[Field]) -> list[Field]:
         """Return fields that share their codes, which are numbered in order of appearance."""
-        if all(field.names.categories == group[0].names.categories for field in group):
-            return group
-        group = [field.as_coded() for field in group]
-        is_named = [field.names.categories is not None for field in group]
+        if all(field.names.categories == fields[0].names.categories for field in fields):
+            return fields
+        fields = [field.as_coded() for field in fields]
+        is_named = [field.names.categories is not None for field in fields]
         if not all(is_named):
             raise ValueError(
                 f"{self.titles[is_named.index(False)]} has numeric labels in field {key!r}, where "
@@ -210,62 +210,66 @@ class _Joiner:
                 "the same labels from both"
             )
 
-        category_lists = [field.names.categories or [] for field in group]
+        category_lists = [field.names.categories or [] for field in fields]
         categories = list(dict.fromkeys(itertools.chain.from_iterable(category_lists)))
         codes = {category: code for code, category in enumerate(categories)}
         recoded = []
-        for field, old_categories in zip(group, category_lists, strict=True):
+        for field, old_categories in zip(fields, category_lists, strict=True):
             new_codes = np.array([codes[category] for category in old_categories], np.int64)
             recoded.append(field.recoded(new_codes, categories))
         return recoded
 
-    def classes(self) -> list | None:
+    def stray_classes(self) -> list | None:
         for table, title in zip(self.tables, self.titles, strict=True):
-            if table.classes != self.tables[0].classes:
+            if table.stray_classes != self.tables[0].stray_classes:
                 raise ValueError(
                     f"the classes of {title} differ from those of {self.titles[0]}; say which "
                     "field they name, by setting categories"
                 )
-        return self.tables[0].classes
+        return self.tables[0].stray_classes
 
 
-def _share_an_order(group: list[Field]) -> bool:
+def _share_an_order(fields: list[Field]) -> bool:
     """Tell whether all fields that have categories list the same ones, and as ordered."""
-    coded = [field.names for field in group if field.names.categories]
+    coded = [field.names for field in fields if field.names.categories]
     if not coded:
         return False
     return all(names.is_ordered and names.categories == coded[0].categories for names in coded)
 
 
-def _with_columns(group: list[Field], sources: list[np.ndarray], columns: list[str]) -> list[Field]:
-    """Give each field the `columns`. The first gets their data too, as a stack takes its names."""
+def _with_columns(
+    fields: list[Field], sources: list[np.ndarray], columns: list[str]
+) -> list[Field]:
+    """Give each field the `columns`. The first gets their data too, as the join takes its names."""
     first, *others = (
         field.named(column_data=None).with_columns(field_sources, columns)
-        for field, field_sources in zip(group, sources, strict=True)
+        for field, field_sources in zip(fields, sources, strict=True)
     )
-    return [first.named(column_data=_merged_column_data(group, sources)), *others]
+    return [first.named(column_data=_merged_column_data(fields, sources)), *others]
 
 
 def _merged_column_data(
-    group: list[Field], sources: list[np.ndarray]
+    fields: list[Field], sources: list[np.ndarray]
 ) -> column_data.ColumnData | None:
-    data = [field.names.column_data for field in group]
+    data = [field.names.column_data for field in fields]
     return column_data.merge(list(zip(data, sources, strict=True)))
 
 
-def _widened(group: list[Field]) -> list[Field]:
+def _widened(fields: list[Field]) -> list[Field]:
     """Give fields whose files did not state their width the largest, as matrices if any is one."""
-    is_open_ended = any(field.names.open_ended for field in group)
-    if not (is_open_ended and any(field.is_sparse for field in group)):
-        return group
-    group = [
+    is_open_ended = any(field.names.open_ended for field in fields)
+    if not (is_open_ended and any(field.is_sparse for field in fields)):
+        return fields
+    fields = [
         _as_indicator(field) if field.names.open_ended and field.is_dense else field
-        for field in group
+        for field in fields
     ]
-    width = max(field.width for field in group if field.is_sparse)
+    width = max(field.width for field in fields if field.is_sparse)
     return [
-        replace(field, parts=field.sparse_parts.widened(width)) if field.names.open_ended else field
-        for field in group
+        replace(field, reader=field.sparse_reader.widened(width))
+        if field.names.open_ended
+        else field
+        for field in fields
     ]
 
 

@@ -1,4 +1,4 @@
-"""Giving the members of a join the same fields."""
+"""Giving the datasets of a join the same fields."""
 
 import warnings
 from collections.abc import Hashable, Sequence
@@ -91,10 +91,10 @@ def _dense_filler(model: Field, length: int) -> Field:
     elif not (dtype.is_floating_point or dtype.is_complex):
         dtype = dtype if dtype.is_signed else torch.int8
         value = -1
-    row = torch.full(model.parts.row_shape or (), value, dtype=dtype)
+    row = torch.full(model.reader.row_shape or (), value, dtype=dtype)
     filler = Field.constant(row, length, model.device).named(columns=model.names.columns)
     if model.names.categories is not None:
         return filler.named(categories=[])
-    if value == -1:  # the other members may hold a true -1
+    if value == -1:  # the other datasets may hold a true -1
         return replace(filler, missing=np.ones(length, bool))
     return filler

@@ -15,7 +15,7 @@ class Names(NamedTuple):
     columns: list[str] | None = None
     column_data: dict[str, np.ndarray] | None = None
     open_ended: bool = False  # its file did not state its width
-    is_source: bool = False  # its categories are the members of a join, as in "measured"
+    is_source: bool = False  # its categories are the datasets of a join, as in "measured"
     is_ordered: bool = False  # its categories are listed from the least to the greatest
 
     def copy(self) -> "Names":

@@ -1,4 +1,4 @@
-"""Recording which member of a join each row came from, and which columns each member had."""
+"""Recording which dataset of a join each row came from, and which columns each dataset had."""
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -8,15 +8,15 @@ import numpy as np
 
 from jitsparse._data import column_data
 from jitsparse._data.column_data import MEASURED
-from jitsparse._data.field import Field, stack
+from jitsparse._data.field import Field, concatenate
 from jitsparse._data.naming import numbers_of
-from jitsparse._data.parts.sparse import padded_range
+from jitsparse._data.readers.sparse import padded_range
 from jitsparse._data.table import NO_KEY, Table
 from jitsparse._runtime.dtypes import common_dtype
 
 
 def set_aside(table: Table, source: str | None) -> Table:
-    """Return a member without what `recorded` joins: its "measured", and its own `source`."""
+    """Return a dataset without what `recorded` joins: its "measured", and its own `source`."""
     stripped = table
     if _masks_of(table):
         data = dict(table.main.names.column_data or {})
@@ -25,15 +25,15 @@ def set_aside(table: Table, source: str | None) -> Table:
     if _kept_source(table, source) is None:
         return stripped
     others = [table.label(key) for key in table.fields if key != _source_key(table)]
-    return replace(stripped.select_fields(others), classes=table.classes)
+    return replace(stripped.select_fields(others), stray_classes=table.stray_classes)
 
 
 def recorded(
-    joined: Table, tables: Sequence[Table], source: str | None, members: Sequence[Hashable]
+    joined: Table, tables: Sequence[Table], source: str | None, source_names: Sequence[Hashable]
 ) -> Table:
     """Add a `source` field and "measured", or else carry on those that the `tables` have."""
     if source is not None:
-        joined = _with_source(joined, tables, source, members)
+        joined = _with_source(joined, tables, source, source_names)
     key = _source_key(joined)
     if key is NO_KEY or not joined.has_matrix:
         return joined
@@ -42,7 +42,7 @@ def recorded(
     main = joined.main
 
     def masks_and_sources() -> Iterator[tuple[dict, np.ndarray]]:
-        """Yield them a member at a time, since each is as long as the join is wide."""
+        """Yield them a dataset at a time, since each is as long as the join is wide."""
         for number, table in enumerate(tables):
             field = table.fields.get(joined.main_key)
             if field is None:
@@ -50,7 +50,10 @@ def recorded(
             if source is None:
                 yield _masks_of(table), _sources(field, main)
             else:
-                yield _new_masks(table, source, members[number], field.width), _sources(field, main)
+                yield (
+                    _new_masks(table, source, source_names[number], field.width),
+                    _sources(field, main),
+                )
 
     categories = joined.fields[key].names.categories or []
     measured = column_data.measured_in(masks_and_sources(), categories, main.width)
@@ -70,13 +73,13 @@ def _kept_source(table: Table, source: str | None) -> Field | None:
 
 
 def _masks_of(table: Table) -> dict[Hashable, np.ndarray]:
-    """Return the columns that each member had, if the table is a join with a source."""
+    """Return the columns that each dataset had, if the table is a join with a source."""
     key = _source_key(table)
     return {} if key is NO_KEY else table.measured_by(key)
 
 
 def _new_masks(
-    table: Table, source: str, member: Hashable, width: int
+    table: Table, source: str, source_name: Hashable, width: int
 ) -> dict[Hashable, np.ndarray]:
     """Return the columns that a table had, by each category that it has in the new `source`."""
     masks = _masks_of(table)
@@ -84,20 +87,20 @@ def _new_masks(
     kept = _kept_source(table, source)
     if kept is not None:
         return masks or dict.fromkeys(kept.names.categories or [], all_columns)
-    return {member: np.any(list(masks.values()), 0) if masks else all_columns}
+    return {source_name: np.any(list(masks.values()), 0) if masks else all_columns}
 
 
 def _with_source(
-    joined: Table, tables: Sequence[Table], source: str, members: Sequence[Hashable]
+    joined: Table, tables: Sequence[Table], source: str, source_names: Sequence[Hashable]
 ) -> Table:
-    """Add the field that tells each row's member. A source of another name becomes a label."""
+    """Add the field that tells each row's dataset. A source of another name becomes a label."""
     if source in map(joined.label, joined.fields):
         raise ValueError(f"there is a field {source!r} already; give source another name")
     leading = joined.main if joined.has_matrix else next(iter(joined.fields.values()))
     kept_fields = [_kept_source(table, source) for table in tables]
     category_lists = [
-        [member] if kept is None else kept.names.categories or []
-        for member, kept in zip(members, kept_fields, strict=True)
+        [source_name] if kept is None else kept.names.categories or []
+        for source_name, kept in zip(source_names, kept_fields, strict=True)
     ]
     categories = list(dict.fromkeys(itertools.chain.from_iterable(category_lists)))
     codes = {category: code for code, category in enumerate(categories)}
@@ -109,14 +112,14 @@ def _with_source(
             runs.append(Field.constant(new_codes[0], len(table), leading.device))
         else:
             runs.append(kept.recoded(np.array(new_codes, np.int64), categories))
-    field = stack(runs, common_dtype, {}).named(categories=categories, is_source=True)
+    field = concatenate(runs, common_dtype, {}).named(categories=categories, is_source=True)
     earlier = {key: other.named(is_source=False) for key, other in joined.fields.items()}
     return joined.updated(earlier).extended([(source, field)])
 
 
-def _sources(member: Field, joined: Field) -> np.ndarray:
-    """Return which of a member's columns each column of the join shows, or -1."""
+def _sources(own: Field, joined: Field) -> np.ndarray:
+    """Return which of a dataset's columns each column of the join shows, or -1."""
     columns = joined.names.columns
-    if columns is None or member.names.columns in (None, columns):
-        return padded_range(member.width, joined.width)
-    return numbers_of(columns, member.names.columns)
+    if columns is None or own.names.columns in (None, columns):
+        return padded_range(own.width, joined.width)
+    return numbers_of(columns, own.names.columns)

@@ -1,4 +1,4 @@
-"""Holding once the column names and `column_data` that the members of a join have in common."""
+"""Holding once the column names and `column_data` that the datasets of a join have in common."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -12,21 +12,21 @@ from jitsparse._data.table import Table
 
 
 class _Known(NamedTuple):
-    """What earlier members with the same columns have brought."""
+    """What earlier datasets with the same columns have brought."""
 
     columns: list[str]
     column_data: dict[str, np.ndarray]
 
 
 class SharedNames:
-    """Takes the members of one join in order, and returns tables that join to the same result."""
+    """Takes the datasets of one join in order, and returns tables that join to the same result."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Hashable, tuple[str, ...]], _Known] = {}
         self._strings: dict[str, str] = {}
 
     def adopt(self, table: Table) -> Table:
-        """Return a table that refers to the names of earlier members, in place of equal ones."""
+        """Return a table that refers to the names of earlier datasets, in place of equal ones."""
         named = {key: field for key, field in table.fields.items() if field.names.columns}
         return table.updated({key: self._adopt_field(key, field) for key, field in named.items()})
 

@@ -60,7 +60,7 @@ def with_sources(table: Table, sources: Iterable[tuple[Hashable, object]]) -> Ta
         if isinstance(source, TableDataset):
             other = table_of_samples(source).as_view()
             table = replace(table, row_names=_shared_row_names(table, other))
-            table = replace(table, classes=table.classes or other.classes)
+            table = replace(table, stray_classes=table.stray_classes or other.stray_classes)
             table = table.extended(_fields_from(other, key, table.is_keyed))
         elif table.is_keyed and key is None:
             raise TypeError("the fields of a dict dataset need keys: with_fields(name=values)")
@@ -89,7 +89,7 @@ def _shared_row_names(table: Table, other: Table) -> Field | None:
     ours, theirs = table.row_names, other.row_names
     if ours is None or theirs is None:
         return theirs if ours is None else ours
-    is_same = ours.parts is theirs.parts and ours.rows is theirs.rows
+    is_same = ours.reader is theirs.reader and ours.rows is theirs.rows
     if not is_same and len(ours) == len(theirs):
         for row, (first, second) in enumerate(zip(RowNames(ours), RowNames(theirs), strict=True)):
             if first != second:

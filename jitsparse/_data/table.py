@@ -13,7 +13,7 @@ from jitsparse._data.column_data import MEASURED
 from jitsparse._data.field import Field, RowNames, select_rows
 from jitsparse._data.naming import are_names, check_order, numbers_of, numbers_of_rows
 from jitsparse._data.samples import DictSample, Sample, TupleSample
-from jitsparse._ops.rows import Request
+from jitsparse._ops.rows import BatchFormat
 from jitsparse._runtime import readahead
 from jitsparse._runtime.arguments import as_positions, is_scalar
 
@@ -28,7 +28,8 @@ class Table:
     fields: Mapping[Hashable, Field]
     is_keyed: bool = False
     row_names: Field | None = None
-    classes: list | None = None  # names that the user gave, and that fit no one field
+    #: Names of classes that a file or pickle of release 0.4 or earlier holds for no one field.
+    stray_classes: list | None = None
     gives_lists: bool = False  # instead of tuples, as torch's collate function does
 
     def __post_init__(self) -> None:
@@ -118,19 +119,24 @@ class Table:
             table = table.updated({len(table.fields): labelled})
         return table
 
-    def with_classes(self, classes: list | None) -> "Table":
-        """Name the codes of the one field that `classes` can mean, or else of none."""
+    @property
+    def key_for_classes(self) -> Hashable:
+        """The key of the one field whose codes `classes` can mean, or else `NO_KEY`."""
         integer_keys = [
             key
             for key, field in self.fields.items()
             if field.holds_codes and not field.names.is_source
         ]
         candidates = [key for key in self.class_keys if key in integer_keys] or integer_keys
-        if len(candidates) != 1:
-            return replace(self, classes=classes)
-        (key,) = candidates
+        return candidates[0] if len(candidates) == 1 else NO_KEY
+
+    def with_classes(self, classes: list | None) -> "Table":
+        """Name the codes of that field. What was stored for no one field stays beside them all."""
+        key = self.key_for_classes
+        if key is NO_KEY:
+            return replace(self, stray_classes=classes)
         named = self.fields[key].named(categories=classes)
-        return replace(self.updated({key: named}), classes=None)
+        return replace(self.updated({key: named}), stray_classes=None)
 
     def as_view(self) -> "Table":
         """Return the table through which nothing of this one can be changed."""
@@ -139,7 +145,7 @@ class Table:
             for key, field in self.fields.items()
         }
         row_names = None if self.row_names is None else replace(self.row_names, is_view=True)
-        return Table(fields, self.is_keyed, row_names, copy.copy(self.classes))
+        return Table(fields, self.is_keyed, row_names, copy.copy(self.stray_classes))
 
     def check_row_order(self, values: object, what: str) -> None:
         """Raise if a pandas object has the names of the rows, but in another order."""
@@ -188,7 +194,9 @@ class Table:
         fields = {new: self.fields[old] for new, old in zip(new_keys, keys, strict=True)}
         # Classes that fit no one field may have been meant for any of those that go.
         drops_codes = any(self.fields[key].holds_codes for key in self.fields if key not in keys)
-        return replace(self, fields=fields, classes=None if drops_codes else self.classes)
+        return replace(
+            self, fields=fields, stray_classes=None if drops_codes else self.stray_classes
+        )
 
     def select_columns(self, columns: Any) -> "Table":
         """Return the table whose layers show some columns, by name or as `as_positions` takes."""
@@ -223,21 +231,21 @@ class Table:
                 )
 
     def batches(
-        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool = False
+        self, rows: np.ndarray, size: int, batch_format: BatchFormat, *, pinned: bool = False
     ) -> Iterator[tuple | list | dict]:
         """Return checked `rows` in batches of `size`. No rows make one empty batch."""
         streams = [
-            field.batches(rows, size, request, pinned=pinned) for field in self.fields.values()
+            field.batches(rows, size, batch_format, pinned=pinned) for field in self.fields.values()
         ]
         tuples = zip(*streams, strict=True)
         if self.gives_lists:
             return map(list, tuples)
         return map(self.record, tuples) if self.is_keyed else tuples
 
-    def read(self, rows: np.ndarray, request: Request) -> tuple | list | dict:
+    def read(self, rows: np.ndarray, batch_format: BatchFormat) -> tuple | list | dict:
         """Return checked `rows` as one batch, for a caller that did not know them ahead."""
         self._prefetch(rows)
-        return next(self.batches(rows, len(rows), request))
+        return next(self.batches(rows, len(rows), batch_format))
 
     def samples(self, rows: np.ndarray) -> list[Sample]:
         """Return each of checked `rows` as a sample, in which a sparse row is a COO vector."""
@@ -279,5 +287,5 @@ def _elements(field: Field, rows: np.ndarray) -> Iterable[Any]:
     """Return each row of a field without the axis of a batch."""
     if not len(rows):
         return ()
-    batches = field.batches(rows, 1, Request("vectors"))
+    batches = field.batches(rows, 1, BatchFormat("vectors"))
     return batches if field.is_sparse else (batch[0] for batch in batches)

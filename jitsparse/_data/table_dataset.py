@@ -16,7 +16,7 @@ from jitsparse._data import joining
 from jitsparse._data.field import Field
 from jitsparse._data.samples import for_collation
 from jitsparse._data.table import Table
-from jitsparse._ops.rows import Request
+from jitsparse._ops.rows import BatchFormat
 from jitsparse._runtime.arguments import as_position, as_positions, is_scalar
 from jitsparse._runtime.dtypes import DTYPES
 from jitsparse._runtime.hints import Position, Positions
@@ -113,7 +113,7 @@ def _item(dataset: TableDataset, index: Any, concatenation: ConcatDataset | None
     """Serve `dataset[index]`. A `ConcatDataset` gets the row with the columns and codes of all."""
     table = dataset._table
     if not is_scalar(index):
-        return table.read(table.row_positions(index), Request())
+        return table.read(table.row_positions(index), BatchFormat())
     rows = [as_position(index, len(table))]
     if concatenation is not None:
         join = vars(concatenation).get("_jitsparse") or _Join(concatenation)
@@ -179,7 +179,7 @@ def _joined(datasets: list[TableDataset]) -> Table | None:
 def _have_one_schema(datasets: list[TableDataset]) -> bool:
     tables = [dataset._table for dataset in datasets]
     schemas = [
-        [(key, field.parts.schema) for key, field in table.fields.items()] for table in tables
+        [(key, field.reader.schema) for key, field in table.fields.items()] for table in tables
     ]
     return all(schema == schemas[0] for schema in schemas)
 
@@ -189,7 +189,7 @@ def _are_named_alike(datasets: list[TableDataset]) -> bool:
 
     def names_of(table: Table) -> list:
         names = [(field.names.columns, field.names.categories) for field in table.fields.values()]
-        return [table.classes, *filter(any, names)]
+        return [table.stray_classes, *filter(any, names)]
 
     all_names = [names_of(dataset._table) for dataset in datasets]
     return all(names == all_names[0] for names in all_names)

@@ -16,7 +16,7 @@ from jitsparse._csr import arrays_of
 from jitsparse._data import joining
 from jitsparse._data.field import Field
 from jitsparse._data.joining import Join
-from jitsparse._data.parts import EncodedStrings, Part, SparseParts
+from jitsparse._data.readers import Chunk, EncodedStrings, SparseReader
 from jitsparse._data.sharing import SharedNames
 from jitsparse._data.table import Table
 from jitsparse._io import archive, formats, npz_writing
@@ -71,8 +71,8 @@ def convert(
             report_reading(number, 1)
 
         titles = [str(path) for path in paths]
-        members = [name for name, _ in inputs]
-        joined = joining.join(tables, join, titles=titles, source=source, members=members)
+        names = [name for name, _ in inputs]
+        joined = joining.join(tables, join, titles=titles, source=source, source_names=names)
         for place in options.places:
             if join == "outer" and place != ALL_OBS and key_of(place) not in joined.fields:
                 raise ValueError(f"none of the inputs has {place!r}")
@@ -151,11 +151,11 @@ class _Spills:
 
         mapped = self._mapped(three_arrays_per_block())
         width = matrix.shape[1]
-        parts = []
+        chunks = []
         for number, dtype in enumerate(dtypes):
             indptr, offsets, data = mapped[3 * number : 3 * number + 3]
-            parts.append(Part(Packed(indptr, offsets, data, width, dtype)))
-        return Field(SparseParts(parts, lossless_dtype(dtypes), index_dtype(width)), is_view=True)
+            chunks.append(Chunk(Packed(indptr, offsets, data, width, dtype)))
+        return Field(SparseReader(chunks, lossless_dtype(dtypes), index_dtype(width)), is_view=True)
 
     def _mapped(self, arrays: Iterable[np.ndarray]) -> list[Tensor]:
         """Write arrays one after another into a new file, and return them as they lie there."""

@@ -15,7 +15,7 @@ from jitsparse._csr.convert import as_index, as_values
 from jitsparse._data import column_data
 from jitsparse._data.field import Field, RowNames
 from jitsparse._data.naming import Names, checked_names
-from jitsparse._data.parts import EncodedStrings, Part, SparseParts
+from jitsparse._data.readers import Chunk, EncodedStrings, SparseReader
 from jitsparse._data.sources import as_stored
 from jitsparse._data.table import Table
 from jitsparse._io.archive import Reader
@@ -239,5 +239,5 @@ def _as_indices(stored: np.ndarray, *, is_compact: bool) -> Tensor:
 
 def _widening_field(matrix: CSRMatrix | Packed, entry: Entry) -> Field:
     """Return a compact or packed matrix, whose batches get their types as they are read."""
-    parts = SparseParts([Part(matrix)], _DTYPES[entry["dtype"]], _DTYPES[entry["index"]])
-    return Field(parts, is_view=True)
+    reader = SparseReader([Chunk(matrix)], _DTYPES[entry["dtype"]], _DTYPES[entry["index"]])
+    return Field(reader, is_view=True)

@@ -11,7 +11,7 @@ import torch
 from jitsparse._csr import arrays_of
 from jitsparse._data.column_data import ColumnData
 from jitsparse._data.field import Field
-from jitsparse._data.parts import EncodedStrings
+from jitsparse._data.readers import EncodedStrings
 from jitsparse._data.table import Table
 from jitsparse._io import archive
 from jitsparse._io.archive import Member, whole
@@ -62,7 +62,7 @@ def write(
         "version": VERSION,
         "named": table.is_keyed,
         "fields": entries,
-        "classes": table.classes,
+        "classes": table.stray_classes,
     }
     # It comes first: were the directory cut short, the rest must not pass for a plain SciPy file.
     first = {MANIFEST: whole(_to_json(manifest, "the names of the fields and classes"))}

@@ -21,7 +21,7 @@ from jitsparse._data.samples import (
     shaped_like,
 )
 from jitsparse._loader.transfer import map_leaves, move
-from jitsparse._ops.rows import Request
+from jitsparse._ops.rows import BatchFormat
 from jitsparse._runtime.hints import Device, Layout
 from jitsparse._runtime.tracing import uncompiled
 
@@ -62,7 +62,7 @@ class SparseCollate:
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable; got {type(transform).__name__}")
-        self._request = Request.of(layout, dtype)
+        self._batch_format = BatchFormat.of(layout, dtype)
         self._transform = transform
         self._device = None if device is None else torch.device(device)
 
@@ -77,7 +77,7 @@ class SparseCollate:
         if not len(samples):
             raise ValueError("cannot collate a batch of no samples")
         if isinstance(samples[0], TableRows):
-            return samples[0].table.read(samples[0].rows, self._request)
+            return samples[0].table.read(samples[0].rows, self._batch_format)
         rules: dict[Any, Any] = {
             Tensor: self._stack_rows,
             TupleSample: self._stack_fields,
@@ -104,8 +104,8 @@ class SparseCollate:
         return self._convert(from_rows(rows))
 
     def _convert(self, matrix: AnyMatrix) -> Any:
-        layout = cast(Layout, self._request.layout)
-        return select_rows(matrix, slice(None), layout=layout, dtype=self._request.dtype)
+        layout = cast(Layout, self._batch_format.layout)
+        return select_rows(matrix, slice(None), layout=layout, dtype=self._batch_format.dtype)
 
 
 class Unbatched(SparseCollate):
@@ -121,15 +121,15 @@ class Unbatched(SparseCollate):
         if len(part.shape) != 1:
             return self._convert(part)
         row = self._convert(from_rows([part]))
-        if self._request.layout == "coo":
+        if self._batch_format.layout == "coo":
             return row[0].coalesce()
-        return row[0] if self._request.layout == "dense" else row
+        return row[0] if self._batch_format.layout == "dense" else row
 
 
 class Settings(NamedTuple):
     """The options of a `SparseCollate`."""
 
-    request: Request
+    batch_format: BatchFormat
     transform: Callable | None = None
     device: torch.device | None = None
 
@@ -137,8 +137,8 @@ class Settings(NamedTuple):
 def settings_of(collate: object) -> Settings:
     """Return the settings of a collate function. Any other than ours has the defaults."""
     if not isinstance(collate, SparseCollate):
-        return Settings(Request())
-    return Settings(collate._request, collate._transform, collate._device)
+        return Settings(BatchFormat())
+    return Settings(collate._batch_format, collate._transform, collate._device)
 
 
 def without_device(collate: SparseCollate) -> SparseCollate:

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+#: What reading raises for a damaged row, a code without a name, or a batch that is too large.
+BAD_DATA = ValueError, MemoryError
+
 
 class Failure:
     def __init__(self, error: Exception) -> None:
@@ -29,3 +32,16 @@ def attempt(function: Callable[[Any], Any], item: Any) -> Any:
 
 def attempts(function: Callable[[Any], Any], items: Iterable) -> Iterator[Any]:
     return (attempt(function, item) for item in items)
+
+
+def with_its_failure(error: Exception, batches: Iterable) -> Iterator[Any]:
+    """Yield the batches of a run that raised, read one at a time so that only the bad ones fail.
+
+    If none does, then the data was not the cause, and the error is raised after all.
+    """
+    has_failed = False
+    for batch in batches:
+        has_failed |= isinstance(batch, Failure)
+        yield batch
+    if not has_failed:
+        raise error

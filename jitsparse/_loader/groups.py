@@ -38,7 +38,7 @@ class Groups:
         _, codes, sizes = np.unique(_checked(groups, size), return_inverse=True, return_counts=True)
         self.checksum = zlib.crc32(codes.astype(np.int64).data)
         #: The rows in the order of their groups, and where each group begins among them.
-        self.members = np.argsort(codes, kind="stable").astype(numpy_index_dtype(size))
+        self.rows_by_group = np.argsort(codes, kind="stable").astype(numpy_index_dtype(size))
         self.starts = np.append(0, sizes.cumsum())
         self.order = order
         self.batch_size = batch_size
@@ -68,7 +68,7 @@ class Groups:
         epochs have as many batches.
         """
         quotas = self.least.copy()
-        n_spare = self.order.length(len(self.members)) - int(quotas.sum())
+        n_spare = self.order.length(len(self.rows_by_group)) - int(quotas.sum())
         bits = np.random.PCG64(seeds_of(seed, _key(epoch, _QUOTAS)))
         lots = np.random.Generator(bits).random(len(quotas))
         adds_batch = self._batches_in(quotas + 1) > self._batches_in(quotas)
@@ -88,15 +88,17 @@ class Groups:
 
     def epoch(self, size: int, seed: int | None, epoch: int, rank: int, ranks: int) -> Batches:
         """Return one rank's batches. The first ones are repeated to give all ranks as many."""
-        if size != len(self.members):
-            raise ValueError(f"there are {len(self.members)} codes in groups, but now {size} rows")
+        if size != len(self.rows_by_group):
+            raise ValueError(
+                f"there are {len(self.rows_by_group)} codes in groups, but now {size} rows"
+            )
 
         # List the rows of the epoch, group after group.
         quotas = self.quotas(seed or 0, epoch)
         group_ends = quotas.cumsum()
         group_starts = group_ends - quotas
         batch_counts = self._batches_in(quotas)
-        rows = np.empty(quotas.sum(), self.members.dtype)
+        rows = np.empty(quotas.sum(), self.rows_by_group.dtype)
         for group in np.flatnonzero(batch_counts).tolist():
             group_rows = self._rows(group, int(quotas[group]), seed, epoch)
             rows[group_starts[group] : group_ends[group]] = group_rows
@@ -130,15 +132,15 @@ class Groups:
 
     def _rows(self, group: int, quota: int, seed: int | None, epoch: int) -> np.ndarray:
         """Return the `quota` rows that one group gives to an epoch, in their order."""
-        members = self.members[self.starts[group] : self.starts[group + 1]]
+        group_rows = self.rows_by_group[self.starts[group] : self.starts[group + 1]]
         cumulative = self.order.cumulative
         if cumulative is not None:
-            before = np.where(members > 0, cumulative[members - 1], 0)
-            cumulative = np.cumsum(cumulative[members] - before)
+            before = np.where(group_rows > 0, cumulative[group_rows - 1], 0)
+            cumulative = np.cumsum(cumulative[group_rows] - before)
         key = (*_key(epoch, _ROWS), group)
-        chosen = self.order.chosen(len(members), cumulative, quota, seed, key)
+        chosen = self.order.chosen(len(group_rows), cumulative, quota, seed, key)
         mixed = self.order.mixed(chosen, quota, seed, (*key, 1))
-        return members[mixed(0, quota)]
+        return group_rows[mixed(0, quota)]
 
 
 def _key(epoch: int, use: int) -> Key:

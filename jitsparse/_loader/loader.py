@@ -1,7 +1,7 @@
 """`SparseLoader`."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,15 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from jitsparse._csr import is_sparse
 from jitsparse._data.sources import is_anndata
+from jitsparse._data.table import Table
 from jitsparse._data.table_dataset import resolve
-from jitsparse._loader import frameworks, plan
+from jitsparse._loader import frameworks
 from jitsparse._loader.collate import SparseCollate, Unbatched, settings_of
 from jitsparse._loader.groups import Groups
-from jitsparse._loader.iterator import LiveIterators, LoaderIterator, Pass
+from jitsparse._loader.iterator import LoaderIterator, Pass, runs_of
 from jitsparse._loader.order import Order
 from jitsparse._loader.progress import Position, Progress
-from jitsparse._loader.sampler import RowSampler, Shard
+from jitsparse._loader.sampler import RowSampler, Shard, batches_of_users_sampler
 from jitsparse._loader.workers import Workers, options_of
 from jitsparse._runtime.arguments import as_integer
 from jitsparse._runtime.hints import Device, Layout, Numbers
@@ -146,7 +147,8 @@ class SparseLoader(DataLoader):
         self._own_sampler = own_sampler
         self._progress = Progress(seed) if all_rows is None else all_rows.progress
         self._workers = Workers()
-        self._iterators = LiveIterators()
+        #: The iterators that are still in use, oldest first.
+        self._iterators = weakref.WeakKeyDictionary[LoaderIterator, None]()
 
     def __len__(self) -> int:
         sampler = self._own_sampler
@@ -229,44 +231,51 @@ class SparseLoader(DataLoader):
     def _begin_pass(self) -> Pass:
         table = resolve(self.dataset)  # a Subset's indices may change between epochs
         position = self._take_position()
-        sampler = self._own_sampler
-        size = self.batch_size or 1
-        if sampler is None:
-            indices = self.sampler if self.batch_sampler is None else self.batch_sampler
-            remaining = plan.sampled(indices, self.sampler, position)
-        elif sampler.groups is None:
-            start = position.done * size
-            stop = min(len(self) * size, len(sampler))
-            rows = sampler.rows(position.epoch)
-            remaining = plan.stretches(rows, [start, stop], size, table, sampler.order)
-        else:
-            rows, bounds = sampler.batches(position.epoch)
-            bounds = bounds[min(position.done, len(bounds) - 1) :]
-            short_batch_ends = bounds[1:][np.diff(bounds) < size].tolist()
-            breaks = [int(bounds[0]), *short_batch_ends, int(bounds[-1])]
-            remaining = plan.stretches(rows, breaks, size, table, sampler.order)
         return Pass(
             dataset=self.dataset,
             table=table,
-            plan=remaining,
-            size=None if sampler is None else size,
+            rows=self._rows_from(position, table),
+            size=None if self._own_sampler is None else self.batch_size or 1,
             is_batched=self.batch_sampler is not None,
             collate=self.collate_fn,
             device=self.device,
-            fetch=functools.partial(self._workers.fetch, options_of(self), self._seed(position)),
+            fetch=self._fetch,
             has_workers=self.num_workers > 0,
             pins_memory=self.pin_memory,
             position=position,
             progress=self._progress,
         )
 
-    def _seed(self, position: Position) -> int:
-        """Seed the workers without drawing from a generator, which would shift the orders."""
+    def _rows_from(self, position: Position, table: Table | None) -> Iterator:
+        """Return the rows that remain of a pass, as `Pass.rows` holds them."""
+        sampler = self._own_sampler
+        size = self.batch_size or 1
+        if sampler is None:
+            indices = self.sampler if self.batch_sampler is None else self.batch_sampler
+            return batches_of_users_sampler(indices, self.sampler, position)
+        if sampler.groups is None:
+            rows = sampler.rows(position.epoch)
+            breaks = [position.done * size, min(len(self) * size, len(sampler))]
+        else:
+            rows, bounds = sampler.batches(position.epoch)
+            bounds = bounds[min(position.done, len(bounds) - 1) :]
+            short_batch_ends = bounds[1:][np.diff(bounds) < size].tolist()
+            breaks = [int(bounds[0]), *short_batch_ends, int(bounds[-1])]
+        return runs_of(rows, breaks, size, table, sampler.order)
+
+    def _fetch(
+        self, position: Position, dataset: Any, indices: Iterator, collate: Callable
+    ) -> Iterator:
+        """Read through torch's own `DataLoader`.
+
+        The workers are seeded without drawing from a generator, which would shift the orders.
+        """
         seed = self._progress.seed
         if seed is None:
             seed = (self.generator or torch.default_generator).initial_seed()
         key = position.epoch, getattr(self.sampler, "rank", 0)
-        return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0])
+        workers_seed = int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0])
+        return self._workers.fetch(options_of(self), workers_seed, dataset, indices, collate)
 
     def _take_position(self) -> Position:
         """Return where a new pass starts, with the user's sampler at the epoch of that place."""

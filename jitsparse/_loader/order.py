@@ -1,6 +1,6 @@
 """The order of the rows: a pure function of the seed, the epoch and the rank.
 
-Saved loader states depend on that function, so it must never change. Any stretch of an epoch can be
+Saved loader states depend on that function, so it must never change. Any run of an epoch can be
 asked for, and only what needs randomness is stored: 4 bytes a block, or 8 with weights.
 """
 
@@ -8,7 +8,7 @@ import functools
 import sys
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,19 +23,23 @@ Rows = Callable[[int, int], np.ndarray]
 #: Tells the random numbers of one seed apart.
 Key = tuple[int, ...]
 
-CHUNK = 1 << 16  # rows that are worked on at a time
+ROWS_AT_ONCE = 1 << 16  # rows that are worked on at a time
+
+
+class SummedWeights(NamedTuple):
+    """Weights as an `Order` keeps them. Taking differences would round, and change the order."""
+
+    cumulative: np.ndarray
 
 
 class Order:
     """The options that choose the rows, for a dataset that has `size` of them."""
 
-    num_samples: int | None = None
-
     def __init__(
         self,
         size: int = 0,
         shuffle: bool = False,
-        weights: Numbers | None = None,
+        weights: Numbers | SummedWeights | None = None,
         block_size: int = 1,
         buffer_size: int | None = None,
         num_samples: int | None = None,
@@ -47,6 +51,7 @@ class Order:
         if buffer_size is not None:
             self.buffer_size = as_integer(buffer_size, "buffer_size", 1)
         self._checksum = None if self.cumulative is None else zlib.crc32(self.cumulative.data)
+        self.num_samples: int | None = None
         if num_samples is not None:
             self.num_samples = as_integer(num_samples, "num_samples", 1)
             if self.num_samples > sys.maxsize:
@@ -131,7 +136,9 @@ def seeds_of(seed: int | None, key: Key) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=key)
 
 
-def _accumulate(weights: Numbers, size: int) -> np.ndarray:
+def _accumulate(weights: Numbers | SummedWeights, size: int) -> np.ndarray:
+    if isinstance(weights, SummedWeights):
+        return weights.cumulative
     if isinstance(weights, torch.Tensor):
         weights = weights.detach().cpu().double().numpy()
     array = np.array(weights, np.float64)
@@ -177,9 +184,9 @@ def _drawn(
     points.sort()  # searching in order stays in the cache
     points *= np.nextafter(cumulative[-1], 0)
     ascending = np.empty(count, numpy_index_dtype(size))
-    for first in range(0, count, CHUNK):
-        chunk = slice(first, first + CHUNK)
-        ascending[chunk] = np.searchsorted(cumulative, points[chunk], side="right")
+    for first in range(0, count, ROWS_AT_ONCE):
+        run = slice(first, first + ROWS_AT_ONCE)
+        ascending[run] = np.searchsorted(cumulative, points[run], side="right")
     del points
     order = shuffle(count, seeds)
     if block_size == 1:

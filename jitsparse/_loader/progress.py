@@ -24,6 +24,11 @@ class Position:
     sampler_epoch: int | None = None
     previews: int = 0  # the epochs from here on that iterating over `loader.sampler` has shown
 
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> "Position":
+        """Return the position that a loader's state holds."""
+        return cls(state["epoch"], state["done"], state["first_batch"], state.get("sampler_epoch"))
+
     def check_order(self, first_batch: int) -> None:
         """Note how the epoch begins, and raise if it began otherwise before it was saved."""
         if self.done and self.first_batch not in (None, first_batch):
@@ -126,9 +131,11 @@ class Progress:
                     )
         elif done:  # the epoch is over, however many batches it would have now
             done = settings["batches"] or done
-        self.upcoming = Position(
-            state["epoch"], done, state["first_batch"], state.get("sampler_epoch")
-        )
+        self.go_to_saved({**state, "done": done})
+
+    def go_to_saved(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved position, which is known to fit the loader."""
+        self.upcoming = Position.of(state)
         self.latest = None
         self._head_start = None
         if state["seed"] is not None:

@@ -1,14 +1,17 @@
 """The loader's order as torch samplers, through which users and frameworks see and steer it."""
 
-from collections.abc import Iterator
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, Sampler
 
 from jitsparse._loader.groups import Batches, Groups
-from jitsparse._loader.order import CHUNK, Order, Rows
-from jitsparse._loader.progress import Progress
+from jitsparse._loader.order import ROWS_AT_ONCE, Order, Rows
+from jitsparse._loader.progress import Position, Progress
 from jitsparse._runtime.arguments import ceil_div
 
 
@@ -25,8 +28,6 @@ class RowSampler(Sampler[int]):
     Iterating over it gives the loader's next epoch, and doing so again the one after, as with
     torch's samplers. That never moves the loader on.
     """
-
-    groups: Groups | None = None
 
     def __init__(
         self, dataset: Any, order: Order, progress: Progress, groups: Groups | None = None
@@ -48,8 +49,10 @@ class RowSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         count = len(self)
         rows = self.rows(self.preview())
-        chunks = (rows(first, min(first + CHUNK, count)) for first in range(0, count, CHUNK))
-        return (row for chunk in chunks for row in chunk.tolist())
+        runs = (
+            rows(first, min(first + ROWS_AT_ONCE, count)) for first in range(0, count, ROWS_AT_ONCE)
+        )
+        return (row for run in runs for row in run.tolist())
 
     def _next_epoch(self) -> int:
         return self.progress.upcoming.epoch + self.progress.upcoming.previews
@@ -108,3 +111,18 @@ class Shard(RowSampler, DistributedSampler):
             self.progress.agree_on_seed()
             self._agreed = True
         return super().order_seed()
+
+
+def batches_of_users_sampler(
+    indices: Iterable, sampler: object, position: Position
+) -> Iterator[Any]:
+    """Start the user's sampler, and return the indices of the batches from `position` on.
+
+    Each is asked for only when it is due, since a sampler may depend on the steps before.
+    """
+    batches = (batch for batch in indices)  # some restart on a second `iter`
+    first = list(itertools.islice(batches, 1))
+    if first and not isinstance(sampler, DistributedSampler):  # one state serves all ranks
+        first_rows = np.asarray(first[0]).tolist()
+        position.check_order(zlib.crc32(repr(first_rows).encode()))
+    return itertools.islice(itertools.chain(first, batches), position.done, None)

@@ -13,7 +13,7 @@ from jitsparse._compat.torch_private import coo_indices, coo_values
 from jitsparse._csr import CSRMatrix, arrays_of, is_sparse
 from jitsparse._data.samples import shaped_like, values_of
 from jitsparse._loader.failures import attempt
-from jitsparse._ops.rows import Request
+from jitsparse._ops.rows import BatchFormat
 from jitsparse._ops.rows.operators import in_layout
 from jitsparse._ops.structure import Csr, coo_tensor, csr_tensor
 from jitsparse._runtime.cuda import upload
@@ -94,12 +94,12 @@ def _arrays(item: Any) -> tuple[Tensor, ...]:
     return (item,) if item.layout is torch.strided else ()
 
 
-def expand(batch: tuple | list | dict, request: Request) -> tuple | dict:
+def expand(batch: tuple | list | dict, batch_format: BatchFormat) -> tuple | dict:
     """Give the matrices of a batch the layout that was requested, on their device."""
 
     def convert(field: Any) -> Any:
-        if isinstance(field, CSRMatrix) and request.layout != "matrix":
-            return in_layout(arrays_of(field), request.layout)
+        if isinstance(field, CSRMatrix) and batch_format.layout != "matrix":
+            return in_layout(arrays_of(field), batch_format.layout)
         return field
 
     return shaped_like(batch, map(convert, values_of(batch)))

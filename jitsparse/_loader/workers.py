@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from jitsparse._loader.failures import attempt
 
 _END = object()  # follows the last batch
-_OPTIONS = (
+OPTIONS = (
     "num_workers",
     "pin_memory",
     "timeout",
@@ -23,7 +23,7 @@ _OPTIONS = (
 
 def options_of(loader: DataLoader) -> dict[str, Any]:
     """Return the options that an inner loader takes over."""
-    options = {name: getattr(loader, name) for name in _OPTIONS}
+    options = {name: getattr(loader, name) for name in OPTIONS}
     return options | {"batch_size": None} if loader.batch_sampler is None else options
 
 
@@ -31,36 +31,36 @@ class Workers:
     """Runs inner loaders. One whose workers persist serves a single pass at a time."""
 
     def __init__(self) -> None:
-        self._idle: list[tuple[DataLoader, _Plan]] = []
+        self._idle: list[tuple[DataLoader, _Indices]] = []
 
     def fetch(
         self, options: dict[str, Any], seed: int, dataset: Any, indices: Iterator, collate: Callable
     ) -> Iterator[Any]:
         """Yield the batch, or the `Failure`, for each item of `indices`."""
         if self._idle:
-            inner, plan = self._idle.pop()
+            inner, sampler = self._idle.pop()
         else:
-            plan = _Plan()
+            sampler = _Indices()
             generator = torch.Generator().manual_seed(seed)
             is_unbatched = "batch_size" in options
-            options = options | {"sampler" if is_unbatched else "batch_sampler": plan}
+            options = options | {"sampler" if is_unbatched else "batch_sampler": sampler}
             inner = DataLoader(dataset, collate_fn=collate, generator=generator, **options)
-        plan.indices = indices
+        sampler.indices = indices
         try:
             batches = iter(inner)
             while (batch := attempt(_next_or_end, batches)) is not _END:
                 yield batch
         finally:
             if inner.persistent_workers:
-                plan.indices = iter(())
-                self._idle.append((inner, plan))
+                sampler.indices = iter(())
+                self._idle.append((inner, sampler))
 
 
 def _next_or_end(batches: Iterator) -> object:
     return next(batches, _END)
 
 
-class _Plan:
+class _Indices:
     """The sampler of an inner loader, which gets new `indices` for each pass."""
 
     indices: Iterator

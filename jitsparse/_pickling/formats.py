@@ -27,8 +27,3 @@ def by_attributes(cls: type) -> Format:
         return item
 
     return Format(cls, vars, build)
-
-
-def as_new(cls: type) -> Format:
-    """Return the format of a class whose contents belong to one process. A copy starts empty."""
-    return Format(cls, lambda _: {}, lambda _: cls())

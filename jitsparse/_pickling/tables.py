@@ -10,16 +10,16 @@ import torch
 from jitsparse._csr import CSRMatrix, wrap_borrowed
 from jitsparse._data.field import Field
 from jitsparse._data.naming import Names
-from jitsparse._data.parts import (
-    ComputedParts,
-    DenseParts,
+from jitsparse._data.readers import (
+    Chunk,
+    ComputedReader,
+    DenseReader,
     EncodedStrings,
-    ListParts,
-    Part,
-    Parts,
-    SparseParts,
+    FieldReader,
+    ListReader,
+    SparseReader,
 )
-from jitsparse._data.parts.base import PartData
+from jitsparse._data.readers.base import ChunkData
 from jitsparse._data.table import Table
 from jitsparse._ops.packing import Packed
 from jitsparse._ops.structure import Csr
@@ -27,11 +27,11 @@ from jitsparse._pickling.formats import Format, State
 from jitsparse._pickling.matrices import describe_places
 from jitsparse._runtime import mapping
 
-_PARTS: dict[str, type[Parts]] = {
-    "sparse": SparseParts,
-    "computed": ComputedParts,
-    "dense": DenseParts,
-    "list": ListParts,
+_READERS: dict[str, type[FieldReader]] = {
+    "sparse": SparseReader,
+    "computed": ComputedReader,
+    "dense": DenseReader,
+    "list": ListReader,
 }
 
 
@@ -40,9 +40,14 @@ def _describe_table(table: Table) -> State:
         "fields": table.fields,
         "is_keyed": table.is_keyed,
         "row_names": table.row_names,
-        "classes": table.classes,
+        "classes": table.stray_classes,
         "gives_lists": table.gives_lists,
     }
+
+
+def build_table(state: State) -> Table:
+    renamed = {"stray_classes" if key == "classes" else key: value for key, value in state.items()}
+    return Table(**renamed)
 
 
 def _describe_field(field: Field) -> State:
@@ -50,9 +55,9 @@ def _describe_field(field: Field) -> State:
     if field.rows is not None and not is_for_worker:
         field = _trimmed(field, field.rows)
     return {
-        "kind": next(kind for kind, cls in _PARTS.items() if type(field.parts) is cls),
-        "parts": [(_describe_data(data), renumbering) for data, renumbering in field.parts.parts],
-        "dtypes": field.parts.dtypes,
+        "kind": next(kind for kind, cls in _READERS.items() if type(field.reader) is cls),
+        "parts": [(_describe_data(data), renumbering) for data, renumbering in field.reader.chunks],
+        "dtypes": field.reader.dtypes,
         "names": field.names._asdict(),
         "rows": field.rows,
         "is_view": field.is_view,
@@ -61,9 +66,9 @@ def _describe_field(field: Field) -> State:
 
 
 def build_field(state: State) -> Field:
-    parts = [Part(_build_data(*data), renumbering) for data, renumbering in state["parts"]]
+    chunks = [Chunk(_build_data(*data), renumbering) for data, renumbering in state["parts"]]
     return Field(
-        _PARTS[state["kind"]](parts, *state["dtypes"]),
+        _READERS[state["kind"]](chunks, *state["dtypes"]),
         Names(**state["names"]),
         rows=state["rows"],
         is_view=state["is_view"],
@@ -73,33 +78,33 @@ def build_field(state: State) -> Field:
 
 @torch.no_grad()
 def _trimmed(field: Field, rows: np.ndarray) -> Field:
-    """Drop the rows that a view does not show, from the parts that travel by value."""
-    stacked = field.parts
+    """Drop the rows that a view does not show, from the chunks that travel by value."""
+    reader = field.reader
     shown_rows, ranks = np.unique(rows, return_inverse=True)
-    bounds = np.searchsorted(shown_rows, [*stacked.starts, len(stacked)])
-    parts, new_rows = [], []
+    bounds = np.searchsorted(shown_rows, [*reader.starts, len(reader)])
+    chunks, new_rows = [], []
     n_kept = 0
-    for number, part in enumerate(stacked.parts):
-        part_rows = shown_rows[bounds[number] : bounds[number + 1]] - stacked.starts[number]
-        length = stacked.lengths[number]
-        stays_whole = stacked.mapped[number] or getattr(part.data, "requires_grad", False)
-        if len(part_rows) < length and not stays_whole:
-            dtypes = stacked.dtypes if field.is_sparse else ()  # dense parts keep their own
-            alone = Field(type(stacked)([Part(part.data)], *dtypes))
-            part = part._replace(data=alone.read(part_rows))
-            length = len(part_rows)
-            part_rows = np.arange(length)
-        parts.append(part)
-        new_rows.append(n_kept + part_rows)
+    for number, chunk in enumerate(reader.chunks):
+        chunk_rows = shown_rows[bounds[number] : bounds[number + 1]] - reader.starts[number]
+        length = reader.lengths[number]
+        stays_whole = reader.mapped[number] or getattr(chunk.data, "requires_grad", False)
+        if len(chunk_rows) < length and not stays_whole:
+            dtypes = reader.dtypes if field.is_sparse else ()  # dense chunks keep their own
+            alone = Field(type(reader)([Chunk(chunk.data)], *dtypes))
+            chunk = chunk._replace(data=alone.read(chunk_rows))
+            length = len(chunk_rows)
+            chunk_rows = np.arange(length)
+        chunks.append(chunk)
+        new_rows.append(n_kept + chunk_rows)
         n_kept += length
-    if n_kept == len(stacked):
+    if n_kept == len(reader):
         return field
-    trimmed = type(stacked)(parts, *stacked.dtypes)
-    return replace(field, parts=trimmed, rows=np.concatenate(new_rows)[ranks])
+    trimmed = type(reader)(chunks, *reader.dtypes)
+    return replace(field, reader=trimmed, rows=np.concatenate(new_rows)[ranks])
 
 
-def _describe_data(data: PartData) -> tuple:
-    """Return the kind of a part's data, and then its plain values."""
+def _describe_data(data: ChunkData) -> tuple:
+    """Return the kind of a chunk's data, and then its plain values."""
     if type(data) is CSRMatrix:
         return "matrix", *describe_places(data).values()
     if isinstance(data, Packed):
@@ -109,7 +114,7 @@ def _describe_data(data: PartData) -> tuple:
     return "plain", mapping.pack(data)
 
 
-def _build_data(kind: str, *values: Any) -> PartData:
+def _build_data(kind: str, *values: Any) -> ChunkData:
     if kind == "matrix":
         arrays, read_only, file = values
         return wrap_borrowed(Csr(*map(mapping.unpack, arrays)), read_only=read_only, file=file)
@@ -122,6 +127,6 @@ def _build_data(kind: str, *values: Any) -> PartData:
 
 
 FORMATS = {
-    "table": Format(Table, _describe_table, lambda state: Table(**state)),
+    "table": Format(Table, _describe_table, build_table),
     "field": Format(Field, _describe_field, build_field),
 }

@@ -1,7 +1,7 @@
-"""Turning what releases 0.1 to 0.3 pickled into today's objects.
+"""Turning what releases 0.1 to 0.4 pickled into today's objects.
 
-Releases 0.1 and 0.2 pickled their private classes. Those that have gone arrive here as a
-`SimpleNamespace` of their attributes.
+They pickled private classes by their attributes. Each such object arrives here as a
+`SimpleNamespace` of those.
 """
 
 from collections.abc import Hashable, Sequence
@@ -15,23 +15,30 @@ from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, LazyMatrix, wrap_borrowed, wrap_trusted
 from jitsparse._data.dataset import SparseDataset, table_of
-from jitsparse._data.field import Field, RowNames, select_rows, stack
-from jitsparse._data.parts import DenseParts, EncodedStrings, ListParts, Part, SparseParts
+from jitsparse._data.field import Field, RowNames, concatenate, select_rows
+from jitsparse._data.readers import Chunk, DenseReader, EncodedStrings, ListReader, SparseReader
 from jitsparse._data.table import Table
 from jitsparse._io import load
 from jitsparse._loader.collate import SparseCollate
-from jitsparse._ops.rows import Request
+from jitsparse._loader.loader import SparseLoader
+from jitsparse._loader.progress import Progress
+from jitsparse._loader.sampler import RowSampler
+from jitsparse._ops.rows import BatchFormat
 from jitsparse._ops.structure import Csr
+from jitsparse._pickling import loaders
 from jitsparse._pickling.formats import State
 from jitsparse._pickling.matrices import check_stamp
-from jitsparse._pickling.tables import build_field
+from jitsparse._pickling.tables import build_field, build_table
 from jitsparse._runtime import mapping
 from jitsparse._runtime.dtypes import common_dtype
+
+#: The kinds of pickle version 2 that only an older loader's or sampler's attributes hold.
+LOADER_KINDS = {"order", "groups", "position", "progress", "workers", "iterators"}
 
 
 def restore_version_1(version: int, state: State) -> Table | Field:
     """Return a table or a field of release 0.3. Their states are still today's."""
-    return Table(**state) if "fields" in state else build_field(state)
+    return build_table(state) if "fields" in state else build_field(state)
 
 
 def wrap_matrix(
@@ -48,9 +55,52 @@ def wrap_matrix(
 
 def set_collate_state(collate: SparseCollate, state: State) -> None:
     """Fill a collate function from its attributes in any release."""
+    state = dict(state)
     if "_form" in state:
-        state = state | {"_request": Request.of(state["_form"], state["_dtype"])}
+        state["_batch_format"] = BatchFormat.of(state["_form"], state["_dtype"])
+    if "_request" in state:
+        state["_batch_format"] = state.pop("_request")
     vars(collate).update(state)
+
+
+def set_loader_state(loader: SparseLoader, state: State) -> None:
+    """Fill a loader from its description, or from its attributes up to release 0.4."""
+    if "_progress" in state:
+        progress = Progress()
+        loaders.fill_progress(progress, _state_of_old_progress(state["_progress"]))
+        old_loader = object.__new__(SparseLoader)
+        vars(old_loader).update(state, _progress=progress)
+        state = loaders.describe_loader(old_loader)
+    loaders.fill_loader(loader, state)
+
+
+def set_sampler_state(sampler: RowSampler, state: State) -> None:
+    """Fill a sampler from its description, or from its attributes up to release 0.4."""
+    if "progress" in state:
+        order, groups = state["order"], state.get("groups")
+        state = {
+            "dataset": state["dataset"],
+            "shuffle": order.is_random,
+            "summed_weights": order.cumulative,
+            "block_size": order.block_size,
+            "buffer_size": order.buffer_size,
+            "num_samples": getattr(order, "num_samples", None),
+            "groups": groups and loaders.codes_of(groups.members, groups.starts),
+            "batch_size": groups and groups.batch_size,
+            "drop_last": groups and groups.drop_last,
+            "place": state.get("_place"),
+            "state": _state_of_old_progress(state["progress"]),
+        }
+    loaders.fill_sampler(sampler, state)
+
+
+def _state_of_old_progress(old: SimpleNamespace) -> State:
+    return vars(old.latest or old.upcoming) | {
+        "seed": old.seed,
+        "next_pass": old.latest and vars(old.upcoming),
+        "seed_is_fixed": getattr(old, "seed_is_fixed", old.seed is not None),
+        "generator": old.generator,
+    }
 
 
 def set_dataset_state(dataset: SparseDataset, state: State) -> None:
@@ -98,7 +148,7 @@ def _with_names(table: Table, names: SimpleNamespace) -> Table:
 
     fields = {key: rename(key, field) for key, field in table.fields.items()}
     row_names = None if names.rows is None else _field_of_names(names.rows)
-    return replace(table, fields=fields, row_names=row_names, classes=names.classes)
+    return replace(table, fields=fields, row_names=row_names, stray_classes=names.classes)
 
 
 def _field(old: Field | SimpleNamespace) -> Field:
@@ -106,7 +156,7 @@ def _field(old: Field | SimpleNamespace) -> Field:
         return old
     if hasattr(old, "field"):  # a selection of rows
         return replace(_field(old.field), rows=old.rows)
-    return Field(ListParts([Part(items) for items in old.parts]))
+    return Field(ListReader([Chunk(items) for items in old.parts]))
 
 
 def sparse_field(
@@ -114,15 +164,15 @@ def sparse_field(
 ) -> Field:
     matrices = [wrap_trusted(Csr(*map(mapping.unpack, part))) for part in parts]
     if not renumberings:
-        stacked = [Part(matrix) for matrix in matrices]
+        chunks = [Chunk(matrix) for matrix in matrices]
     else:
-        stacked = [Part(*pair) for pair in zip(matrices, renumberings, strict=True)]
-    return Field(SparseParts(stacked, *dtypes), is_view=True)
+        chunks = [Chunk(*pair) for pair in zip(matrices, renumberings, strict=True)]
+    return Field(SparseReader(chunks, *dtypes), is_view=True)
 
 
 def dense_field(parts: list, renumberings: list, dtype: torch.dtype) -> Field:
     pairs = zip(map(mapping.unpack, parts), renumberings, strict=True)
-    return Field(DenseParts([Part(*pair) for pair in pairs], dtype))
+    return Field(DenseReader([Chunk(*pair) for pair in pairs], dtype))
 
 
 def matrix_of_field(field: Field | SimpleNamespace) -> LazyMatrix:
@@ -143,7 +193,7 @@ class ViewOfNames(RowNames):
     def __setstate__(self, state: State) -> None:
         self.__class__ = RowNames  # type: ignore[assignment]
         if "parts" in state:
-            self.field = stack(list(map(_field_of_names, state["parts"])), common_dtype, {})
+            self.field = concatenate(list(map(_field_of_names, state["parts"])), common_dtype, {})
         else:
             (self.field,) = select_rows([_field_of_names(state["names"])], state["rows"])
 

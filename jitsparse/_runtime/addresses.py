@@ -11,6 +11,9 @@ from jitsparse._runtime.cpu import helper
 from jitsparse._runtime.interop import lender_of
 from jitsparse._runtime.simd import Pointer, pointer
 
+#: A tensor's address, and its type, since new memory of another type may get the old address.
+Place = tuple[int, torch.dtype]
+
 
 class Addresses:
     """The addresses of some tensors, which `share_memory_` may move between any two batches.
@@ -23,35 +26,35 @@ class Addresses:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
         self._layouts = [_layout(tensor) for tensor in tensors]
-        self._dtypes = [tensor.dtype for tensor in tensors]
-        self._addresses: list[int] = []
-        self.refresh()
+        self._note(_places_of(tensors))
 
     def refresh(self, among: list[int] | None = None) -> bool:
         """Ask the tensors where they lie, and tell whether any has moved."""
         tensors = self._tensors
-        if among is not None and all(map(self._is_unmoved, among)):
-            return False
-        addresses = _addresses_of(tensors)
-        if addresses == self._addresses and self.have_their_types():
+        if among is not None:
+            places = _places_of([tensors[i] for i in among])
+            if places == [self._places[i] for i in among]:
+                return False
+        places = _places_of(tensors)
+        if places == self._places:
             return False
         if [_layout(tensor) for tensor in tensors] != self._layouts:
             raise ValueError("an array changed its type or shape while it was in use")
-        self._addresses = addresses
-        self._array = np.array(addresses, np.int64)
-        self._lenders = [lender_of(tensor) for tensor in tensors]
-        # Those whose memory is torch's own, so that nothing here keeps it alive.
-        self._unheld = [tensors[i] for i, lender in enumerate(self._lenders) if lender is None]
-        self._unheld_places = _places_of(self._unheld)
+        self._note(places)
         return True
 
-    def have_their_types(self) -> bool:
-        """Tell whether no tensor has a new type. Its new memory may be at its old address."""
-        return [tensor.dtype for tensor in self._tensors] == self._dtypes
+    def _note(self, places: list[Place]) -> None:
+        self._places = places
+        self._array = np.array([address for address, _ in places], np.int64)
+        self._lenders = [lender_of(tensor) for tensor in self._tensors]
+        # Those whose memory is torch's own, so that nothing here keeps it alive.
+        unheld = [i for i, lender in enumerate(self._lenders) if lender is None]
+        self._unheld = [self._tensors[i] for i in unheld]
+        self._unheld_places = [places[i] for i in unheld]
 
-    def _is_unmoved(self, number: int) -> bool:
-        tensor = self._tensors[number]
-        return tensor.data_ptr() == self._addresses[number] and tensor.dtype is self._dtypes[number]
+    def have_their_types(self) -> bool:
+        """Tell whether each tensor has the type that it had."""
+        return [tensor.dtype for tensor in self._tensors] == [dtype for _, dtype in self._places]
 
     def current(self, among: np.ndarray | None = None) -> np.ndarray:
         """Return addresses that are safe to read now."""
@@ -62,11 +65,7 @@ class Addresses:
         return self._array
 
 
-def _addresses_of(tensors: Sequence[Tensor]) -> list[int]:
-    return list(map(Tensor.data_ptr, tensors))
-
-
-def _places_of(tensors: Sequence[Tensor]) -> list[tuple[int, torch.dtype]]:
+def _places_of(tensors: Sequence[Tensor]) -> list[Place]:
     return [(tensor.data_ptr(), tensor.dtype) for tensor in tensors]
 
 

@@ -7,11 +7,9 @@ vectors of any processor.
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from jitsparse._compat.numba_codegen import BaseContext, Signature, cgutils
 from jitsparse._runtime.simd import I8, I32, I64, Lowering, operands, splat, vector
 
 POSITION_FACTOR = 0x9E3779B9

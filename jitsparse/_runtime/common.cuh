@@ -1,4 +1,5 @@
-// Prepended to every .cu file. It includes no header, so NVRTC alone can compile it.
+// Prepended to every .cu file, after the constants from Python. It includes no header, so
+// NVRTC alone can compile it.
 
 using int8 = signed char;
 using int16 = short;
@@ -41,9 +42,6 @@ struct bfloat16 {
   }
   __device__ operator float() const { return __uint_as_float(uint32(bits) << 16); }
 };
-
-enum { WARP = 32 };
-enum { BROKEN_MATRIX = 1, NEGATIVE_COUNT = 2 };  // what an alarm tells, as in cuda.py
 
 // Shares range(count) among all threads of the grid.
 #define FOR_EACH(i, count)                                                  \

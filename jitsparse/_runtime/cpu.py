@@ -12,14 +12,10 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import int64, types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.ccallback import CFunc
-from numba.core.typing import Signature
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 from torch import Tensor
 
+from jitsparse._compat.numba_codegen import BaseContext, CFunc, Signature, cgutils, populate_array
 from jitsparse._compat.numba_helpers import allocating_helper, helper, summing_helper
 from jitsparse._compat.numba_private import array_value, compiler_lock, without_reference_counts
 from jitsparse._runtime import threads

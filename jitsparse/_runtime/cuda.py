@@ -1,9 +1,9 @@
 """Compiling and launching CUDA kernels through CuPy, on torch's streams and memory."""
 
 import functools
+import numbers
 import re
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._compat.torch_private import is_bad_cuda_fork
+from jitsparse._compat.torch_private import current_stream_handle, is_bad_cuda_fork
 from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.source_files import source_of
@@ -21,11 +21,16 @@ BLOCK = 256  # threads
 MAX_BLOCKS = 1 << 20  # kernels stride over the grid, so any amount of work fits
 MOST_SORTED = 2**31 - 1  # elements, in one of torch's sorts on a GPU
 OPTIONS = ("--std=c++17",)
-#: What a kernel means by the number that it writes into its `Alarm`, as in common.cuh.
+WARP = 32  # threads
+# What a kernel may write into its `Alarm`.
+BROKEN_MATRIX, NEGATIVE_COUNT = 1, 2
 ALARMS = {
-    1: "a matrix on the GPU changed after as_csr: an index is out of range",
-    2: "target must hold counts, but a loss on the GPU met a negative one",
+    BROKEN_MATRIX: "a matrix on the GPU changed after as_csr: an index is out of range",
+    NEGATIVE_COUNT: "target must hold counts, but a loss on the GPU met a negative one",
 }
+
+#: A tensor for a pointer, or None for a null one; a number for a scalar; or the name of a C++ type.
+Argument = Tensor | float | str | None
 
 
 def check_fork(device: torch.device) -> None:
@@ -72,69 +77,78 @@ class Declaration(NamedTuple):
     """What a kernel's source says about its parameters."""
 
     template: list[str]  # the names of its template parameters
-    parameters: list[str]  # their types, such as "Value*" or "int64"
+    parameters: dict[str, str]  # by name, their types: a pointer, "int64" or "float64"
 
 
 class Kernels:
     """The kernels of one `.cu` file.
 
-    A kernel takes pointers and `int64` scalars only. Its declaration drives the launch: each
-    template parameter is named by a keyword or deduced from a tensor, and every argument is checked
-    against it, because CuPy would pass a mismatch through and corrupt memory. A last parameter of
-    type `Alarm*` is supplied here. `prelude` returns generated code that the file uses.
+    A kernel's declaration drives its launch. Arguments are bound by name and checked against it,
+    because CuPy would pass a mismatch through and corrupt memory. Each template parameter is
+    deduced from a tensor, or else given by name too. A parameter `Alarm* alarm` is supplied here.
     """
 
-    def __init__(self, path: Path, prelude: Callable[[], str] = str) -> None:
+    def __init__(
+        self, path: Path, constants: Mapping[str, int], prelude: Callable[[], str] = str
+    ) -> None:
+        """The file may use the `constants`, and the code that `prelude` generates."""
         self.path = path
+        self.constants = constants
         self.prelude = prelude
 
     @functools.cached_property
     def source(self) -> str:
+        shared = {"WARP": WARP, "BROKEN_MATRIX": BROKEN_MATRIX, "NEGATIVE_COUNT": NEGATIVE_COUNT}
+        constants = {**shared, **self.constants}
+        enums = "".join(f"enum {{ {name} = {value} }};\n" for name, value in constants.items())
         common = source_of(Path(__file__).with_name("common.cuh")).decode()
-        return common + self.prelude() + source_of(self.path).decode()
+        return enums + common + self.prelude() + source_of(self.path).decode()
 
     @functools.cached_property
     def declarations(self) -> dict[str, Declaration]:
         """The declaration of each kernel, by name."""
         kernel = r"(?:template <([^>]*)>\s*)?__global__ void (\w+)\(([^)]*)\)"
-        parameter = r"(?:const )?(\w+\*?)(?: __restrict__)? \w+(?:,|$)"
+        parameter = r"(?:const )?(\w+\*?)(?: __restrict__)? (\w+)(?:,|$)"
         declarations = {}
         for template, name, parameters in re.findall(kernel, self.source):
-            type_names = re.findall(r"typename (\w+)", template)
-            declarations[name] = Declaration(type_names, re.findall(parameter, parameters))
+            types = {name: kind for kind, name in re.findall(parameter, parameters)}
+            declarations[name] = Declaration(re.findall(r"typename (\w+)", template), types)
         return declarations
 
-    def launch(self, name: str, threads: int, *args: Tensor | int, **types: str) -> None:
+    def launch(self, name: str, threads: int, /, **arguments: Argument) -> None:
         """Run a kernel on up to `threads` threads, on its tensors' device and current stream."""
-        words: list[int] = []
-        dtypes: list[torch.dtype | None] = []
+        values: dict[str, object] = {}
+        kinds: list[torch.dtype | type | str] = []
         device = None
-        for arg in args:  # one loop, since the host's time is what limits most calls
-            if not isinstance(arg, Tensor):
-                words.append(int(arg))
-                dtypes.append(None)
-                continue
-            address = arg.data_ptr()
-            device = device or arg.device
-            is_plain = arg.is_contiguous() and not arg.is_neg() and (address or not arg.numel())
-            if not is_plain or arg.device != device:
-                raise ValueError(f"{name} needs plain, contiguous tensors on one device")
-            words.append(address)
-            dtypes.append(arg.dtype)
+        for parameter, argument in arguments.items():
+            if isinstance(argument, Tensor):
+                device = device or argument.device
+                values[parameter] = _address_of(argument, device)
+                kinds.append(argument.dtype)
+            else:
+                values[parameter] = 0 if argument is None else argument
+                kinds.append(argument if type(argument) is str else type(argument))
+        instance = instantiate(self, name, tuple(arguments), tuple(kinds))
         if not threads or device is None:
             return
 
-        alarm, alarm_address = _alarm()
-        if self.declarations[name].parameters[-1] == "Alarm*":
-            words.append(alarm_address)
-        blocks = min(ceil_div(threads, BLOCK), MAX_BLOCKS)
-        run(self, instantiate(self, name, *dtypes, **types), device.index, blocks, words)
+        alarm, values["alarm"] = _alarm()
+        in_order = tuple([convert(values[parameter]) for parameter, convert in instance.parameters])
+        run(self, instance.name, device.index, min(ceil_div(threads, BLOCK), MAX_BLOCKS), in_order)
         if cause := alarm.item():
             silence_alarm(device)
             raise ValueError(
                 f"{ALARMS[cause]}. Nothing waits for the GPU, so the call that met it may be an "
                 "earlier one"
             )
+
+
+def _address_of(tensor: Tensor, device: torch.device) -> int:
+    address = tensor.data_ptr()
+    is_plain = tensor.is_contiguous() and not tensor.is_neg() and (address or not tensor.numel())
+    if not is_plain or tensor.device != device:
+        raise ValueError("a kernel needs plain, contiguous tensors on one device")
+    return address
 
 
 def host_flag() -> tuple[np.ndarray, int]:
@@ -153,33 +167,53 @@ def silence_alarm(device: torch.device) -> None:
     alarm[0] = 0
 
 
-@functools.cache
-def instantiate(kernels: Kernels, name: str, *dtypes: torch.dtype | None, **types: str) -> str:
-    """Return the C++ name of the kernel that takes tensors of `dtypes`, where None is a scalar.
+class Instance(NamedTuple):
+    """A kernel with its template parameters filled in."""
 
-    `types` gives the template parameters that no tensor determines.
+    name: str  # in C++
+    parameters: list[tuple[str, Callable]]  # in order, each with `int` or `float` to pass it as
+
+
+@functools.cache
+def instantiate(kernels: Kernels, name: str, names: tuple[str, ...], kinds: tuple) -> Instance:
+    """Return the instance of a kernel for some arguments, or raise if they do not fit it.
+
+    The kind of a tensor is its dtype, that of a type's name is that name, and that of any other
+    argument is its class. A template parameter that only null pointers have becomes float32.
     """
     template, parameters = kernels.declarations[name]
-    parameters = [parameter for parameter in parameters if parameter != "Alarm*"]
-    for expected, dtype in zip(parameters, dtypes, strict=True):
-        actual = "int64" if dtype is None else f"{c_type(dtype)}*"
-        element = expected[:-1]
-        if element in template and dtype is not None:
-            expected = types.setdefault(element, c_type(dtype)) + "*"
-        if expected != actual:
-            raise TypeError(f"{name} takes {expected} where it was given {actual}")
-    if not template:
-        return name
-    arguments = ", ".join(types[parameter] for parameter in template)
-    return f"{name}<{arguments}>"
+    given = dict(zip(names, kinds, strict=True))
+    types = {parameter: given.pop(parameter) for parameter in template if parameter in given}
+    if set(given) != set(parameters) - {"alarm"}:
+        raise TypeError(f"{name} takes {list(parameters)}, but was given {list(given)}")
+    for parameter, kind in given.items():
+        expected = parameters[parameter]
+        if isinstance(kind, torch.dtype):
+            pointee = expected.removesuffix("*")
+            if pointee in template:
+                expected = types.setdefault(pointee, c_type(kind)) + "*"
+            fits = expected == f"{c_type(kind)}*"
+        elif expected.endswith("*"):
+            fits = kind is type(None)
+        else:
+            fits = issubclass(kind, numbers.Integral if expected == "int64" else numbers.Real)
+        if not fits:
+            raise TypeError(f"{parameter} of {name} is {expected}, but was given {kind}")
+
+    if template:
+        name += f"<{', '.join(types.get(parameter, 'float32') for parameter in template)}>"
+    conversions = [(key, float if kind == "float64" else int) for key, kind in parameters.items()]
+    return Instance(name, list(conversions))
 
 
-def run(kernels: Kernels, name: str, device: int, blocks: int, words: list[int]) -> None:
-    """Launch one instantiation. Pointers and scalars alike are passed as 64-bit words."""
-    # CuPy follows torch's choice of device. Leaving its own guard would open a context on GPU 0.
-    with torch.cuda.device(device), _stream(torch.cuda.current_stream(device)):
-        function = _compile(kernels, name, device)
-        function((blocks,), (BLOCK,), tuple(words))
+def run(kernels: Kernels, name: str, device: int, blocks: int, arguments: tuple) -> None:
+    """Launch one instance. CuPy passes each int as 64 bits, which serves for an address too."""
+    if device != torch.cuda.current_device():
+        # CuPy follows torch's choice. Leaving its own guard would open a context on GPU 0.
+        with torch.cuda.device(device):
+            return run(kernels, name, device, blocks, arguments)
+    stream = _cupy_stream(current_stream_handle(device))
+    _compile(kernels, name, device)((blocks,), (BLOCK,), arguments, stream=stream)
 
 
 @functools.cache
@@ -191,9 +225,7 @@ def _compile(kernels: Kernels, name: str, device_index: int) -> Callable[..., No
 
 
 @functools.lru_cache(maxsize=64)
-def _stream(stream: torch.cuda.Stream) -> AbstractContextManager:
-    """Return one of torch's streams as CuPy's."""
+def _cupy_stream(handle: int) -> object:
     import cupy
 
-    handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))
-    return cupy.cuda.Stream.from_external(handle)
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))

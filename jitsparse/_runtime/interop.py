@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from jitsparse._compat.torch_private import is_zero_tensor
-from jitsparse._runtime.dtypes import DTYPES, HALVES
+from jitsparse._runtime.dtypes import DTYPES, HALVES, as_signed, view_as
 from jitsparse._runtime.tracing import is_wrapper
 
 _HALF_OF_RECORD = {record: dtype for dtype, record in HALVES.items()}
@@ -55,13 +55,25 @@ def _share(source: Any, name: str) -> Tensor:
     if isinstance(source, np.ndarray):
         return _share_numpy(source, name)
     if hasattr(source, "__dlpack__"):
-        strides = getattr(source, "strides", None) or ()
-        if any(stride < 0 for stride in strides):
-            source = source.copy()  # torch aborts the process on negative strides
-        return from_dlpack(source)
+        return _share_dlpack(source)
     if hasattr(source, "__array__"):  # pandas and its like
         return _share_numpy(np.asarray(source), name)
     raise TypeError(f"{name} must be a tensor or an array; got {type(source).__name__}")
+
+
+def _share_dlpack(source: Any) -> Tensor:
+    """torch aborts on negative strides, so a reversed view is shared forwards, and then flipped.
+
+    A copy that CuPy made would lie in its own pool, which does not know of torch's streams, and
+    could hand it out again before a kernel has read it.
+    """
+    strides = getattr(source, "strides", None) or ()
+    reversed_axes = [axis for axis, stride in enumerate(strides) if stride < 0]
+    if not reversed_axes:
+        return from_dlpack(source)
+    steps = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)
+    forwards = from_dlpack(source[steps])
+    return view_as(as_signed(forwards).flip(reversed_axes), forwards.dtype)
 
 
 def _share_numpy(array: np.ndarray, name: str) -> Tensor:

@@ -10,11 +10,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from jitsparse._compat.numba_codegen import BaseContext, Signature, cgutils
 from jitsparse._runtime.simd import F64, I32, I64, Lowering, operands, vector, widened
 
 FOLDED = 32  # elements that `extreme` takes at a time

@@ -10,15 +10,15 @@ from jitsparse._runtime.verifying import Range, Verifier, verify_pages
 
 
 class MappedRows:
-    """The mapped arrays of parts that stand one above another. It is false if there are none."""
+    """The mapped arrays of chunks that stand one above another."""
 
-    def __init__(self, arrays_by_part: Sequence[Sequence[Tensor]], first_rows: np.ndarray) -> None:
-        """`first_rows` numbers the first row of each part."""
+    def __init__(self, arrays_by_chunk: Sequence[Sequence[Tensor]], first_rows: np.ndarray) -> None:
+        """`first_rows` numbers the first row of each chunk."""
         self._first_rows = first_rows
-        #: For each part, by the verifier of a file, where the part's arrays lie in that file.
-        self._ranges: list[dict[Verifier, list[Range]]] = [{} for _ in arrays_by_part]
+        #: For each chunk, by the verifier of a file, where the chunk's arrays lie in that file.
+        self._ranges: list[dict[Verifier, list[Range]]] = [{} for _ in arrays_by_chunk]
         verifiers: dict[int, Verifier] = {}  # by the address of a map
-        for ranges, arrays in zip(self._ranges, arrays_by_part, strict=True):
+        for ranges, arrays in zip(self._ranges, arrays_by_chunk, strict=True):
             for array in arrays:
                 file = file_of(array)
                 if file is not None and file.verifier is not None:
@@ -27,9 +27,6 @@ class MappedRows:
         addresses = sorted(verifiers)
         self._verifiers = [verifiers[address] for address in addresses]
         self._files = np.array([verifiers[address].table_row(address) for address in addresses])
-
-    def __bool__(self) -> bool:
-        return bool(self._verifiers)
 
     def check_unchanged(self) -> None:
         """Raise if any of the files has changed."""
@@ -42,8 +39,8 @@ class MappedRows:
         `find_extents` returns their address ranges. It is not called once all pages have passed.
         """
         has_unverified_pages = False
-        for part in self._parts_with(rows):
-            for verifier, ranges in self._ranges[part].items():
+        for chunk in self._chunks_with(rows):
+            for verifier, ranges in self._ranges[chunk].items():
                 has_unverified_pages |= verifier.prepare(ranges)
         if not has_unverified_pages:
             return
@@ -53,7 +50,7 @@ class MappedRows:
                 if not verify_pages(self._files[number : number + 1], extents):
                     verifier.raise_damaged()
 
-    def _parts_with(self, rows: np.ndarray) -> list[int]:
+    def _chunks_with(self, rows: np.ndarray) -> list[int]:
         if len(self._ranges) == 1:
             return [0]
         return np.unique(self._first_rows.searchsorted(rows, side="right") - 1).tolist()

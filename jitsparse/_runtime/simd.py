@@ -10,11 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from jitsparse._compat.numba_codegen import BaseContext, Signature, cgutils
 from jitsparse._runtime.compiling import processor_features
 
 #: What an intrinsic's typing function returns: a signature and a code generator.

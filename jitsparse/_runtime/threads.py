@@ -17,14 +17,16 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.callconv import RETCODE_OK
-from numba.core.typing import Context as TypingContext
-from numba.core.typing import Signature
 from numba.extending import intrinsic
 from torch.utils.data import get_worker_info
 
+from jitsparse._compat.numba_codegen import (
+    RETCODE_OK,
+    BaseContext,
+    Signature,
+    TypingContext,
+    cgutils,
+)
 from jitsparse._compat.numba_private import without_reference_counts
 from jitsparse._runtime.simd import I8, I32, I64, Lowering
 

@@ -19,7 +19,7 @@ from jitsparse._runtime.simd import load, pointer, store
 
 PAGE = 4096  # bytes that share a check value
 PIECE = 64 << 20  # bytes that are verified between two reports of progress
-CHUNK = 1 << 20  # bytes of a piece that one thread takes at a time
+SHARE = 1 << 20  # bytes of a piece that one thread takes at a time
 QUIET_SECONDS = 2  # of verifying, before its progress is shown
 
 # The columns of the table of files that `verify_pages` takes. Its rows ascend by `ADDRESS`.
@@ -132,8 +132,8 @@ class Verifier:
         address = self._stored.ctypes.data
         table = np.array([self.table_row(address)])
         for first, last in self._pieces(start, stop):
-            starts = np.arange(first, last, CHUNK)
-            extents = np.stack([starts, np.minimum(starts + CHUNK, last)], 1)
+            starts = np.arange(first, last, SHARE)
+            extents = np.stack([starts, np.minimum(starts + SHARE, last)], 1)
             if not verify_pages(table, address + extents):
                 self.raise_damaged()
 

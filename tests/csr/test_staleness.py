@@ -20,7 +20,7 @@ def size(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr(sources, "LARGE", 0)
         monkeypatch.setattr(memory, "CACHED", 0)
-        monkeypatch.setattr(row_batches, "GROUP_BYTES", 1)
+        monkeypatch.setattr(row_batches, "LAUNCH_BYTES", 1)
 
 
 @pytest.fixture(params=["in memory", "mapped"])

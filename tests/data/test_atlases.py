@@ -10,7 +10,7 @@ import jitsparse as js
 from jitsparse._cli import main
 from jitsparse._csr import sources
 from jitsparse._data import exporting
-from jitsparse._data.parts import SparseParts
+from jitsparse._data.readers import SparseReader
 from jitsparse._io import hdf5
 from tests.support import A, random_csr
 
@@ -41,14 +41,14 @@ def atlas(tmp_path):
 @pytest.fixture
 def no_reading(monkeypatch):
     """Return a function after whose call reading any row of a matrix fails."""
-    batches = SparseParts.batches
+    batches = SparseReader.batches
 
     def batches_of_no_rows(self, rows, *arguments, **options):
         assert len(rows) == 0
         return batches(self, rows, *arguments, **options)
 
     def forbid():
-        monkeypatch.setattr(SparseParts, "batches", batches_of_no_rows)
+        monkeypatch.setattr(SparseReader, "batches", batches_of_no_rows)
         monkeypatch.delattr(hdf5, "read_range")
 
     return forbid

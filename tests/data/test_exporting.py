@@ -105,14 +105,11 @@ def test_a_replaced_field_keeps_its_categories_only_if_they_fit():
     assert dataset.with_fields(y=[5, 6, 0]).categories == {}
 
 
-def test_classes_that_fit_no_one_field_are_not_given_to_the_one_that_is_left(tmp_path):
+def test_classes_are_refused_where_they_fit_no_one_field():
     dataset = js.SparseDataset({"X": A, "type": [0, 1, 0], "age": [1, 0, 1]})
-    dataset.classes = ["B", "T"]
-    path = tmp_path / "a.npz"
-    js.save(dataset, path)
-    assert js.load(path).classes == ["B", "T"]
-    assert js.load(path, labels="age").classes is None
-    assert dataset.select(fields=["X", "age"]).classes is None
+    with pytest.raises(ValueError, match=r"assign categories\[key\]"):
+        dataset.classes = ["B", "T"]
+    assert dataset.categories == {}
 
 
 @pytest.mark.filterwarnings("error")

@@ -34,5 +34,11 @@ def emulated():
 
 def _forget_handles():
     """A real GPU may be in use before and after."""
-    for cache in cuda._compile, cuda._stream, cuda._alarm, backends.has_cupy, transfer._side_stream:
+    for cache in (
+        cuda._compile,
+        cuda._cupy_stream,
+        cuda._alarm,
+        backends.has_cupy,
+        transfer._side_stream,
+    ):
         cache.cache_clear()

@@ -96,6 +96,7 @@ def install(patches, memory):
     stand_ins = {"Stream": Stream, "stream": Stream.use, "device": select}
     for name, stand_in in (stand_ins | {"current_stream": lambda _=None: Stream.current}).items():
         patches.setattr(torch.cuda, name, stand_in)
+    patches.setattr(torch.cuda, "current_device", lambda: GPU.index)
     patches.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     patches.setattr(torch.cuda, "synchronize", lambda _=None: log.note("wait", "the device"))
     patches.setattr(torch.cuda, "is_bf16_supported", lambda: True)

@@ -14,7 +14,6 @@ static struct { unsigned x; } blockIdx, threadIdx, blockDim{THREADS}, gridDim;
 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
-inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 #define MATH(name)                                             \
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
@@ -70,6 +69,7 @@ static const long long* words;
 struct Word {
   int i;
   template <class T> operator T() const { return (T)words[i]; }
+  operator double() const { return __builtin_bit_cast(double, words[i]); }
 };
 
 static void run_grid(unsigned blocks, const long long* arguments, void (*call)()) {

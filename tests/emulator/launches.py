@@ -16,6 +16,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 from torch import Tensor
 
 from jitsparse._runtime import cuda
@@ -41,35 +42,51 @@ def sanitizing_environment():
 
 
 def install(patches):
-    streams = SimpleNamespace(from_external=_on_stream)
-    cupy = SimpleNamespace(RawModule=RawModule, cuda=SimpleNamespace(Stream=streams))
+    streams = SimpleNamespace(from_external=_as_cupy_stream)
+    cupy = SimpleNamespace(RawModule=_CupyModule, cuda=SimpleNamespace(Stream=streams))
     cupy.ndarray = type("ndarray", (), {})  # SciPy looks for it in any module named cupy
     patches.setitem(sys.modules, "cupy", cupy)
     launch = cuda.Kernels.launch
 
-    def checked(kernels, name, threads, *args, **types):
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        assert all(tensor.is_cuda for tensor in tensors), f"{name} was given host memory"
+    def checked(kernels, name, threads, /, **arguments):
         _sizes.clear()
-        _sizes.update({i: arg.nbytes for i, arg in enumerate(args) if isinstance(arg, Tensor)})
-        launch(kernels, name, threads, *args, **types)
+        for position, parameter in enumerate(kernels.declarations[name].parameters):
+            if isinstance(tensor := arguments.get(parameter), Tensor):
+                assert tensor.is_cuda, f"{name} was given host memory"
+                _sizes[position] = tensor.nbytes
+        launch(kernels, name, threads, **arguments)
 
     patches.setattr(cuda.Kernels, "launch", checked)
+    patches.setattr(cuda, "current_stream_handle", lambda _: Stream.current.cuda_stream)
 
 
 _sizes = {}  # of the tensors of the current launch, by position
-_entered = []  # the handles of the streams that CuPy was told to use
 
 
-class _on_stream:
-    def __init__(self, stream):
-        _, self.handle = stream.__cuda_stream__()
+def _as_cupy_stream(stream):
+    _, handle = stream.__cuda_stream__()
+    return SimpleNamespace(ptr=handle)
 
-    def __enter__(self):
-        _entered.append(self.handle)
 
-    def __exit__(self, *_):
-        _entered.pop()
+class _CupyModule:
+    """Takes a launch as CuPy does, and hands each argument's 64 bits to a `RawModule`."""
+
+    def __init__(self, **options):
+        self.module = RawModule(**options)
+
+    def get_function(self, name):
+        def launch(grid, block, arguments, *, stream):
+            assert stream.ptr == Stream.current.cuda_stream
+            self.module.get_function(name)(grid, block, list(map(_bits_of, arguments)))
+
+        return launch
+
+
+def _bits_of(argument):
+    if type(argument) is float:
+        return int(np.float64(argument).view(np.int64))
+    assert type(argument) is int
+    return argument
 
 
 class RawModule:
@@ -78,8 +95,6 @@ class RawModule:
 
     def get_function(self, name):
         def launch(grid, block, words):
-            assert _entered == [Stream.current.cuda_stream]
-            assert all(type(word) is int for word in words)
             log.note("launch", name.partition("<")[0])
             run = _build(self.code, self.options, name, len(words))
             with _exact_copies(words) if SANITIZING else contextlib.nullcontext(words) as passed:

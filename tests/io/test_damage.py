@@ -224,7 +224,7 @@ def save_a_small_one_over(path, storage):
 @needs_posix
 @pytest.mark.parametrize("overwrite", [copy_another_over, save_a_small_one_over])
 def test_a_file_that_is_overwritten_while_it_is_open_raises(overwrite, path, storage, monkeypatch):
-    monkeypatch.setattr(row_batches, "GROUP_BYTES", 1)
+    monkeypatch.setattr(row_batches, "LAUNCH_BYTES", 1)
     dataset, unread = js.load(path), js.load(path)
     matrix, pickled = dataset.fields[0], pickle.dumps(dataset)
     batches = iter(js.SparseLoader(dataset, 64))

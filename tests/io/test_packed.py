@@ -14,8 +14,8 @@ import jitsparse as js
 from jitsparse._cli import main
 from jitsparse._csr import arrays_of
 from jitsparse._ops import packing
-from jitsparse._ops.rows import Request, gather_batch
-from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.rows import BatchFormat, gather_batch
+from jitsparse._ops.rows.chunks import SparseChunks
 from jitsparse._runtime.dtypes import as_signed
 from tests.support import FLOATS, LAYOUTS, ROOT, dense, needs_posix, random_csr
 
@@ -232,7 +232,7 @@ def test_any_bytes_unpack_to_an_error_or_a_canonical_matrix(width):
         try:
             matrix = packing.Packed(*map(torch.from_numpy, arrays), width, torch.float32)
             matrix.check_sizes(len(rows))
-            actual = gather_batch(Stack([matrix]), rows, Request("matrix"))
+            actual = gather_batch(SparseChunks([matrix]), rows, BatchFormat("matrix"))
         except ValueError:
             refused += 1
         else:

@@ -40,7 +40,7 @@ def plain(batch):
 
 
 def every_kind(dtype):
-    dataset = js.SparseDataset(
+    return js.SparseDataset(
         {
             "text": ["é", None, {"a": [1.5]}],
             "x": js.as_csr(A, dtype=dtype),
@@ -48,8 +48,6 @@ def every_kind(dtype):
             7: torch.arange(6).reshape(2, 3).T.to(dtype),
         }
     )
-    dataset.classes = ["a", "b"]
-    return dataset
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -58,7 +56,6 @@ def test_everything_saved_comes_back(dtype, path):
     js.save(dataset, path)
     loaded = js.load(path)
     assert plain(loaded[[2, 0, 2]]) == plain(dataset[[2, 0, 2]])
-    assert loaded.classes == ["a", "b"]
     assert_array_equal(sp.load_npz(path).toarray(), dense(dataset[:]["x"]))
 
 

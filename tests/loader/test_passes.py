@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, DistributedSampler, Subset
 
 import jitsparse as js
-from jitsparse._loader import plan
+from jitsparse._loader import iterator
 from jitsparse._loader.order import Order
 from jitsparse._ops import rows as gathering
 from tests.loader.test_loader import DATASET, X, epoch, rows, shuffled
@@ -192,8 +192,8 @@ def test_any_options_give_the_same_batches_with_workers_and_after_a_resume(
     seed, tmp_path, monkeypatch
 ):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(gathering, "GROUP_BYTES", int(rng.choice([1, 5000, 10**6])))
-    monkeypatch.setattr(plan, "STRETCH_BYTES", int(rng.choice([1, 5000, 10**6])))
+    monkeypatch.setattr(gathering, "LAUNCH_BYTES", int(rng.choice([1, 5000, 10**6])))
+    monkeypatch.setattr(iterator, "RUN_BYTES", int(rng.choice([1, 5000, 10**6])))
     dataset, shown = random_dataset(rng, tmp_path)
     ranks = int(rng.integers(1, 4))
     options = {
@@ -232,7 +232,7 @@ def test_any_options_give_the_same_batches_with_workers_and_after_a_resume(
 
 @pytest.mark.parametrize("layout", ["coo", "csr", "dense"])
 def test_groups_of_batches_match_scipy(layout, device, threads, monkeypatch):
-    monkeypatch.setattr(gathering, "GROUP_BYTES", 9000)
+    monkeypatch.setattr(gathering, "LAUNCH_BYTES", 9000)
     wide = X.copy()
     wide.indptr, wide.indices = wide.indptr.astype(np.int64), wide.indices.astype(np.int64)
     sources = X, wide, X[:0], X.astype(np.float64), X
@@ -269,7 +269,7 @@ def test_arrays_may_move_to_shared_memory_within_a_pass():
     sources = [torch.tensor(X.toarray()).to_sparse_csr(), X.tocoo()]
     members = [js.SparseDataset(x, torch.arange(50)) for x in sources]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gathering, "GROUP_BYTES", 1)
+        patch.setattr(gathering, "LAUNCH_BYTES", 1)
         batches = iter(js.SparseLoader(ConcatDataset(members), 8, shuffle=True))
         seen = rows([next(batches)])
         for matrix, labels in (member.fields for member in members):
@@ -312,3 +312,13 @@ def test_a_used_loader_can_be_copied():
     batches = iter(loader)
     clones = copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))
     assert epoch(clones[0]) == epoch(clones[1]) == epoch(batches)
+
+
+def test_a_bug_in_reading_a_run_is_not_hidden_by_reading_its_batches_singly(monkeypatch):
+    def broken(*arguments, **options):
+        raise AttributeError("a bug")
+
+    monkeypatch.setattr("jitsparse._ops.rows._launch_bounds", broken)
+    dataset = js.SparseDataset(js.as_csr(np.eye(6)))
+    with pytest.raises(AttributeError, match="a bug"):
+        list(js.SparseLoader(dataset, 2))

@@ -83,8 +83,8 @@ def test_both_back_ends_of_a_gpu_pass_the_check(gpu):
 
 @each_layout
 def test_a_resident_batch_is_one_launch_for_each_field(layout, log, monkeypatch):
-    monkeypatch.setattr("jitsparse._ops.rows.GROUP_BYTES", 0)
-    monkeypatch.setattr("jitsparse._loader.plan.STRETCH_BYTES", 0)
+    monkeypatch.setattr("jitsparse._ops.rows.LAUNCH_BYTES", 0)
+    monkeypatch.setattr("jitsparse._loader.iterator.RUN_BYTES", 0)
     loader = loader_on("cuda", layout)
     log.clear()
     batches = list(loader)

@@ -96,7 +96,7 @@ def test_every_kernel_compiles_for_every_dtype(operation, compile_as_cupy):
     assert compile_as_cupy(operation, names).count(".local") == 0  # all stays in registers
 
 
-@pytest.mark.parametrize("kernel", ["sum_rows", "sum_chunks"])
+@pytest.mark.parametrize("kernel", ["sum_rows", "sum_pieces"])
 def test_the_product_loads_four_vectors_with_no_branch_between(kernel, compile_as_cupy):
     ptx = compile_as_cupy("matmul", [f"{kernel}<int32, int32, float32, float32>"])
     straight = re.split(r"\bbra\b|^\$L\w+:", ptx, flags=re.MULTILINE)
@@ -122,12 +122,19 @@ def test_negative_floats_wrap_instead_of_saturating(target, compile_as_cupy):
 def test_the_launcher_checks_every_argument(gpu):
     launch = kernels_of("unique").launch
     longs = torch.zeros(4, dtype=torch.int64, device=gpu)
-    with pytest.raises(TypeError, match=r"takes int64\* where it was given int32\*"):
-        launch("encode", 4, longs, 4, 0, 0, 0, longs.int())
-    with pytest.raises(TypeError, match=r"takes int64 where it was given int64\*"):
-        launch("encode", 4, longs, longs, 0, 0, 0, longs)
-    with pytest.raises(ValueError, match="contiguous"):
-        launch("encode", 2, longs[::2], 2, 0, 0, 0, longs)
+    arguments = {"bits": longs, "n": 4, "flip": 1, "infinity": 0, "mask": 0, "keys": longs.clone()}
+    launch("encode", 4, **dict(reversed(arguments.items())))
+    assert arguments["keys"].tolist() == [1] * 4
+    for mistake, error, message in [
+        ({"keys": longs.int()}, TypeError, r"keys of encode is int64\*"),
+        ({"n": longs}, TypeError, "n of encode is int64,"),
+        ({"n": 4.0}, TypeError, "n of encode is int64,"),
+        ({"keys": 4}, TypeError, r"keys of encode is Key\*"),
+        ({"count": 4}, TypeError, "encode takes"),
+        ({"bits": longs[::2]}, ValueError, "contiguous"),
+    ]:
+        with pytest.raises(error, match=message):
+            launch("encode", 4, **arguments | mistake)
 
 
 @pytest.fixture
@@ -151,7 +158,8 @@ def test_the_sanitizers_notice_one_element_past_a_view(sanitizing):
         from jitsparse._ops.unique.cuda import kernels
         from tests import emulator
         with emulator.emulated() as gpu:
-            kernels.launch("decode", 6, torch.zeros(99).char().to(gpu)[:5], 6, 0, 0, 0)
+            keys = torch.zeros(99).char().to(gpu)[:5]
+            kernels.launch("decode", 6, keys=keys, n=6, flip=0, infinity=0, mask=0)
     """
     command = [sys.executable, "-c", code]
     environment = os.environ | sanitizing

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 import jitsparse as js
 from jitsparse._csr import arrays_of
 from jitsparse._io import archive
-from jitsparse._loader import plan
+from jitsparse._loader import iterator
 from jitsparse._runtime import mapping, memory, readahead, verifying
 from tests.support import A, dense, needs_posix, random_csr, run_code
 
@@ -130,7 +130,7 @@ class TestPrefetching:
     def test_each_row_is_prefetched_before_it_is_read(
         self, options, mapped, prefetched, monkeypatch
     ):
-        monkeypatch.setattr(plan, "STRETCH_BYTES", 1)
+        monkeypatch.setattr(iterator, "RUN_BYTES", 1)
         joined = ConcatDataset([mapped, js.SparseDataset(X, -np.ones(500, int))])
         for step, (_, y) in enumerate(js.SparseLoader(joined, 20, shuffle=True, seed=0, **options)):
             assert bytes_of(mapped, y[y >= 0].tolist() or [0]) <= prefetched or (y < 0).all()

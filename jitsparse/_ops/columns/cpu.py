@@ -13,10 +13,10 @@ from numba import int64
 from torch import Tensor
 
 from jitsparse._ops.columns.choice import Choice, Tables
-from jitsparse._ops.rows import Request
+from jitsparse._ops.rows import BatchFormat
+from jitsparse._ops.rows.chunks import CHUNK, KIND, OFFSET, SparseChunks
 from jitsparse._ops.rows.cpu import stream_row
-from jitsparse._ops.rows.reading import Source, is_sound, launch, length_of, peek, read, reader_for
-from jitsparse._ops.rows.stack import KIND, MEMBER, OFFSET, Stack
+from jitsparse._ops.rows.reading import Source, buffers_for, is_sound, launch, length_of, peek, read
 from jitsparse._ops.rows.stacking import concatenate
 from jitsparse._ops.structure import Csr, RawCsrIn, RawCsrOut
 from jitsparse._ops.structure.checks import are_canonical_rows
@@ -53,11 +53,11 @@ MOSTLY = 0.8  # of the columns; if as many are chosen, a branch on each entry is
 AHEAD = 1024  # entries by which a matrix is prefetched
 BLOCK = 64  # entries that are filtered together, with a bit for each
 CHECKED_ROWS = 32  # that are checked together, and are still in the cache when they are filtered
-CHUNK = 1 << 22  # entries that are filtered at a time, which bounds the scratch memory
+BLOCK_ENTRIES = 1 << 22  # entries that are filtered at a time, which bounds the scratch memory
 
 
-class _StackTables(NamedTuple):
-    """The first two `Tables` for a stack, in which each member's columns begin at its shift."""
+class _ChunkTables(NamedTuple):
+    """The first two `Tables` for some chunks, in which each chunk's columns begin at its shift."""
 
     shifts: In
     is_chosen: In
@@ -74,10 +74,10 @@ class _Densifying(NamedTuple):
 def take_columns(matrix: Csr, choice: Choice) -> Csr:
     """Return the matrix of the chosen columns."""
     matrix.check_indptr()
-    if matrix.nnz <= CHUNK:
+    if matrix.nnz <= BLOCK_ENTRIES:
         return _take_from_chunk(matrix, matrix.indptr, matrix.nnz, choice)
     inner_cuts = torch.searchsorted(
-        matrix.indptr, torch.arange(CHUNK, matrix.nnz, CHUNK, device=CPU)
+        matrix.indptr, torch.arange(BLOCK_ENTRIES, matrix.nnz, BLOCK_ENTRIES, device=CPU)
     )
     pieces = []
     for start, stop in itertools.pairwise([0, *inner_cuts.tolist(), matrix.shape[0]]):
@@ -97,29 +97,33 @@ def _take_from_chunk(matrix: Csr, bounds: Tensor, nnz: int, choice: Choice) -> C
 
 
 def gather_columns(
-    stack: Stack, choice: Choice, shifts: np.ndarray, rows: np.ndarray, request: Request
+    chunks: SparseChunks,
+    choice: Choice,
+    shifts: np.ndarray,
+    rows: np.ndarray,
+    batch_format: BatchFormat,
 ) -> Csr | Tensor:
-    """Return rows of a stack, reading each entry once. No column may be chosen twice.
+    """Return rows of some chunks, reading each entry once. No column may be chosen twice.
 
-    A member's columns are numbered from its shift in `choice`. A dense batch needs no sorting, so
+    A chunk's columns are numbered from its shift in `choice`. A dense batch needs no sorting, so
     it is returned as such.
     """
-    spans = stack.measure(rows)
-    stack.verify(rows, spans)
+    spans = chunks.measure(rows)
+    chunks.verify(rows, spans)
     nnz = spans.item(-1, OFFSET)
-    dtype = stack.dtype(request.dtype)
-    tables = _StackTables(shifts, choice.tables.is_chosen, choice.tables.first_place)
-    if request.layout == "dense":
+    dtype = chunks.dtype(batch_format.dtype)
+    tables = _ChunkTables(shifts, choice.tables.is_chosen, choice.tables.first_place)
+    if batch_format.layout == "dense":
         out = memory.empty((len(rows), choice.width), dtype)
         keeps_most = len(choice.places) >= MOSTLY * choice.n_columns
         method = _Densifying(keeps_most, streams=out.nbytes >= memory.LARGE)
-        launch(_densify_spans, 2 * nnz + out.size // 4, stack, spans, tables, method, out)
+        launch(_densify_spans, 2 * nnz + out.size // 4, chunks, spans, tables, method, out)
         return to_torch(out)
 
     filtered = Gapped.empty(len(rows), nnz, choice.place_dtype, dtype)
     filtered.starts[:] = spans[:-1, OFFSET]
-    launch(_filter_spans, 2 * nnz, stack, spans, tables, filtered)
-    index = torch.promote_types(stack.index_dtype, index_dtype(choice.width))
+    launch(_filter_spans, 2 * nnz, chunks, spans, tables, filtered)
+    index = torch.promote_types(chunks.index_dtype, index_dtype(choice.width))
     return _packed(choice, filtered, index, dtype)
 
 
@@ -223,35 +227,35 @@ def _filter(part: int, parts: int, matrix: RawCsrIn, tables: Tables, out: RawGap
 
 
 @parallel
-def _filter_spans(part: int, parts: int, source: Source, tables: _StackTables, out: Gapped) -> bool:
-    """Filter rows of a stack into `out`, each from its start there or earlier."""
-    members, spans, kind, index_type, value_type = source
+def _filter_spans(part: int, parts: int, source: Source, tables: _ChunkTables, out: Gapped) -> bool:
+    """Filter rows of some chunks into `out`, each from its start there or earlier."""
+    chunks, spans, kind, index_type, value_type = source
     shifts, is_chosen, first_place = tables
     places, out_values, starts, stops = out
     first_row, stop_row = part_rows(spans[:, OFFSET], part, parts)
-    reader = reader_for(spans, first_row, stop_row, index_type, value_type)
+    buffers = buffers_for(spans, first_row, stop_row, index_type, value_type)
     for i in range(first_row, stop_row):
-        member = spans[i, MEMBER]
-        if members[member, KIND] != kind:
+        chunk = spans[i, CHUNK]
+        if chunks[chunk, KIND] != kind:
             continue
-        indices, values = read(members, spans, i, reader)
-        if not is_sound(members, spans, i, reader, indices):
+        indices, values = read(chunks, spans, i, buffers)
+        if not is_sound(chunks, spans, i, buffers, indices):
             return False
-        if i > first_row and members[spans[i - 1, MEMBER], KIND] == kind:
+        if i > first_row and chunks[spans[i - 1, CHUNK], KIND] == kind:
             starts[i] = stops[i - 1]  # without gaps, they take few pages
         entries = indices, values, 0, length_of(spans, i)
-        upcoming = peek(members, spans, min(i + 1, stop_row - 1), reader)
-        member_tables = is_chosen[shifts[member] :], first_place[shifts[member] :]
-        stops[i] = _filter_row(entries, upcoming, member_tables, (places, out_values), starts[i])
+        upcoming = peek(chunks, spans, min(i + 1, stop_row - 1), buffers)
+        chunk_tables = is_chosen[shifts[chunk] :], first_place[shifts[chunk] :]
+        stops[i] = _filter_row(entries, upcoming, chunk_tables, (places, out_values), starts[i])
     return True
 
 
 @parallel
 def _densify_spans(
-    part: int, parts: int, source: Source, tables: _StackTables, method: _Densifying, out: Out
+    part: int, parts: int, source: Source, tables: _ChunkTables, method: _Densifying, out: Out
 ) -> bool:
-    """Write the chosen entries of rows of a stack into the dense `out`."""
-    members, spans, kind, index_type, value_type = source
+    """Write the chosen entries of rows of some chunks into the dense `out`."""
+    chunks, spans, kind, index_type, value_type = source
     shifts, is_chosen, first_place = tables
     n_rows, width = out.shape
     keeps_most, streams = method
@@ -259,33 +263,33 @@ def _densify_spans(
     places = np.empty(width, first_place.dtype)
     kept_values = np.empty(width, out.dtype)
     first_row, stop_row = part_range(n_rows, part, parts)
-    reader = reader_for(spans, first_row, stop_row, index_type, value_type)
+    buffers = buffers_for(spans, first_row, stop_row, index_type, value_type)
     for i in range(first_row, stop_row):
-        member = spans[i, MEMBER]
-        if members[member, KIND] != kind:
+        chunk = spans[i, CHUNK]
+        if chunks[chunk, KIND] != kind:
             continue
-        indices, values = read(members, spans, i, reader)
-        upcoming = peek(members, spans, min(i + 1, stop_row - 1), reader)
+        indices, values = read(chunks, spans, i, buffers)
+        upcoming = peek(chunks, spans, min(i + 1, stop_row - 1), buffers)
         target = cached_row if streams else out[i]
         for column in range(width):
             store(target, column, 0)
-        if not is_sound(members, spans, i, reader, indices):
+        if not is_sound(chunks, spans, i, buffers, indices):
             return False
 
         length = length_of(spans, i)
-        member_places = first_place[shifts[member] :]
+        chunk_places = first_place[shifts[chunk] :]
         if keeps_most:
             for entry in range(length):
                 if entry % 16 == 0:
                     prefetch(upcoming[0], entry)
                     prefetch(upcoming[1], entry)
-                place = load(member_places, load(indices, entry))
+                place = load(chunk_places, load(indices, entry))
                 if place >= 0:
                     move(values, entry, target, place, 1)
         else:
             entries = indices, values, 0, length
-            member_tables = is_chosen[shifts[member] :], member_places
-            count = _filter_row(entries, upcoming, member_tables, (places, kept_values), 0)
+            chunk_tables = is_chosen[shifts[chunk] :], chunk_places
+            count = _filter_row(entries, upcoming, chunk_tables, (places, kept_values), 0)
             for k in range(count):
                 move(kept_values, k, target, load(places, k), 1)
         if streams:

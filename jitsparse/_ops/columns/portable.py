@@ -7,8 +7,8 @@ from torch import Tensor
 from jitsparse._ops.columns.choice import Choice
 from jitsparse._ops.columns.transposing import Structure
 from jitsparse._ops.entries.portable import filter_entries
-from jitsparse._ops.rows import Request, gather_rows
-from jitsparse._ops.rows.stack import MEMBER, Stack
+from jitsparse._ops.rows import BatchFormat, gather_rows
+from jitsparse._ops.rows.chunks import CHUNK, SparseChunks
 from jitsparse._ops.structure import Csr, indptr_to_rows, lengths_to_indptr, rows_to_indptr
 from jitsparse._runtime.cuda import check_sortable, upload
 from jitsparse._runtime.dtypes import index_dtype, index_select
@@ -52,13 +52,17 @@ def take_range(matrix: Csr, chosen: range) -> Csr:
 
 
 def gather_columns(
-    stack: Stack, choice: Choice, shifts: np.ndarray, rows: np.ndarray, request: Request
+    chunks: SparseChunks,
+    choice: Choice,
+    shifts: np.ndarray,
+    rows: np.ndarray,
+    batch_format: BatchFormat,
 ) -> Csr:
-    """Gather rows of a stack, and choose among their columns, numbered from each member's shift."""
-    batch = next(gather_rows(stack, rows, len(rows), Request("matrix", request.dtype)))
+    """Gather rows, and choose among their columns, which are numbered from each chunk's shift."""
+    batch = next(gather_rows(chunks, rows, len(rows), BatchFormat("matrix", batch_format.dtype)))
     assert isinstance(batch, Csr)
-    members = stack.measure(rows)[:-1, MEMBER]
-    row_shifts = upload(to_torch(shifts[members]), stack.device)
+    numbers = chunks.measure(rows)[:-1, CHUNK]
+    row_shifts = upload(to_torch(shifts[numbers]), chunks.device)
     columns = batch.indices + row_shifts[indptr_to_rows(batch.indptr, batch.nnz)]
     return take_columns(batch._replace(indices=columns), choice)
 

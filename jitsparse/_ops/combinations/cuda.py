@@ -17,17 +17,23 @@ from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.dtypes import SIGNED
 from jitsparse._runtime.interop import to_torch
 
-kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
-
-WARP, TURNS = 32, 32  # as in kernels.cu
+TURNS = 32  # runs of neighbouring words that a warp writes after one search
 LARGEST_LIST = 1 << 22  # indices, of the heads or the tails that exist at one time
 LONGEST_TAIL = 1 << 10  # positions
 
+kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"), {"TURNS": TURNS})
 
-def _describe(space: Space, device: torch.device) -> tuple:
-    """Return the arguments with which the kernels that count begin."""
+
+def _arguments_of(space: Space, device: torch.device) -> dict[str, cuda.Argument]:
+    """Return the arguments that the kernels which count all take."""
     table = _table(space, device, cuda.queue_of(device))
-    return table, table.shape[1], space.r, space.step, space.slack
+    return {
+        "table": table,
+        "columns": table.shape[1],
+        "r": space.r,
+        "step": space.step,
+        "slack": space.slack,
+    }
 
 
 @functools.lru_cache(maxsize=8)
@@ -57,12 +63,24 @@ def write(items: Tensor, space: Space, start: int, shape: tuple[int, ...], n_set
         )
         kernels.launch(
             "write_rows",
-            ceil_div(n_sets * slab.n_rows * r * item_words, WARP * TURNS) * WARP,
-            *(heads, followers, slab.n_heads, head_length),
-            *(tails, n_tails, r, space.step),
-            *(words, n_sets, space.n, item_words),
-            *(count, slab.first_rank - start, slab.n_rows, space.size - 1 - slab.first_rank),
-            out_words,
+            ceil_div(n_sets * slab.n_rows * r * item_words, cuda.WARP * TURNS) * cuda.WARP,
+            heads=heads,
+            followers=followers,
+            n_heads=slab.n_heads,
+            length=head_length,
+            tails=tails,
+            n_tails=n_tails,
+            r=r,
+            step=space.step,
+            items=words,
+            outer=n_sets,
+            n=space.n,
+            size=item_words,
+            count=count,
+            first=slab.first_rank - start,
+            rows=slab.n_rows,
+            after=space.size - 1 - slab.first_rank,
+            out=out_words,
         )
     return out
 
@@ -112,8 +130,16 @@ def _beginnings(
     """Return `count` combinations of `length`, and how many of the space's follow each."""
     indices = torch.empty((count, length), dtype=torch.int64, device=device)
     followers = indices.new_empty(count)
-    arguments = length, after, count, indices, followers
-    kernels.launch("list_beginnings", count, *_describe(space, device), *arguments)
+    kernels.launch(
+        "list_beginnings",
+        count,
+        **_arguments_of(space, device),
+        length=length,
+        after=after,
+        count=count,
+        indices=indices,
+        followers=followers,
+    )
     return indices, followers
 
 
@@ -121,7 +147,15 @@ def unrank(ranks: Tensor, space: Space) -> Tensor:
     """Return the indices of a vector of checked ranks."""
     count = len(ranks)
     out = memory.empty_on(ranks.device, (count, space.r), torch.int64)
-    kernels.launch("unrank", count, *_describe(space, out.device), ranks, count, space.size, out)
+    kernels.launch(
+        "unrank",
+        count,
+        **_arguments_of(space, out.device),
+        ranks=ranks,
+        count=count,
+        size=space.size,
+        out=out,
+    )
     return out
 
 
@@ -129,5 +163,13 @@ def rank(indices: Tensor, space: Space) -> Tensor:
     """Return the rank of each row of indices, or -1 where it is not a combination."""
     count = len(indices)
     out = indices.new_empty(count)
-    kernels.launch("rank", count, *_describe(space, out.device), indices, count, space.size, out)
+    kernels.launch(
+        "rank",
+        count,
+        **_arguments_of(space, out.device),
+        indices=indices,
+        count=count,
+        size=space.size,
+        out=out,
+    )
     return out

@@ -43,8 +43,6 @@ __global__ void list_beginnings(const int64* table, int64 columns, int64 r, int6
   }
 }
 
-enum { TURNS = 32 };
-
 // A row is one of `heads` and one of `tails`, which are absent if they have a single position. The
 // rows that share a head end in the last tails, one after another. So a thread searches only once,
 // and a warp then writes TURNS runs of neighbouring words.

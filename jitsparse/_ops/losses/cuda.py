@@ -1,4 +1,4 @@
-"""The launch of the losses' kernel, and their formulas as C++. Sums repeat bit for bit."""
+"""The launches of the losses' kernels, and their formulas as C++. Sums repeat bit for bit."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from jitsparse._ops.losses.formulas import LOSSES, OF_COUNTS, pad_to_three
+from jitsparse._ops.losses.formulas import LOSSES, OF_COUNTS
 from jitsparse._ops.reductions.cuda import sum_rows
 from jitsparse._ops.structure import Csr
 from jitsparse._ops.structure.rearranging import contiguous_csr
@@ -15,7 +15,7 @@ from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.expressions import Method, cpp_struct
 from jitsparse._runtime.interop import resolve_neg_conj
 
-TILE = 1024  # columns, as in kernels.cu
+TILE = 1024  # columns that a block takes at a time
 BLOCKS = 1024  # fill a GPU. Going backward, each sums the gradient of a shared row by itself
 
 
@@ -34,7 +34,7 @@ def _formulas() -> str:
     return "".join(structs)
 
 
-kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"), _formulas)
+kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"), {"TILE": TILE}, _formulas)
 
 
 def row_losses(name: str, target: Csr, operands: Sequence[Tensor]) -> Tensor:
@@ -49,30 +49,35 @@ def gradients(
     """Return the gradients of the `wanted` operands, given that of each row's sum."""
     target, operands = _contiguous(target, operands)
     n_rows, width = target.shape
-    values = target.values
     groups = min(n_rows, ceil_div(BLOCKS * TILE, max(width, 1)))
-    outputs, shared_sums = list(operands), values  # stand-ins, which the kernel does not write
+    # By operand: its gradient, or if it is one row for all, the sum of each group of rows.
+    whole, sums = {}, {}
     for index in wanted:
         if operands[index].shape[0] == n_rows:
-            outputs[index] = torch.empty_like(operands[index])
-        elif shared_sums is values:
-            shared_sums = values.new_zeros(3, groups, width)
-    wanted_bits = sum(1 << index for index in wanted)
-    grad = resolve_neg_conj(grad).to(values.dtype).contiguous()
-    normalisers = _normalisers(name, target, operands[0])
-    results: list[Tensor | int] = [wanted_bits, grad, *outputs, shared_sums]
-    _launch(name + "_slopes", target, operands, normalisers, groups, results)
-    for index in wanted:
-        if outputs[index] is operands[index]:
-            outputs[index] = shared_sums[index].sum(0, keepdim=True).to(operands[index].dtype)
-    return [outputs[index] for index in wanted]
+            whole[index] = torch.empty_like(operands[index])
+        else:
+            sums[index] = target.values.new_zeros(groups, width)
+    kernels.launch(
+        "loss_backward",
+        groups * ceil_div(width, TILE) * cuda.BLOCK,
+        Loss=name + "_slopes",
+        **_inputs(name, target, operands),
+        normalisers=_normalisers(name, target, operands[0]),
+        grad=resolve_neg_conj(grad).to(target.values.dtype).contiguous(),
+        groups=groups,
+        x_grad=whole.get(0),
+        a_grad=whole.get(1),
+        b_grad=whole.get(2),
+        a_sums=sums.get(1),
+        b_sums=sums.get(2),
+    )
+    for index, group_sums in sums.items():
+        whole[index] = group_sums.sum(0, keepdim=True).to(operands[index].dtype)
+    return [whole[index] for index in wanted]
 
 
 def _contiguous(target: Csr, operands: Sequence[Tensor]) -> tuple[Csr, list[Tensor]]:
-    """Return the target and three operands, as the kernel reads them."""
-    return contiguous_csr(*target), pad_to_three(
-        [resolve_neg_conj(operand).contiguous() for operand in operands]
-    )
+    return contiguous_csr(*target), [resolve_neg_conj(operand).contiguous() for operand in operands]
 
 
 def _normalisers(name: str, target: Csr, x: Tensor) -> Tensor | None:
@@ -82,39 +87,44 @@ def _normalisers(name: str, target: Csr, x: Tensor) -> Tensor | None:
     largest = x.amax(1).to(target.values.dtype)
     normalisers = torch.stack([largest, largest, sum_rows(target, target.values.dtype)], 1)
     no_entries = target._replace(indptr=torch.zeros_like(target.indptr))
-    powers = _sum_rows("Poisson", no_entries, pad_to_three([x]), normalisers)  # `exp`, at a zero
+    powers = _sum_rows("Poisson", no_entries, [x], normalisers)  # `exp`, at a zero
     normalisers[:, 1] = powers.log()
     return normalisers
 
 
-def _sum_rows(name: str, target: Csr, operands: list[Tensor], normalisers: Tensor | None) -> Tensor:
+def _sum_rows(
+    name: str, target: Csr, operands: Sequence[Tensor], normalisers: Tensor | None
+) -> Tensor:
     n_rows, width = target.shape
-    tile_sums = target.values.new_empty(n_rows, ceil_div(width, TILE))
-    results: list[Tensor | int] = [0, tile_sums, *operands, tile_sums]  # only the last is written
-    _launch(name, target, operands, normalisers, n_rows, results)
+    n_tiles = ceil_div(width, TILE)
+    tile_sums = target.values.new_empty(n_rows, n_tiles)
+    kernels.launch(
+        "loss_forward",
+        n_rows * n_tiles * cuda.BLOCK,
+        Loss=name,
+        **_inputs(name, target, operands),
+        normalisers=normalisers,
+        tile_sums=tile_sums,
+    )
     return tile_sums.sum(1)
 
 
-def _launch(
-    name: str,
-    target: Csr,
-    operands: list[Tensor],
-    normalisers: Tensor | None,
-    groups: int,
-    results: list[Tensor | int],
-) -> None:
-    """Launch `apply` of kernels.cu, whose parameters from `wanted` on are `results`."""
-    x, a, b = operands
-    n_rows, width = x.shape
-    a_stride = width if a.shape[0] == n_rows else 0
-    b_stride = width if b.shape[0] == n_rows else 0
-    kernels.launch(
-        "apply",
-        groups * ceil_div(width, TILE) * cuda.BLOCK,
-        *(target.indptr, target.indices, target.values, n_rows, width, target.nnz),
-        *(x, a, a_stride, b, b_stride),
-        *(normalisers is not None, target.values if normalisers is None else normalisers),
-        *(name in OF_COUNTS, groups),
-        *results,
-        Loss=name,
-    )
+def _inputs(name: str, target: Csr, operands: Sequence[Tensor]) -> dict[str, cuda.Argument]:
+    """Return the arguments that both kernels take."""
+    n_rows, width = operands[0].shape
+    a = operands[1] if len(operands) > 1 else None
+    b = operands[2] if len(operands) > 2 else None
+    return {
+        "indptr": target.indptr,
+        "indices": target.indices,
+        "values": target.values,
+        "n_rows": n_rows,
+        "width": width,
+        "nnz": target.nnz,
+        "needs_counts": name in OF_COUNTS,
+        "x": operands[0],
+        "a": a,
+        "a_stride": width if a is not None and a.shape[0] == n_rows else 0,
+        "b": b,
+        "b_stride": width if b is not None and b.shape[0] == n_rows else 0,
+    }

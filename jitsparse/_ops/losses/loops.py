@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from jitsparse._compat.numba_codegen import BaseContext, Signature, cgutils
 from jitsparse._ops.losses import formulas
 from jitsparse._runtime.cpu import In, kernel
 from jitsparse._runtime.dtypes import DTYPES

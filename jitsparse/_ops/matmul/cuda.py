@@ -12,11 +12,13 @@ from jitsparse._ops.structure.checks import check_one_value_each, recheck
 from jitsparse._runtime import cuda, memory
 from jitsparse._runtime.interop import resolve_neg_conj
 
-kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
+PIECE = 128  # entries of a long row that are summed apart
+PACK = 4  # columns that a thread reads as one vector
+TEAM = 8  # threads that share one sum
 
-CHUNK = 128  # entries, as in kernels.cu
-PACK = 4  # columns that a thread reads as one vector, as in kernels.cu
-TEAM = 8  # threads that share one sum, as in kernels.cu
+kernels = cuda.Kernels(
+    Path(__file__).with_name("kernels.cu"), {"PIECE": PIECE, "PACK": PACK, "TEAM": TEAM}
+)
 
 
 def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
@@ -41,16 +43,29 @@ def sampled_product(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """Return the elements of `left @ right.T` at the entries."""
     out = left.new_empty(len(pattern.indices))
     left, right = _plain(left), _plain(right)
-    operands = left, right, left.shape[1], _is_packed(left) and _is_packed(right)
     with _checking(pattern):
-        kernels.launch("sample", len(out) * TEAM, *_describe(pattern), *operands, out)
+        kernels.launch(
+            "sample",
+            len(out) * TEAM,
+            **_arguments_of(pattern),
+            left=left,
+            right=right,
+            width=left.shape[1],
+            packed=_is_packed(left) and _is_packed(right),
+            out=out,
+        )
     return out
 
 
-def _describe(pattern: Pattern) -> tuple:
-    """Return the arguments with which each kernel begins."""
-    indptr, indices = pattern.indptr.contiguous(), pattern.indices.contiguous()
-    return indptr, indices, *pattern.shape, indices.numel()
+def _arguments_of(pattern: Pattern) -> dict[str, cuda.Argument]:
+    """Return the arguments that every kernel takes."""
+    return {
+        "indptr": pattern.indptr.contiguous(),
+        "indices": pattern.indices.contiguous(),
+        "n_rows": pattern.shape[0],
+        "n_columns": pattern.shape[1],
+        "nnz": pattern.indices.numel(),
+    }
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -76,7 +91,7 @@ def _checking(pattern: Pattern) -> Iterator[None]:
     device = pattern.indices.device
     fault, address = cuda.host_flag()
     threads = max(len(pattern.indptr), len(pattern.indices) // 8)
-    kernels.launch("find_fault", threads, *_describe(pattern), address)
+    kernels.launch("find_fault", threads, **_arguments_of(pattern), address=address)
     checked = torch.cuda.current_stream(device).record_event()
     try:
         yield
@@ -88,9 +103,9 @@ def _checking(pattern: Pattern) -> Iterator[None]:
 
 
 def _product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
-    """Sum whole chunks of long rows first, and then each row with the sums of its chunks."""
+    """Sum whole pieces of long rows first, and then each row with the sums of its pieces."""
     n_rows, width = pattern.shape[0], dense.shape[1]
-    chunks = values.numel() // CHUNK
+    pieces = values.numel() // PIECE
     dense = _plain(dense)
     summed_in = torch.promote_types(dense.dtype, torch.float32)
     packed = _is_packed(dense)
@@ -98,8 +113,12 @@ def _product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     if width == 1:
         threads = TEAM
     out = memory.empty_on(dense.device, (n_rows, width), dense.dtype)
-    partials = memory.empty_on(dense.device, (chunks, width), summed_in)
-    operands = *_describe(pattern), _plain(values), dense, width, packed, partials
-    kernels.launch("sum_chunks", chunks * threads, *operands)
-    kernels.launch("sum_rows", n_rows * threads, *operands, out)
+    partials = memory.empty_on(dense.device, (pieces, width), summed_in)
+    arguments = _arguments_of(pattern)
+    arguments.update(
+        values=_plain(values), dense=dense, width=width, packed=packed, partials=partials
+    )
+    if pieces:
+        kernels.launch("sum_pieces", pieces * threads, **arguments)
+    kernels.launch("sum_rows", n_rows * threads, **arguments, out=out)
     return out

@@ -1,9 +1,7 @@
-// The entries are cut into chunks. Those that lie within one row are summed first, all in parallel,
+// The entries are cut into pieces. Those that lie within one row are summed first, all in parallel,
 // so that no thread of the second kernel walks a long row entry by entry. Indices are guarded even
 // after find_fault, since the caller owns them. The guard is a clamp: a branch between the loads
 // would keep them from overlapping.
-
-enum { CHUNK = 128, PACK = 4, TEAM = 8 };
 
 template <typename Offset, typename Index>
 __global__ void find_fault(const Offset* indptr, const Index* indices, int64 n_rows,
@@ -88,14 +86,14 @@ __device__ void each_strip(int64 rows, int64 width, bool packed, Work work) {
 }
 
 template <typename Offset, typename Index, typename Real, typename Sum>
-__global__ void sum_chunks(const Offset* __restrict__ indptr, const Index* __restrict__ indices,
+__global__ void sum_pieces(const Offset* __restrict__ indptr, const Index* __restrict__ indices,
                            int64 n_rows, int64 n_columns, int64 nnz,
                            const Real* __restrict__ values, const Real* __restrict__ dense,
                            int64 width, int64 packed, Sum* __restrict__ partials, Alarm* alarm) {
-  each_strip<Sum>(nnz / CHUNK, width, packed, [&](auto strip) {
-    const int64 start = strip.row * CHUNK;
-    if (indptr[locate(indptr, n_rows, start) + 1] < start + CHUNK) return;
-    strip.add_entries(indices, values, start, start + CHUNK, dense, n_columns);
+  each_strip<Sum>(nnz / PIECE, width, packed, [&](auto strip) {
+    const int64 start = strip.row * PIECE;
+    if (indptr[locate(indptr, n_rows, start) + 1] < start + PIECE) return;
+    strip.add_entries(indices, values, start, start + PIECE, dense, n_columns);
     strip.store(partials, alarm);
   });
 }
@@ -108,11 +106,11 @@ __global__ void sum_rows(const Offset* __restrict__ indptr, const Index* __restr
   each_strip<Sum>(n_rows, width, packed, [&](auto strip) {
     int64 start = indptr[strip.row], stop = indptr[strip.row + 1];
     if (start < 0 || stop < start || stop > nnz) strip.strayed = true, start = stop = 0;
-    const int64 first = (start + CHUNK - 1) / CHUNK, last = stop / CHUNK;
+    const int64 first = (start + PIECE - 1) / PIECE, last = stop / PIECE;
     if (first < last) {
-      strip.add_entries(indices, values, start, first * CHUNK, dense, n_columns);
+      strip.add_entries(indices, values, start, first * PIECE, dense, n_columns);
       strip.add_rows(partials, first, last);
-      start = last * CHUNK;
+      start = last * PIECE;
     }
     strip.add_entries(indices, values, start, stop, dense, n_columns);
     strip.store(out, alarm);

@@ -3,12 +3,10 @@
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 from numba.extending import intrinsic
 from torch import Tensor
 
+from jitsparse._compat.numba_codegen import BaseContext, Signature, cgutils
 from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.structure.checks import is_outside, is_sound_indptr
 from jitsparse._runtime import memory

@@ -13,11 +13,9 @@ from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from jitsparse._compat.numba_codegen import BaseContext, Signature, cgutils
 from jitsparse._runtime.memory import LINE
 from jitsparse._runtime.simd import (
     I64,

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from jitsparse._compat.numba_codegen import BaseContext, Signature
 from jitsparse._runtime.simd import I32, I64, Buffer, Lowering, convert, operands, splat, vector
 
 GROUP = 32  # entries that share their two widths

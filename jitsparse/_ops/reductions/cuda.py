@@ -9,9 +9,7 @@ from jitsparse._ops.reductions import portable
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime import cuda
 
-kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
-
-WARP = 32  # as in kernels.cu
+kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"), {})
 
 
 def sum_rows(matrix: Csr, dtype: torch.dtype) -> Tensor:
@@ -20,6 +18,13 @@ def sum_rows(matrix: Csr, dtype: torch.dtype) -> Tensor:
     if n_rows == 1:  # torch's reduction uses the whole GPU
         return portable.sum_rows(matrix, dtype)
     out = matrix.values.new_empty(n_rows, dtype=dtype)
-    arguments = matrix.indptr, matrix.values, n_rows, matrix.nnz, out
-    kernels.launch("add_up_rows", n_rows * WARP, *arguments)
+    kernels.launch(
+        "add_up_rows",
+        n_rows * cuda.WARP,
+        indptr=matrix.indptr,
+        values=matrix.values,
+        n_rows=n_rows,
+        nnz=matrix.nnz,
+        out=out,
+    )
     return out

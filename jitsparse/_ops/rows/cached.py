@@ -1,6 +1,6 @@
 """`A[rows]` of one matrix that fits in the cache.
 
-The tables of a stack, and its prefetching, would take longer than the copying does.
+The tables of `SparseChunks`, and prefetching, would take longer than the copying does.
 """
 
 import numpy as np

@@ -12,20 +12,29 @@ import numpy as np
 import torch
 from numba import int64
 
+from jitsparse._ops.rows.chunks import (
+    INDEX_SIZE,
+    KIND,
+    NNZ,
+    OFFSET,
+    START,
+    VALUE_SIZE,
+    WIDTH,
+    SparseChunks,
+)
 from jitsparse._ops.rows.reading import (
-    Reader,
+    Buffers,
     Source,
+    buffers_for,
+    chunk_column,
     is_sound,
     launch,
     length_of,
-    member_column,
     offset_of,
     peek,
     read,
-    reader_for,
     unpack,
 )
-from jitsparse._ops.rows.stack import INDEX_SIZE, KIND, NNZ, OFFSET, START, VALUE_SIZE, WIDTH, Stack
 from jitsparse._ops.structure.checks import has_ends_within
 from jitsparse._runtime import memory
 from jitsparse._runtime.addresses import pointer_into
@@ -70,32 +79,34 @@ class _Batching(NamedTuple):
     may_spill: bool  # False if another launch may have written the next row already
 
 
-def copy(stack: Stack, spans: np.ndarray, batch_size: int, indices: Block, values: Block) -> None:
+def copy(
+    chunks: SparseChunks, spans: np.ndarray, batch_size: int, indices: Block, values: Block
+) -> None:
     """Write the entries of consecutive batches end to end.
 
     If `indices` is twice as long as `values`, each batch's row numbers precede its columns.
     """
-    batching = _Batching(batch_size, may_spill=len(stack.kinds) == 1)
+    batching = _Batching(batch_size, may_spill=len(chunks.kinds) == 1)
     outputs = batching, writable(indices), writable(values)
     launch(
         _copy_rows,
         4 * (len(values) + ROW_WORK * len(spans)),
-        stack,
+        chunks,
         spans,
         *outputs,
         if_packed=_unpack_rows,
     )
 
 
-def densify(stack: Stack, spans: np.ndarray, block: Block, *, holds_zeros: bool) -> None:
+def densify(chunks: SparseChunks, spans: np.ndarray, block: Block, *, holds_zeros: bool) -> None:
     """Write the rows of `spans` into the dense `block`."""
     out = writable(block)
     nnz = int(spans[-1, OFFSET] - spans[0, OFFSET])
     work = 4 * nnz + out.size // 4
     if out.nbytes >= memory.LARGE and not holds_zeros and out[0].nbytes <= CACHED_ROW:
-        launch(_stream_dense_rows, work, stack, spans, out)
+        launch(_stream_dense_rows, work, chunks, spans, out)
     else:
-        launch(_densify_rows, work, stack, spans, out, holds_zeros)
+        launch(_densify_rows, work, chunks, spans, out, holds_zeros)
 
 
 def indptrs(spans: np.ndarray, batch_size: int, dtype: torch.dtype) -> np.ndarray:
@@ -122,30 +133,30 @@ def _copy_rows(
     part: int, parts: int, source: Source, batching: _Batching, out_indices: Out, out_values: Out
 ) -> bool:
     """Do `copy` for plain rows, a vector at a time, while prefetching the rows that follow."""
-    members, spans, kind, index_type, value_type = source
+    chunks, spans, kind, index_type, value_type = source
     batch_size, may_spill = batching
     is_coo = len(out_indices) > len(out_values)
     start, stop = part_rows(spans[:, OFFSET], part, parts)
-    reader = reader_for(spans, start, stop, index_type, value_type)
-    is_cached = _are_cached(members)
+    buffers = buffers_for(spans, start, stop, index_type, value_type)
+    is_cached = _are_cached(chunks)
     for first in range(start - start % batch_size, stop, batch_size):
         rows_shift, columns_shift = _shifts(spans, first, batch_size, is_coo)
         last = min(first + batch_size, stop)
         for i in range(max(first, start), last):
-            if member_column(members, spans, i, KIND) != kind:
+            if chunk_column(chunks, spans, i, KIND) != kind:
                 continue
-            row = read(members, spans, i, reader)
-            upcoming = row if is_cached else _look_ahead(members, spans, i, reader)
+            row = read(chunks, spans, i, buffers)
+            upcoming = row if is_cached else _look_ahead(chunks, spans, i, buffers)
             offset, length = offset_of(spans, i), length_of(spans, i)
             room = offset_of(spans, last) - offset if may_spill else length
-            readable = member_column(members, spans, i, NNZ) - spans[i, START] - 1
+            readable = chunk_column(chunks, spans, i, NNZ) - spans[i, START] - 1
             if is_coo:
                 _fill_row(pointer_into(out_indices, rows_shift + offset), i - first, length, room)
             columns = pointer_into(out_indices, columns_shift + offset)
             target = columns, pointer_into(out_values, offset)
             if not copy_row(row, target, length, min(readable, room), upcoming):
                 return False
-            if not has_ends_within(row[0], 0, length, member_column(members, spans, i, WIDTH)):
+            if not has_ends_within(row[0], 0, length, chunk_column(chunks, spans, i, WIDTH)):
                 return False
     return True
 
@@ -189,10 +200,10 @@ def _fill_row(out: Pointer, number: int, length: int, room: int) -> None:
 
 
 @helper
-def _are_cached(members: np.ndarray) -> bool:
-    """Tell whether a stack is one matrix that is so small that prefetching would only slow it."""
-    entry_bytes = members[0, INDEX_SIZE] + members[0, VALUE_SIZE]
-    return len(members) == 1 and members[0, NNZ] * entry_bytes <= CACHED
+def _are_cached(chunks: np.ndarray) -> bool:
+    """Tell whether there is one chunk, and it is so small that prefetching would only slow it."""
+    entry_bytes = chunks[0, INDEX_SIZE] + chunks[0, VALUE_SIZE]
+    return len(chunks) == 1 and chunks[0, NNZ] * entry_bytes <= CACHED
 
 
 @parallel
@@ -200,11 +211,11 @@ def _unpack_rows(
     part: int, parts: int, source: Source, batching: _Batching, out_indices: Out, out_values: Out
 ) -> bool:
     """Do `copy` for packed rows. They are unpacked straight into their places."""
-    members, spans, kind, _, value_type = source
+    chunks, spans, kind, _, value_type = source
     batch_size, _ = batching
     is_coo = len(out_indices) > len(out_values)
     for i in range(*part_rows(spans[:, OFFSET], part, parts)):
-        if member_column(members, spans, i, KIND) != kind:
+        if chunk_column(chunks, spans, i, KIND) != kind:
             continue
         first = i - i % batch_size
         rows_shift, columns_shift = _shifts(spans, first, batch_size, is_coo)
@@ -213,20 +224,20 @@ def _unpack_rows(
                 store(out_indices, rows_shift + offset_of(spans, i) + k, i - first)
         indices = pointer_into(out_indices, columns_shift + offset_of(spans, i))
         values = pointer_into(out_values, offset_of(spans, i))
-        if not unpack(members, spans, i, value_type, indices, values):
+        if not unpack(chunks, spans, i, value_type, indices, values):
             return False
     return True
 
 
 @helper
 def _look_ahead(
-    members: np.ndarray, spans: np.ndarray, i: int, reader: Reader
+    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers
 ) -> tuple[Pointer, Pointer]:
     """Prefetch the first entry of a far row, and return the columns and values of a near one."""
-    indices, values = peek(members, spans, min(i + FAR, len(spans) - 1), reader)
+    indices, values = peek(chunks, spans, min(i + FAR, len(spans) - 1), buffers)
     prefetch(indices, 0)
     prefetch(values, 0)
-    return peek(members, spans, min(i + NEAR, len(spans) - 1), reader)
+    return peek(chunks, spans, min(i + NEAR, len(spans) - 1), buffers)
 
 
 @helper
@@ -243,15 +254,15 @@ def _shifts(spans: np.ndarray, first: int, batch_size: int, is_coo: bool) -> tup
 @parallel
 def _densify_rows(part: int, parts: int, source: Source, out: Out, holds_zeros: bool) -> bool:
     """Spread each row's entries over its row of `out`, which is cleared first if need be."""
-    members, spans, kind, index_type, value_type = source
+    chunks, spans, kind, index_type, value_type = source
     n_rows, width = out.shape
     n_cleared = 0 if holds_zeros else width
     start, stop = part_range(n_rows, part, parts)
-    reader = reader_for(spans, start, stop, index_type, value_type)
+    buffers = buffers_for(spans, start, stop, index_type, value_type)
     for i in range(start, stop):
-        if member_column(members, spans, i, KIND) != kind:
+        if chunk_column(chunks, spans, i, KIND) != kind:
             continue
-        if not _densify_row(members, spans, i, reader, pointer_into(out, i * width), n_cleared):
+        if not _densify_row(chunks, spans, i, buffers, pointer_into(out, i * width), n_cleared):
             return False
     return True
 
@@ -259,15 +270,15 @@ def _densify_rows(part: int, parts: int, source: Source, out: Out, holds_zeros: 
 @parallel
 def _stream_dense_rows(part: int, parts: int, source: Source, out: Out) -> bool:
     """Build each dense row in the cache, and write it into a large `out` past the cache."""
-    members, spans, kind, index_type, value_type = source
+    chunks, spans, kind, index_type, value_type = source
     n_rows, width = out.shape
     start, stop = part_range(n_rows, part, parts)
-    reader = reader_for(spans, start, stop, index_type, value_type)
+    buffers = buffers_for(spans, start, stop, index_type, value_type)
     dense_row = np.empty(width, out.dtype)
     for i in range(start, stop):
-        if member_column(members, spans, i, KIND) != kind:
+        if chunk_column(chunks, spans, i, KIND) != kind:
             continue
-        if not _densify_row(members, spans, i, reader, pointer_into(dense_row, 0), width):
+        if not _densify_row(chunks, spans, i, buffers, pointer_into(dense_row, 0), width):
             return False
         stream_row(dense_row, out, i)
     fence()
@@ -276,14 +287,14 @@ def _stream_dense_rows(part: int, parts: int, source: Source, out: Out) -> bool:
 
 @helper
 def _densify_row(
-    members: np.ndarray, spans: np.ndarray, i: int, reader: Reader, out: Pointer, n_cleared: int
+    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers, out: Pointer, n_cleared: int
 ) -> bool:
     """Write `n_cleared` zeros and then row `i` into `out`. Tell whether that row is sound."""
-    near_indices, near_values = _look_ahead(members, spans, i, reader)
-    indices, values = read(members, spans, i, reader)
+    near_indices, near_values = _look_ahead(chunks, spans, i, buffers)
+    indices, values = read(chunks, spans, i, buffers)
     for column in range(n_cleared):
         store(out, column, 0)
-    if not is_sound(members, spans, i, reader, indices):
+    if not is_sound(chunks, spans, i, buffers, indices):
         return False
     for k in range(length_of(spans, i)):
         if k % LANES == 0:

@@ -25,15 +25,15 @@ def is_addressable(tensor: Tensor) -> bool:
     return tensor.ndim == 1 or tensor[:1].is_contiguous()
 
 
-class _Members(NamedTuple):
-    """For each tensor of a stack: the number of its first row, its address, and a row's stride."""
+class _Chunks(NamedTuple):
+    """For each chunk: the number of its first row, its address, and a row's stride."""
 
     first_rows: In
     addresses: In
     strides: In  # in bytes
 
 
-class DenseStack:
+class DenseChunks:
     """Addressable tensors of one type and row shape, each with the number of its first row."""
 
     def __init__(self, tensors: Sequence[Tensor], first_rows: np.ndarray) -> None:
@@ -49,7 +49,7 @@ class DenseStack:
 
     def refresh(self, rows: np.ndarray | None = None) -> None:
         """Follow tensors that have moved: all, or at least those that hold `rows`."""
-        self._addresses.refresh(None if rows is None else few_members(self._first_rows, rows))
+        self._addresses.refresh(None if rows is None else few_chunks(self._first_rows, rows))
         self._vector = None  # a lone vector as NumPy's own array, if it came from one
         is_lone_vector = (
             len(self._tensors) == 1 and self._first_rows[0] == 0 and not self._row_shape
@@ -67,45 +67,45 @@ class DenseStack:
         n_words = len(rows) * self.row_bytes // self._word.itemsize
         if n_words == 0:
             return torch.empty(shape, dtype=self._dtype, device="cpu")
-        used = members_of(self._first_rows, rows) if len(rows) < len(self._first_rows) else None
-        members = self._first_rows, self._addresses.current(used), self._strides
+        used = chunks_of(self._first_rows, rows) if len(rows) < len(self._first_rows) else None
+        chunks = self._first_rows, self._addresses.current(used), self._strides
         out = memory.empty((n_words,), self._word)
-        _take(parts_for(n_words // 2), members, rows, out)
+        _take(parts_for(n_words // 2), chunks, rows, out)
         batch = view_as(to_torch(out), self._dtype)
         return batch.view(shape) if self._row_shape else batch
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
         """Return the address ranges that hold rows."""
-        members = members_of(self._first_rows, rows)
-        offsets = (rows - self._first_rows[members]) * self._strides[members]
-        starts = self._addresses.current()[members] + offsets
+        chunks = chunks_of(self._first_rows, rows)
+        offsets = (rows - self._first_rows[chunks]) * self._strides[chunks]
+        starts = self._addresses.current()[chunks] + offsets
         return np.stack([starts, starts + self.row_bytes], 1)
 
 
-def members_of(first_rows: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return the member that holds each row, given the first row of every member."""
+def chunks_of(first_rows: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the chunk that holds each row, given the first row of every chunk."""
     out = np.empty(len(rows), np.int64)
-    _members_of(first_rows, rows, out)
+    _chunks_of(first_rows, rows, out)
     return out
 
 
-def few_members(first_rows: np.ndarray, rows: np.ndarray) -> list[int] | None:
-    """Return the members that hold `rows`, or None if it is as quick to look at all."""
+def few_chunks(first_rows: np.ndarray, rows: np.ndarray) -> list[int] | None:
+    """Return the chunks that hold `rows`, or None if it is as quick to look at all."""
     if 2 * len(rows) >= len(first_rows):
         return None
-    return members_of(first_rows, rows).tolist()
+    return chunks_of(first_rows, rows).tolist()
 
 
 @kernel
-def _members_of(first_rows: In, rows: In, out: Out) -> None:
+def _chunks_of(first_rows: In, rows: In, out: Out) -> None:
     for i in range(len(rows)):
         store(out, i, locate(first_rows, load(rows, i)))
 
 
 @parallel
-def _take(part: int, parts: int, members: _Members, rows: In, out: Out) -> None:
+def _take(part: int, parts: int, chunks: _Chunks, rows: In, out: Out) -> None:
     """Copy `rows` into the flat `out`. Each is found and prefetched `AHEAD` rows earlier."""
-    first_rows, addresses, strides = members
+    first_rows, addresses, strides = chunks
     row_words = len(out) // len(rows)
     pending = np.empty(AHEAD, np.int64)  # a ring of the addresses that were found
     start, stop = part_range(len(rows), part, parts)
@@ -116,8 +116,8 @@ def _take(part: int, parts: int, members: _Members, rows: In, out: Out) -> None:
             for word in range(row_words):
                 move(source, word, out, (i - AHEAD) * row_words + word, 1)
         if i < stop:
-            member = locate(first_rows, load(rows, i))
-            row_in_member = load(rows, i) - load(first_rows, member)
-            address = load(addresses, member) + row_in_member * load(strides, member)
+            chunk = locate(first_rows, load(rows, i))
+            row_in_chunk = load(rows, i) - load(first_rows, chunk)
+            address = load(addresses, chunk) + row_in_chunk * load(strides, chunk)
             store(pending, slot, address)
             prefetch(pointer(address, out), 0)

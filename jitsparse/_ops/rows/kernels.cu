@@ -1,8 +1,5 @@
-// A block for each row. `spans` and `members` are the tables that stack.py describes. A launch
-// copies the rows of one kind of member, whose types the two unused pointers carry.
-
-enum { MEMBER, START, OFFSET, SPAN };
-enum { INDICES, VALUES, KIND, WIDTH };  // and more, up to MEMBER_COLUMNS, which cuda.py defines
+// A block for each row. `spans` and `chunks` are the tables that chunks.py describes. A launch
+// copies the rows of one kind of chunk, whose types are `Index` and `Value`.
 
 template <typename Index, typename Value>
 struct Row {
@@ -24,23 +21,25 @@ struct Row {
 };
 
 template <typename Index, typename Value>
-__device__ Row<Index, Value> row_at(const int64* span, const int64* member) {
-  return {(const Index*)member[INDICES] + span[START], (const Value*)member[VALUES] + span[START],
-          span[SPAN + OFFSET] - span[OFFSET], member[WIDTH]};
+__device__ Row<Index, Value> row_at(const int64* span, const int64* chunk) {
+  return {(const Index*)chunk[INDICES] + span[START], (const Value*)chunk[VALUES] + span[START],
+          span[SPAN_COLUMNS + OFFSET] - span[OFFSET], chunk[WIDTH]};
 }
 
 // Writes batches of `size` rows end to end. With `coordinates`, the row numbers of each precede its
 // columns. Without, each has `size + 1` elements of `out_indptr`.
 template <typename Index, typename Value, typename OutIndex, typename OutValue>
-__global__ void copy_rows(const int64* spans, const int64* members, int64 count, int64 kind,
-                          const Index* index_type, const Value* value_type, int64 size,
-                          int64 coordinates, OutIndex* out_indptr, OutIndex* out_indices,
-                          OutValue* out_values, Alarm* alarm) {
-  const auto before = [=](int64 row) { return spans[row * SPAN + OFFSET] - spans[OFFSET]; };
+__global__ void copy_rows(const int64* spans, const int64* chunks, int64 count, int64 kind,
+                          int64 size, int64 coordinates, OutIndex* out_indptr,
+                          OutIndex* out_indices, OutValue* out_values, Alarm* alarm) {
+  const auto before = [=](int64 row) {
+    return spans[row * SPAN_COLUMNS + OFFSET] - spans[OFFSET];
+  };
   FOR_EACH_BLOCK(row, count) {
-    const int64 *span = spans + row * SPAN, *member = members + span[MEMBER] * MEMBER_COLUMNS;
-    if (member[KIND] != kind) continue;
-    const auto source = row_at<Index, Value>(span, member);
+    const int64* span = spans + row * SPAN_COLUMNS;
+    const int64* chunk = chunks + span[CHUNK] * CHUNK_COLUMNS;
+    if (chunk[KIND] != kind) continue;
+    const auto source = row_at<Index, Value>(span, chunk);
     const int64 batch = row / size, first = batch * size, at = before(row);
     const int64 numbers = before(first);
     const int64 columns = coordinates ? before(first + size < count ? first + size : count) : 0;
@@ -60,13 +59,13 @@ __global__ void copy_rows(const int64* spans, const int64* members, int64 count,
 }
 
 template <typename Index, typename Value, typename OutValue>
-__global__ void densify_rows(const int64* spans, const int64* members, int64 count, int64 kind,
-                            const Index* index_type, const Value* value_type, int64 n_columns,
-                            OutValue* out, Alarm* alarm) {
+__global__ void densify_rows(const int64* spans, const int64* chunks, int64 count, int64 kind,
+                             int64 n_columns, OutValue* out, Alarm* alarm) {
   FOR_EACH_BLOCK(row, count) {
-    const int64 *span = spans + row * SPAN, *member = members + span[MEMBER] * MEMBER_COLUMNS;
-    if (member[KIND] != kind) continue;
-    row_at<Index, Value>(span, member).densify(out + row * n_columns, n_columns, alarm);
+    const int64* span = spans + row * SPAN_COLUMNS;
+    const int64* chunk = chunks + span[CHUNK] * CHUNK_COLUMNS;
+    if (chunk[KIND] != kind) continue;
+    row_at<Index, Value>(span, chunk).densify(out + row * n_columns, n_columns, alarm);
   }
 }
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from jitsparse._ops.reductions import row_indices
-from jitsparse._ops.rows import ADVICE, Request, cpu, cuda, gather_batch, portable
-from jitsparse._ops.rows.stack import Stack
+from jitsparse._ops.rows import ADVICE, BatchFormat, cpu, cuda, gather_batch, portable
+from jitsparse._ops.rows.chunks import SparseChunks
 from jitsparse._ops.structure import Csr, coo_tensor, csr_tensor, rearranging
 from jitsparse._ops.structure.rearranging import Arrays
 from jitsparse._runtime.arguments import as_positions
@@ -27,7 +27,9 @@ def take_rows(
 ) -> Arrays:
     """Return the matrix of the rows that numbers or a mask name."""
     matrix = rearranging.contiguous_csr(indptr, indices, values, n_columns)
-    taken = gather_batch(Stack([matrix]), as_positions(rows, matrix.shape[0]), Request("matrix"))
+    taken = gather_batch(
+        SparseChunks([matrix]), as_positions(rows, matrix.shape[0]), BatchFormat("matrix")
+    )
     return rearranging.as_result(taken, matrix)
 
 
@@ -62,4 +64,4 @@ def in_layout(matrix: Csr, layout: str) -> Any:
 
 
 def _gather_all(matrix: Csr, layout: str) -> Tensor:
-    return gather_batch(Stack([matrix]), np.arange(matrix.shape[0]), Request(layout))
+    return gather_batch(SparseChunks([matrix]), np.arange(matrix.shape[0]), BatchFormat(layout))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops.rows.stack import MEMBER, OFFSET, START, Stack
+from jitsparse._ops.rows.chunks import CHUNK, OFFSET, START, SparseChunks
 from jitsparse._ops.structure import Csr, indptr_to_rows
 from jitsparse._ops.structure.checks import recheck
 from jitsparse._runtime import memory
@@ -15,21 +15,21 @@ from jitsparse._runtime.dtypes import as_signed, convert_dtype, index_select
 from jitsparse._runtime.interop import to_torch
 
 
-class Plan(NamedTuple):
-    """The spans of some rows of a stack. It has the methods of `cuda.Plan`."""
+class Copier(NamedTuple):
+    """Copies some measured rows. It has the methods of `cuda.Copier`."""
 
-    stack: Stack
+    chunks: SparseChunks
     spans: np.ndarray
 
     @classmethod
-    def of(cls, stack: Stack, spans: np.ndarray) -> "Plan":
-        if stack.device.type != "cpu":  # on the host, rows are checked as they are read
-            for matrix in stack.matrices:
+    def of(cls, chunks: SparseChunks, spans: np.ndarray) -> "Copier":
+        if chunks.device.type != "cpu":  # on the host, rows are checked as they are read
+            for matrix in chunks.matrices:
                 assert isinstance(matrix, Csr)  # Numba reads a packed one
                 recheck(matrix.indptr, matrix.indices, matrix.n_columns)
-        return cls(stack, spans)
+        return cls(chunks, spans)
 
-    def between(self, start: int, stop: int) -> "Plan":
+    def between(self, start: int, stop: int) -> "Copier":
         return self._replace(spans=self.spans[start : stop + 1])
 
     def copy(self, size: int, indices: Tensor, values: Tensor, coordinates: bool) -> Tensor:
@@ -55,32 +55,32 @@ class Plan(NamedTuple):
         _scatter(self._gather(out.dtype), out)
 
     def _gather(self, dtype: torch.dtype) -> Csr:
-        """Return the rows as one matrix, reading a member at a time."""
-        stack, spans = self
-        device = stack.device
+        """Return the rows as one matrix, reading a chunk at a time."""
+        chunks, spans = self
+        device = chunks.device
         offsets = spans[:, OFFSET] - spans[0, OFFSET]
         columns = torch.empty(int(offsets[-1]), dtype=torch.int64, device=device)
         values = torch.empty(len(columns), dtype=dtype, device=device)
-        for member in np.unique(spans[:-1, MEMBER]).tolist():
-            matrix = stack.matrices[member]
-            rows = np.flatnonzero(spans[:-1, MEMBER] == member)
+        for chunk in np.unique(spans[:-1, CHUNK]).tolist():
+            matrix = chunks.matrices[chunk]
+            rows = np.flatnonzero(spans[:-1, CHUNK] == chunk)
             host_indptr = np.append(0, np.cumsum(offsets[rows + 1] - offsets[rows]))
             nnz = int(host_indptr[-1])
             indptr = upload(to_torch(host_indptr), device)
 
-            # For each of this member's entries, its place in the member and in the result.
+            # For each of this chunk's entries, its place in the chunk and in the result.
             row_shifts = np.stack([spans[rows, START], offsets[rows]]) - host_indptr[:-1]
             shifts = upload(to_torch(row_shifts), device)[:, indptr_to_rows(indptr, nnz)]
             sources, targets = shifts + torch.arange(nnz, device=device)
 
-            member_columns = index_select(matrix.indices, sources).long()
-            member_values = convert_dtype(index_select(matrix.values, sources), dtype)
-            columns[targets] = member_columns
-            as_signed(values)[targets] = as_signed(member_values)
-            rows_read = Csr(indptr, member_columns, member_values, matrix.n_columns)
-            if member_columns.is_cpu and not rows_read.is_canonical():
+            chunk_columns = index_select(matrix.indices, sources).long()
+            chunk_values = convert_dtype(index_select(matrix.values, sources), dtype)
+            columns[targets] = chunk_columns
+            as_signed(values)[targets] = as_signed(chunk_values)
+            rows_read = Csr(indptr, chunk_columns, chunk_values, matrix.n_columns)
+            if chunk_columns.is_cpu and not rows_read.is_canonical():
                 matrix.raise_invalid()  # a mapped file is checked only as it is read
-        return Csr(upload(to_torch(offsets), device), columns, values, stack.n_columns)
+        return Csr(upload(to_torch(offsets), device), columns, values, chunks.n_columns)
 
 
 def to_dense(matrix: Csr, advice: str) -> Tensor:

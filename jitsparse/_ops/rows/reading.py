@@ -1,10 +1,10 @@
-"""How a kernel reaches the entries of a row of a stack, whether that row is plain or packed.
+"""How a kernel reaches the entries of a row, whether that row is plain or packed.
 
-A launch reads one kind of member, and gets two empty arrays of that kind's types. From those it
-makes a *reader*. A plain row is read where it lies. A packed one is unpacked into the reader's own
-buffers, which stay in the cache. So one kernel serves both.
+A launch reads one kind of chunk, and gets two empty arrays of that kind's types. From those it
+makes its *buffers*. A packed row is unpacked into them, and they stay in the cache. A plain row is
+read where it lies, so its buffers are empty. One kernel then serves both.
 
-Throughout, `members` and `spans` are the tables that stack.py describes, and `i` numbers a span.
+Throughout, `chunks` and `spans` are the tables that chunks.py describes, and `i` numbers a span.
 """
 
 import functools
@@ -17,12 +17,12 @@ from numba.extending import overload
 
 from jitsparse._compat.numba_helpers import overload_options
 from jitsparse._ops.packing.decoding import passes_check, unpack_row
-from jitsparse._ops.rows.stack import (
+from jitsparse._ops.rows.chunks import (
     CHECK_BYTES,
+    CHUNK,
+    CHUNK_COLUMNS,
     INDICES,
     KIND,
-    MEMBER,
-    MEMBER_COLUMNS,
     OFFSET,
     PACKED_BYTES,
     SPAN_COLUMNS,
@@ -30,7 +30,7 @@ from jitsparse._ops.rows.stack import (
     VALUES,
     WIDTH,
     Kind,
-    Stack,
+    SparseChunks,
 )
 from jitsparse._ops.structure.checks import is_canonical_row
 from jitsparse._runtime.cpu import In, helper, kernel, parts_for
@@ -41,16 +41,16 @@ FAR, NEAR = 8, 2  # rows ahead whose offsets, and whose bytes, are prefetched
 
 #: For plain rows, empty arrays of the index type and the value type. For packed rows, a buffer for
 #: the columns, one for the values, and an empty array of the value type.
-Reader = tuple
+Buffers = tuple
 
 _INT64 = np.empty(0, np.int64)
 _INLINED = {"jit_options": overload_options(allocates=False), "strict": False}
 
 
 class Source(NamedTuple):
-    """The rows that one launch reads: those of its `spans` whose member is of its `kind`."""
+    """The rows that one launch reads: those of its `spans` whose chunk is of its `kind`."""
 
-    members: In
+    chunks: In
     spans: In
     kind: int
     index_type: In  # an empty array
@@ -60,21 +60,21 @@ class Source(NamedTuple):
 def launch(
     function: Callable[..., bool],
     work: int,
-    stack: Stack,
+    chunks: SparseChunks,
     spans: np.ndarray,
     *arguments: object,
     if_packed: Callable[..., bool] | None = None,
 ) -> None:
-    """Run a parallel kernel once for each kind of member, and raise if it meets a faulty row.
+    """Run a parallel kernel once for each kind of chunk, and raise if it meets a faulty row.
 
-    The kernel takes a `Source` and `arguments`. `if_packed` replaces it for packed members.
+    The kernel takes a `Source` and `arguments`. `if_packed` replaces it for packed chunks.
     """
-    parts, members = parts_for(work), stack.members(spans)
-    for number, kind in enumerate(stack.kinds):
+    parts, descriptions = parts_for(work), chunks.describe(spans)
+    for number, kind in enumerate(chunks.kinds):
         chosen = if_packed if kind.is_packed and if_packed else function
-        source = members, spans, number, *_types_of(kind)
+        source = descriptions, spans, number, *_types_of(kind)
         if not chosen(parts, source, *arguments):
-            stack.raise_invalid(spans[_find_faulty_row(source)])
+            chunks.raise_invalid(spans[_find_faulty_row(source)])
 
 
 @functools.cache
@@ -92,13 +92,13 @@ def _types_of(kind: Kind) -> tuple[np.ndarray, np.ndarray]:
 @kernel
 def _find_faulty_row(source: Source) -> int:
     """Return the first span whose row is not sound."""
-    members, spans, kind, index_type, value_type = source
+    chunks, spans, kind, index_type, value_type = source
     n_rows = len(spans) - 1
-    reader = reader_for(spans, 0, n_rows, index_type, value_type)
+    buffers = buffers_for(spans, 0, n_rows, index_type, value_type)
     for i in range(n_rows):
-        if member_column(members, spans, i, KIND) == kind:
-            indices, _ = read(members, spans, i, reader)
-            if not is_sound(members, spans, i, reader, indices):
+        if chunk_column(chunks, spans, i, KIND) == kind:
+            indices, _ = read(chunks, spans, i, buffers)
+            if not is_sound(chunks, spans, i, buffers, indices):
                 return i
     raise ValueError("a matrix changed while its rows were being read")
 
@@ -116,14 +116,14 @@ def length_of(spans: np.ndarray, i: int) -> int:
 
 
 @helper
-def member_column(members: np.ndarray, spans: np.ndarray, i: int, column: int) -> int:
-    """Return one column of the table of members, for the member that holds row `i`."""
-    return load(members, load(spans, i * SPAN_COLUMNS + MEMBER) * MEMBER_COLUMNS + column)
+def chunk_column(chunks: np.ndarray, spans: np.ndarray, i: int, column: int) -> int:
+    """Return one column of the table of chunks, for the chunk that holds row `i`."""
+    return load(chunks, load(spans, i * SPAN_COLUMNS + CHUNK) * CHUNK_COLUMNS + column)
 
 
 @helper
 def unpack(
-    members: np.ndarray,
+    chunks: np.ndarray,
     spans: np.ndarray,
     i: int,
     value_type: np.ndarray,
@@ -131,19 +131,19 @@ def unpack(
     values: Pointer,
 ) -> bool:
     """Write the entries of the packed row `i`. Tell whether it is sound and passes its check."""
-    prefetch(_packed_bounds(members, spans, _later_row(members, spans, i, FAR)), 0)
-    near = _later_row(members, spans, i, NEAR)
-    near_start = load(_packed_bounds(members, spans, near), 0)
-    near_address = member_column(members, spans, near, VALUES) + near_start
+    prefetch(_packed_bounds(chunks, spans, _later_row(chunks, spans, i, FAR)), 0)
+    near = _later_row(chunks, spans, i, NEAR)
+    near_start = load(_packed_bounds(chunks, spans, near), 0)
+    near_address = chunk_column(chunks, spans, near, VALUES) + near_start
 
-    bounds = _packed_bounds(members, spans, i)
+    bounds = _packed_bounds(chunks, spans, i)
     start, stop = load(bounds, 0), load(bounds, 1)
-    if not 0 <= start <= stop <= member_column(members, spans, i, PACKED_BYTES):
+    if not 0 <= start <= stop <= chunk_column(chunks, spans, i, PACKED_BYTES):
         return False
-    check_bytes = member_column(members, spans, i, CHECK_BYTES)
-    address = member_column(members, spans, i, VALUES) + start
+    check_bytes = chunk_column(chunks, spans, i, CHECK_BYTES)
+    address = chunk_column(chunks, spans, i, VALUES) + start
     size, length = stop - start - check_bytes, length_of(spans, i)
-    n_columns = member_column(members, spans, i, WIDTH)
+    n_columns = chunk_column(chunks, spans, i, WIDTH)
     if not unpack_row(
         (address, size, length), n_columns, value_type, indices, values, near_address
     ):
@@ -152,68 +152,72 @@ def unpack(
 
 
 @helper
-def _later_row(members: np.ndarray, spans: np.ndarray, i: int, distance: int) -> int:
+def _later_row(chunks: np.ndarray, spans: np.ndarray, i: int, distance: int) -> int:
     """Return the row that is up to `distance` after `i`, or `i` if that is of another kind."""
     later = min(i + distance, len(spans) - 2)
-    is_alike = member_column(members, spans, later, KIND) == member_column(members, spans, i, KIND)
+    is_alike = chunk_column(chunks, spans, later, KIND) == chunk_column(chunks, spans, i, KIND)
     return later if is_alike else i
 
 
 @helper
-def _packed_bounds(members: np.ndarray, spans: np.ndarray, i: int) -> Pointer:
+def _packed_bounds(chunks: np.ndarray, spans: np.ndarray, i: int) -> Pointer:
     """Return a pointer to the offsets at which the packed row `i` begins and ends."""
     row = load(spans, i * SPAN_COLUMNS + START)
-    return pointer(member_column(members, spans, i, INDICES) + 8 * row, _INT64)
+    return pointer(chunk_column(chunks, spans, i, INDICES) + 8 * row, _INT64)
 
 
 # What kernels call. Numba replaces each of these four by its version for plain or for packed rows.
 
 
-def reader_for(
+def buffers_for(
     spans: np.ndarray, start: int, stop: int, index_type: np.ndarray, value_type: np.ndarray
-) -> Reader:
-    """Return the reader for the rows from `start` to `stop`."""
+) -> Buffers:
+    """Return the buffers for the rows from `start` to `stop`."""
     raise NotImplementedError("only kernels can call this")
 
 
-def peek(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple[Pointer, Pointer]:
+def peek(
+    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers
+) -> tuple[Pointer, Pointer]:
     """Return pointers for prefetching the columns and values of row `i`, which is of any kind."""
     raise NotImplementedError("only kernels can call this")
 
 
-def read(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple[Pointer, Pointer]:
+def read(
+    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers
+) -> tuple[Pointer, Pointer]:
     """Return pointers to the columns and values of row `i`. Trust them only if `is_sound`."""
     raise NotImplementedError("only kernels can call this")
 
 
 def is_sound(
-    members: np.ndarray, spans: np.ndarray, i: int, reader: Reader, indices: Pointer
+    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers, indices: Pointer
 ) -> bool:
     """Tell whether row `i`, for which `read` gave `indices`, is canonical and undamaged."""
     raise NotImplementedError("only kernels can call this")
 
 
-@overload(reader_for, jit_options=overload_options(allocates=True), strict=False)
-def _choose_reader_for(*argument_types: types.Type) -> Callable:
+@overload(buffers_for, jit_options=overload_options(allocates=True), strict=False)
+def _choose_buffers_for(*argument_types: types.Type) -> Callable:
     index_dtype = argument_types[3].dtype
     if not isinstance(index_dtype, types.Record):
-        return _plain_reader
+        return _plain_buffers
     unwrapped = index_dtype.typeof("packed")
 
-    def packed_reader(
+    def packed_buffers(
         spans: np.ndarray, start: int, stop: int, index_type: np.ndarray, value_type: np.ndarray
-    ) -> Reader:
+    ) -> Buffers:
         longest = 1
         for i in range(start, stop):
             longest = max(longest, length_of(spans, i))
         return np.zeros(longest, unwrapped), np.zeros(longest, value_type.dtype), value_type
 
-    return packed_reader
+    return packed_buffers
 
 
 @overload(peek, **_INLINED)
 def _choose_peek(*argument_types: types.Type) -> Callable:
-    return _buffers if _is_packed(argument_types[3]) else _plain_row
+    return _pointers_into_buffers if _is_packed(argument_types[3]) else _plain_row
 
 
 @overload(read, **_INLINED)
@@ -226,44 +230,46 @@ def _choose_is_sound(*argument_types: types.Type) -> Callable:
     return _was_unpacked if _is_packed(argument_types[3]) else _is_canonical
 
 
-def _is_packed(reader_type: types.Tuple) -> bool:
-    return len(reader_type) == 3
+def _is_packed(buffers_type: types.Tuple) -> bool:
+    return len(buffers_type) == 3
 
 
-def _plain_reader(
+def _plain_buffers(
     spans: np.ndarray, start: int, stop: int, index_type: np.ndarray, value_type: np.ndarray
-) -> Reader:
+) -> Buffers:
     return index_type, value_type
 
 
-def _plain_row(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple:
-    index_type, value_type = reader
+def _plain_row(chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers) -> tuple:
+    index_type, value_type = buffers
     start = load(spans, i * SPAN_COLUMNS + START)
-    indices_address = member_column(members, spans, i, INDICES) + start * index_type.itemsize
-    values_address = member_column(members, spans, i, VALUES) + start * value_type.itemsize
+    indices_address = chunk_column(chunks, spans, i, INDICES) + start * index_type.itemsize
+    values_address = chunk_column(chunks, spans, i, VALUES) + start * value_type.itemsize
     return pointer(indices_address, index_type), pointer(values_address, value_type)
 
 
 def _is_canonical(
-    members: np.ndarray, spans: np.ndarray, i: int, reader: Reader, indices: Pointer
+    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers, indices: Pointer
 ) -> bool:
-    n_columns = member_column(members, spans, i, WIDTH)
+    n_columns = chunk_column(chunks, spans, i, WIDTH)
     return is_canonical_row(indices, 0, length_of(spans, i), n_columns)
 
 
-def _buffers(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple:
-    indices, values, _ = reader
+def _pointers_into_buffers(
+    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers
+) -> tuple:
+    indices, values, _ = buffers
     return pointer(int64(indices.ctypes.data), indices), pointer(int64(values.ctypes.data), values)
 
 
-def _unpacked_row(members: np.ndarray, spans: np.ndarray, i: int, reader: Reader) -> tuple:
-    indices, values = peek(members, spans, i, reader)
-    if not unpack(members, spans, i, reader[2], indices, values):
+def _unpacked_row(chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers) -> tuple:
+    indices, values = peek(chunks, spans, i, buffers)
+    if not unpack(chunks, spans, i, buffers[2], indices, values):
         store(indices, 0, -1)  # for `_was_unpacked`
     return indices, values
 
 
 def _was_unpacked(
-    members: np.ndarray, spans: np.ndarray, i: int, reader: Reader, indices: Pointer
+    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers, indices: Pointer
 ) -> bool:
     return load(indices, 0) >= 0

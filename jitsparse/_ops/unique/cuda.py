@@ -13,7 +13,7 @@ from jitsparse._runtime.arguments import ceil_div
 from jitsparse._runtime.dtypes import SIGNED, index_dtype
 from jitsparse._runtime.interop import resolve_neg_conj
 
-kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"))
+kernels = cuda.Kernels(Path(__file__).with_name("kernels.cu"), {})
 
 SMALL = 1 << 15  # elements; below this, a look at the data costs more than it saves
 KEYS_A_THREAD = 4
@@ -34,16 +34,16 @@ class _Result(NamedTuple):
 
 def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return a vector's distinct values, NaNs merged, and its inverse and counts if wanted."""
-    code = CODES[flat.dtype]
-    needs_encoding = any(code)
+    flip, infinity, mask = CODES[flat.dtype]
+    needs_encoding = bool(flip or infinity)
     keys = bits = resolve_neg_conj(flat).view(SIGNED[flat.itemsize])
     if needs_encoding:
         keys = torch.empty_like(bits)
-        _launch_over("encode", bits, *code, keys)
+        _launch_over("encode", keys, bits=bits, flip=flip, infinity=infinity, mask=mask)
     result = None if len(keys) < SMALL else _by_table(keys, wanted)
     values, inverse, counts = result or _by_sorting(keys, wanted)
     if needs_encoding:
-        _launch_over("decode", values, *code)
+        _launch_over("decode", values, flip=flip, infinity=infinity, mask=mask)
     return (
         values.view(flat.dtype),
         inverse if wanted.inverse else None,
@@ -51,9 +51,9 @@ def distinct(flat: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor | None, Tenso
     )
 
 
-def _launch_over(name: str, keys: Tensor, *arguments: Tensor | int) -> None:
-    """Launch a kernel whose first two parameters are the keys and their number."""
-    kernels.launch(name, ceil_div(len(keys), KEYS_A_THREAD), keys, len(keys), *arguments)
+def _launch_over(name: str, keys: Tensor, **arguments: cuda.Argument) -> None:
+    """Launch a kernel that takes some keys and their number."""
+    kernels.launch(name, ceil_div(len(keys), KEYS_A_THREAD), keys=keys, n=len(keys), **arguments)
 
 
 def _empty_if(is_wanted: bool, size: int, like: Tensor) -> Tensor:
@@ -87,7 +87,9 @@ def _survey(keys: Tensor) -> tuple[int, int, Repeats]:
     count = sample_size(len(keys))
     table_bits = (2 * count).bit_length()
     out = keys.new_zeros(5 + (2 << table_bits) + 1, dtype=torch.int64)  # then a hash table
-    kernels.launch("survey", count, keys, len(keys), count, table_bits, out)
+    kernels.launch(
+        "survey", count, keys=keys, n=len(keys), count=count, table_bits=table_bits, facts=out
+    )
     # The kernel takes maxima of unsigned numbers, and counts the keys that it sees so many times.
     inverted_lowest, highest, once_or_more, twice_or_more, thrice_or_more = out[:5].tolist()
     repeats = Repeats(once_or_more, once_or_more - twice_or_more, twice_or_more - thrice_or_more)
@@ -100,7 +102,15 @@ def _by_counting(keys: Tensor, wanted: Wanted, lowest: int, highest: int) -> _Re
     if n_slots > n + 2 * n // MARGIN:
         return None
     tables = _counters(keys, n_slots + 1, wanted)  # the last slot takes the keys outside the range
-    _launch_over("mark", keys, lowest, wanted.counts, len(tables), n_slots, tables)
+    _launch_over(
+        "mark",
+        keys,
+        lowest=lowest,
+        want_counts=wanted.counts,
+        copies=len(tables),
+        slots=n_slots,
+        tables=tables,
+    )
     table = tables.sum(0, dtype=tables.dtype) if len(tables) > 1 else tables[0]
     is_used = table.sign() if wanted.counts else table
     used_so_far = is_used.cumsum(0, dtype=table.dtype)
@@ -110,11 +120,22 @@ def _by_counting(keys: Tensor, wanted: Wanted, lowest: int, highest: int) -> _Re
         return None
 
     if wanted.inverse:
-        _launch_over("look_up", keys, lowest, n_slots, used_so_far, inverse)
+        _launch_over(
+            "look_up", keys, lowest=lowest, slots=n_slots, through=used_so_far, inverse=inverse
+        )
     values = keys.new_empty(size)
     counts = _empty_if(wanted.counts, size, keys)
-    arguments = table, used_so_far, n_slots, lowest, wanted.counts, values, counts
-    kernels.launch("list_used", n_slots, *arguments)
+    kernels.launch(
+        "list_used",
+        n_slots,
+        table=table,
+        through=used_so_far,
+        slots=n_slots,
+        lowest=lowest,
+        want_counts=wanted.counts,
+        values=values,
+        counts=counts,
+    )
     return _Result(values, inverse, counts)
 
 
@@ -138,7 +159,17 @@ def _by_hashing(keys: Tensor, wanted: Wanted, repeats: Repeats) -> _Result | Non
     table = keys.new_zeros(size + 1, dtype=torch.int64)
     inverse = _empty_if(wanted.inverse, len(keys), keys)
     tallies = _counters(keys, size + 1, wanted)
-    _launch_over("insert", keys, table_bits, *wanted, table, inverse, len(tallies), tallies)
+    _launch_over(
+        "insert",
+        keys,
+        table_bits=table_bits,
+        want_inverse=wanted.inverse,
+        want_counts=wanted.counts,
+        table=table,
+        inverse=inverse,
+        copies=len(tallies),
+        tallies=tallies,
+    )
     is_used = table.bool()
     is_used[size:].fill_(True)
     slots = is_used.nonzero()[:, 0]
@@ -153,7 +184,7 @@ def _by_hashing(keys: Tensor, wanted: Wanted, repeats: Repeats) -> _Result | Non
         used_so_far[slots] = torch.arange(
             1, len(slots) + 1, dtype=tallies.dtype, device=keys.device
         )
-        _launch_over("look_up", inverse, 0, size, used_so_far, inverse)
+        _launch_over("look_up", inverse, lowest=0, slots=size, through=used_so_far, inverse=inverse)
     return _Result(values, inverse, counts)
 
 
@@ -169,10 +200,21 @@ def _by_sorting(keys: Tensor, wanted: Wanted) -> _Result:
 
     keys, order = keys.sort()
     ranks = keys.new_empty(n, dtype=torch.int32)
-    _launch_over("flag_runs", keys, ranks)
+    _launch_over("flag_runs", keys, flags=ranks)
     size = int(ranks.cumsum_(0)[-1]) + 1 if n else 0
     values = keys.new_empty(size)
     inverse = torch.empty_like(order)
     starts = order.new_full((size + 1 if wanted.counts else 1,), n)
-    kernels.launch("collect", n, keys, order, ranks, n, wanted.counts, values, inverse, starts)
+    kernels.launch(
+        "collect",
+        n,
+        keys=keys,
+        order=order,
+        ranks=ranks,
+        n=n,
+        want_counts=wanted.counts,
+        values=values,
+        inverse=inverse,
+        starts=starts,
+    )
     return _Result(values, inverse, starts.diff())

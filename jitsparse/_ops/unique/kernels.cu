@@ -30,12 +30,12 @@ __device__ inline int64 place(int64 key, int64 lowest, int64 slots) {
 
 // Neighbouring threads count in different copies of the table.
 template <typename Key, typename Index>
-__global__ void mark(const Key* __restrict__ keys, int64 n, int64 lowest, int64 count, int64 copies,
-                     int64 slots, Index* tables) {
+__global__ void mark(const Key* __restrict__ keys, int64 n, int64 lowest, int64 want_counts,
+                     int64 copies, int64 slots, Index* tables) {
   Index* table = tables + (blockIdx.x * blockDim.x + threadIdx.x) % uint32(copies) * (slots + 1);
   FOR_EACH(i, n) {
     Index* slot = table + place(keys[i], lowest, slots);
-    if (count) increment(slot);
+    if (want_counts) increment(slot);
     else if (!*slot) *slot = 1;
   }
 }
@@ -43,11 +43,11 @@ __global__ void mark(const Key* __restrict__ keys, int64 n, int64 lowest, int64 
 // `through` counts the slots in use up to and including each.
 template <typename Key, typename Index>
 __global__ void list_used(const Index* table, const Index* through, int64 slots, int64 lowest,
-                          int64 count, Key* values, int64* counts) {
+                          int64 want_counts, Key* values, int64* counts) {
   FOR_EACH(slot, slots) {
     if (!table[slot]) continue;
     values[through[slot] - 1] = lowest + slot;
-    if (count) counts[through[slot] - 1] = table[slot];
+    if (want_counts) counts[through[slot] - 1] = table[slot];
   }
 }
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from jitsparse._data.parts.base import Batch, PartData, Parts, split
-from jitsparse._ops.rows import Request
+from jitsparse._data.readers.base import Batch, ChunkData, FieldReader, split
+from jitsparse._ops.rows import BatchFormat
 from jitsparse._runtime.interop import to_numpy
 from jitsparse._runtime.mapped_rows import MappedRows, element_extents
 
@@ -43,29 +43,29 @@ class EncodedStrings:
         return np.fromiter(map(len, encoded), np.int64), np.frombuffer(b"".join(encoded), np.uint8)
 
 
-class ListParts(Parts):
+class ListReader(FieldReader):
     schema = "list"
     mean_bytes = 64
 
     def batches(
-        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool
+        self, rows: np.ndarray, size: int, batch_format: BatchFormat, *, pinned: bool
     ) -> Iterator[Batch]:
         return map(self._gather, split(rows, size))
 
     def _gather(self, rows: np.ndarray) -> list:
-        if len(self.parts) == 1:
-            return _take(self.parts[0].data, rows)
-        part_numbers = self.locate(rows)
+        if len(self.chunks) == 1:
+            return _take(self.chunks[0].data, rows)
+        chunk_numbers = self.locate(rows)
         items = np.empty(len(rows), object)
-        for number in np.unique(part_numbers).tolist():
-            is_in_part = part_numbers == number
-            part_rows = rows[is_in_part] - self.starts[number]
-            part_items = _take(self.parts[number].data, part_rows)
-            items[is_in_part] = np.fromiter(part_items, object, len(part_rows))
+        for number in np.unique(chunk_numbers).tolist():
+            is_in_chunk = chunk_numbers == number
+            chunk_rows = rows[is_in_chunk] - self.starts[number]
+            chunk_items = _take(self.chunks[number].data, chunk_rows)
+            items[is_in_chunk] = np.fromiter(chunk_items, object, len(chunk_rows))
         return items.tolist()
 
     @staticmethod
-    def _tensors_of(data: PartData) -> Sequence[Tensor]:
+    def _tensors_of(data: ChunkData) -> Sequence[Tensor]:
         return [data.offsets, data.text] if isinstance(data, EncodedStrings) else []
 
 

@@ -1,4 +1,4 @@
-"""CSR or packed matrices. A renumbering gives the part's column that each shows, or -1."""
+"""CSR or packed matrices. A renumbering gives the chunk's column that each shows, or -1."""
 
 import functools
 import operator
@@ -10,34 +10,34 @@ from torch import Tensor
 
 from jitsparse._compat.torch_private import count_writes
 from jitsparse._csr import CSRMatrix, snapshot_of, unread_arrays_of, wrap_trusted
-from jitsparse._data.parts.base import Batch, Part, PartData, Parts
+from jitsparse._data.readers.base import Batch, Chunk, ChunkData, FieldReader
 from jitsparse._ops import structure
 from jitsparse._ops.columns.batches import ColumnMap, gather_remapped
 from jitsparse._ops.packing import Packed
-from jitsparse._ops.rows import Request, gather_rows
-from jitsparse._ops.rows.stack import OFFSET, Kind, Stack
+from jitsparse._ops.rows import BatchFormat, gather_rows
+from jitsparse._ops.rows.chunks import OFFSET, Kind, SparseChunks
 from jitsparse._ops.structure import Csr
 
 INDPTR_BYTES = 4
 
 
-class SparseParts(Parts):
+class SparseReader(FieldReader):
     row_shape: tuple[int]
-    _kept_stack: Stack | None = None
+    _kept_for_kernels: SparseChunks | None = None
     _rewrites_seen = 0
 
-    def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
-        first = _arrays(parts[0].data)
-        sources = parts[0].renumbering
+    def __init__(self, chunks: Sequence[Chunk], *dtypes: torch.dtype) -> None:
+        first = _arrays(chunks[0].data)
+        sources = chunks[0].renumbering
         stored = Kind.of(first)
-        super().__init__(parts, *(dtypes or (stored.values, stored.indices)))
+        super().__init__(chunks, *(dtypes or (stored.values, stored.indices)))
         self.device = first.indptr.device
         self.row_shape = (first.n_columns if sources is None else len(sources),)
         self.schema = f"sparse with {self.row_shape[0]} columns on {self.device}"
 
     @property
     def mean_bytes(self) -> int:
-        mean_length = self._stack.nnz // max(len(self), 1)
+        mean_length = self._for_kernels.nnz // max(len(self), 1)
         return INDPTR_BYTES + mean_length * self._entry_bytes
 
     def row_bytes(self, rows: np.ndarray) -> np.ndarray:
@@ -49,13 +49,13 @@ class SparseParts(Parts):
 
     def stored_lengths(self, rows: np.ndarray) -> np.ndarray:
         """Return the number of entries in each of checked `rows`, before columns are chosen."""
-        return np.diff(self._stack.measure(rows)[:, OFFSET])
+        return np.diff(self._for_kernels.measure(rows)[:, OFFSET])
 
     @property
     def shows_all_entries(self) -> bool:
         return self._columns is None
 
-    def with_columns(self, sources: np.ndarray) -> "SparseParts":
+    def with_columns(self, sources: np.ndarray) -> "SparseReader":
         """Return the view whose columns show these of ours, or nothing for -1."""
         if len(sources) == self.row_shape[0] and (sources == np.arange(len(sources))).all():
             return self
@@ -65,70 +65,72 @@ class SparseParts(Parts):
 
         return self.renumbered(compose)
 
-    def widened(self, width: int) -> "SparseParts":
+    def widened(self, width: int) -> "SparseReader":
         """Return the view with empty columns added."""
         (old_width,) = self.row_shape
         if old_width == width or self._columns is not None:
             return self.with_columns(padded_range(old_width, width))
-        parts = []
-        for part in self.parts:  # a renumbering would take memory for each column
-            wide = _arrays(part.data)._replace(n_columns=width)
-            parts.append(Part(wide if isinstance(wide, Packed) else wrap_trusted(wide)))
-        return SparseParts(parts, *self.dtypes)
+        chunks = []
+        for chunk in self.chunks:  # a renumbering would take memory for each column
+            wide = _arrays(chunk.data)._replace(n_columns=width)
+            chunks.append(Chunk(wide if isinstance(wide, Packed) else wrap_trusted(wide)))
+        return SparseReader(chunks, *self.dtypes)
 
     @property
-    def _stack(self) -> Stack:
-        """The stack of the parts' arrays. `copy_` may have replaced those since its last use."""
-        stack, count = self._kept_stack, structure.rewrites.count
-        if stack is None or self._rewrites_seen != count:
-            arrays = [_arrays(data) for data, _ in self.parts]
-            if stack is None or any(map(operator.is_not, arrays, stack.matrices)):
-                stack = self._kept_stack = Stack(arrays, *self.dtypes)
+    def _for_kernels(self) -> SparseChunks:
+        """The chunks as kernels take them. `copy_` may have replaced their arrays since."""
+        kept, count = self._kept_for_kernels, structure.rewrites.count
+        if kept is None or self._rewrites_seen != count:
+            arrays = [_arrays(data) for data, _ in self.chunks]
+            if kept is None or any(map(operator.is_not, arrays, kept.matrices)):
+                kept = self._kept_for_kernels = SparseChunks(arrays, *self.dtypes)
             self._rewrites_seen = count
-        return stack
+        return kept
 
     @functools.cached_property
     def _columns(self) -> ColumnMap | None:
-        renumberings = [part.renumbering for part in self.parts]
+        renumberings = [chunk.renumbering for chunk in self.chunks]
         if all(renumbering is None for renumbering in renumberings):
             return None
         identity = np.arange(self.row_shape[0])
         sources = [identity if renumbering is None else renumbering for renumbering in renumberings]
-        return ColumnMap(sources, [data.shape[1] for data, _ in self.parts])
+        return ColumnMap(sources, [data.shape[1] for data, _ in self.chunks])
 
     def batches(
-        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool
+        self, rows: np.ndarray, size: int, batch_format: BatchFormat, *, pinned: bool
     ) -> Iterator[Batch]:
-        if torch.is_grad_enabled() and self._stack.needs_gradients(rows):
+        if torch.is_grad_enabled() and self._for_kernels.needs_gradients(rows):
             raise ValueError(
                 "the values of a dataset's matrix need gradients, which its batches do not pass "
                 "on. Index the matrix itself, as A[rows], or give the dataset A.detach()"
             )
         if self._columns is None:
-            batches: Iterator[Batch] = gather_rows(self._stack, rows, size, request, pinned=pinned)
+            batches: Iterator[Batch] = gather_rows(
+                self._for_kernels, rows, size, batch_format, pinned=pinned
+            )
         else:
-            batches = gather_remapped(self._stack, self._columns, rows, size, request)
-        return map(wrap_trusted, batches) if request.layout == "matrix" else batches
+            batches = gather_remapped(self._for_kernels, self._columns, rows, size, batch_format)
+        return map(wrap_trusted, batches) if batch_format.layout == "matrix" else batches
 
-    def snapshot(self) -> "SparseParts":
-        """Return the parts as they are now, where no later write reaches them."""
-        parts = [
-            Part(snapshot_of(data) if isinstance(data, CSRMatrix) else data, renumbering)
-            for data, renumbering in self.parts
+    def snapshot(self) -> "SparseReader":
+        """Return the chunks as they are now, where no later write reaches them."""
+        chunks = [
+            Chunk(snapshot_of(data) if isinstance(data, CSRMatrix) else data, renumbering)
+            for data, renumbering in self.chunks
         ]
-        return type(self)(parts, *self.dtypes)
+        return type(self)(chunks, *self.dtypes)
 
     def count_writes(self) -> Hashable:
-        """Return something that changes whenever torch writes into a part, or replaces it."""
-        matrices = [data for data, _ in self.parts if isinstance(data, CSRMatrix)]
+        """Return something that changes whenever torch writes into a chunk, or replaces it."""
+        matrices = [data for data, _ in self.chunks if isinstance(data, CSRMatrix)]
         arrays = [array for matrix in matrices for array in unread_arrays_of(matrix)[:3]]
         return tuple((id(array), count_writes(array)) for array in arrays)
 
     def extents(self, rows: np.ndarray) -> np.ndarray:
-        return self._stack.extents(rows)
+        return self._for_kernels.extents(rows)
 
     @staticmethod
-    def _tensors_of(data: PartData) -> Sequence[Tensor]:
+    def _tensors_of(data: ChunkData) -> Sequence[Tensor]:
         return _arrays(data)[:3]
 
 
@@ -137,5 +139,5 @@ def padded_range(length: int, width: int) -> np.ndarray:
     return np.concatenate([np.arange(length), np.full(width - length, -1)])
 
 
-def _arrays(data: PartData) -> Csr | Packed:
+def _arrays(data: ChunkData) -> Csr | Packed:
     return data if isinstance(data, Packed) else unread_arrays_of(data)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitsparse._ops.rows import Request, dense
+from jitsparse._ops.rows import BatchFormat, dense
 from jitsparse._runtime import mapping
 from jitsparse._runtime.backends import CPU
 
@@ -18,16 +18,16 @@ Promotion = Callable[[Sequence[torch.dtype]], torch.dtype]
 
 
 #: A `CSRMatrix`, `Packed` or `Computed` matrix; a tensor or an array; a list or `EncodedStrings`.
-#: Each subclass of `Parts` holds only its own kinds.
-PartData = Any
+#: Each subclass of `FieldReader` holds only its own kinds.
+ChunkData = Any
 #: The rows of one field that are read together: a tensor, a `CSRMatrix` or a list.
 Batch = Any
 
 
-class Part(NamedTuple):
+class Chunk(NamedTuple):
     """A matrix, array or list, and how its columns or codes are renumbered as it is read."""
 
-    data: PartData
+    data: ChunkData
     renumbering: np.ndarray | None = None
 
     @property
@@ -35,23 +35,26 @@ class Part(NamedTuple):
         return self.data.shape[0] if hasattr(self.data, "shape") else len(self.data)
 
 
-class Parts(ABC):
-    """Parts of one kind. A join may have thousands, so what visits all is computed on first use."""
+class FieldReader(ABC):
+    """Reads rows from chunks of one kind, which stand one above another.
 
-    #: What must be equal in fields that are stacked, in words.
+    A join may have thousands of chunks, so whatever visits them all is computed on first use.
+    """
+
+    #: What must be equal in fields that are joined, in words.
     schema: str
     device = CPU
     #: The shape of a row, or None for a list.
     row_shape: tuple[int, ...] | None = None
 
-    def __init__(self, parts: Sequence[Part], *dtypes: torch.dtype) -> None:
+    def __init__(self, chunks: Sequence[Chunk], *dtypes: torch.dtype) -> None:
         """`dtypes` are those of a batch: of its values, and if it is sparse, of its indices."""
-        self.parts = parts
+        self.chunks = chunks
         self.dtypes = dtypes
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        return np.array([part.length for part in self.parts])
+        return np.array([chunk.length for chunk in self.chunks])
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -65,15 +68,19 @@ class Parts(ABC):
         return int(self.lengths.sum())
 
     def locate(self, rows: np.ndarray) -> np.ndarray:
-        """Return the number of the part that holds each of checked `rows`."""
-        return dense.members_of(self.starts, rows)
+        """Return the number of the chunk that holds each of checked `rows`."""
+        return dense.chunks_of(self.starts, rows)
 
     @functools.cached_property
     def mapped(self) -> np.ndarray:
-        """For each part, whether it lies in a mapped file."""
-        return np.array([self._is_mapped(part.data) for part in self.parts])
+        """For each chunk, whether it lies in a mapped file."""
+        return np.array([self._is_mapped(chunk.data) for chunk in self.chunks])
 
-    def _is_mapped(self, data: PartData) -> bool:
+    @functools.cached_property
+    def is_mapped(self) -> bool:
+        return bool(self.mapped.any())
+
+    def _is_mapped(self, data: ChunkData) -> bool:
         return any(mapping.file_of(tensor) is not None for tensor in self._tensors_of(data))
 
     @property
@@ -87,38 +94,38 @@ class Parts(ABC):
 
     @property
     def is_plain(self) -> bool:
-        """Whether there is one part, which is read as it is."""
-        if len(self.parts) > 1 or self.parts[0].renumbering is not None:
+        """Whether there is one chunk, which is read as it is."""
+        if len(self.chunks) > 1 or self.chunks[0].renumbering is not None:
             return False
-        stored_dtypes = type(self)(self.parts).dtypes
+        stored_dtypes = type(self)(self.chunks).dtypes
         return stored_dtypes == self.dtypes
 
     @classmethod
-    def stack(cls, members: Sequence[Self], promote: Promotion) -> Self:
-        """Return the parts of all `members`, copying no rows."""
-        parts = [part for member in members for part in member.parts]
-        dtypes_by_role = zip(*(member.dtypes for member in members), strict=True)
-        kind = cls  # or a subclass among the members, which can read the parts of all
-        for member in members:
-            kind = type(member) if isinstance(member, kind) else kind
-        stacked = kind(parts, *map(promote, dtypes_by_role))
-        stacked.lengths = np.concatenate([member.lengths for member in members])
-        return stacked
+    def concatenate(cls, readers: Sequence[Self], promote: Promotion) -> Self:
+        """Return the reader of the chunks of all `readers`."""
+        chunks = [chunk for reader in readers for chunk in reader.chunks]
+        dtypes_by_role = zip(*(reader.dtypes for reader in readers), strict=True)
+        kind = cls  # or a subclass among the readers, which can read the chunks of all
+        for reader in readers:
+            kind = type(reader) if isinstance(reader, kind) else kind
+        joined = kind(chunks, *map(promote, dtypes_by_role))
+        joined.lengths = np.concatenate([reader.lengths for reader in readers])
+        return joined
 
     def renumbered(
         self, compose: Callable[[np.ndarray | None], np.ndarray], *dtypes: torch.dtype
     ) -> Self:
-        """Replace each part's renumbering by a function of it. Those that were shared stay so."""
-        distinct = {id(part.renumbering): part.renumbering for part in self.parts}
+        """Replace each chunk's renumbering by a function of it. Those that were shared stay so."""
+        distinct = {id(chunk.renumbering): chunk.renumbering for chunk in self.chunks}
         composed = {key: compose(renumbering) for key, renumbering in distinct.items()}
-        parts = [Part(part.data, composed[id(part.renumbering)]) for part in self.parts]
-        result = type(self)(parts, *(dtypes or self.dtypes))
+        chunks = [Chunk(chunk.data, composed[id(chunk.renumbering)]) for chunk in self.chunks]
+        result = type(self)(chunks, *(dtypes or self.dtypes))
         result.lengths = self.lengths
         return result
 
     @abstractmethod
     def batches(
-        self, rows: np.ndarray, size: int, request: Request, *, pinned: bool
+        self, rows: np.ndarray, size: int, batch_format: BatchFormat, *, pinned: bool
     ) -> Iterator[Batch]:
         """Return checked `rows` in batches of `size`. No rows make one empty batch."""
 
@@ -128,8 +135,8 @@ class Parts(ABC):
 
     @staticmethod
     @abstractmethod
-    def _tensors_of(data: PartData) -> Sequence[Tensor]:
-        """Return the tensors in which a part's data lies."""
+    def _tensors_of(data: ChunkData) -> Sequence[Tensor]:
+        """Return the tensors in which a chunk's data lies."""
 
 
 def split(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
