@@ -26,6 +26,7 @@ SUITES = [
     "files",
     "atlas",
     "packed",
+    "parquet",
     "verifying",
     "scverse",
     "cold",

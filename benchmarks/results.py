@@ -8,7 +8,7 @@ from pathlib import Path
 from jitsparse._config import _version, describe
 
 PEERS = ["pandas", "Polars", "fastremap", "scDataset", "anndata", "scanpy", "scvi-tools"]
-PEERS += ["scikit-learn", "sparse_dot_topn"]
+PEERS += ["scikit-learn", "sparse_dot_topn", "pyarrow", "datasets"]
 FOLDER = Path(__file__).with_name("results")
 
 

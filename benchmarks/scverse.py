@@ -181,8 +181,8 @@ def _scvi_steps(options, case, adata, target=None):
 
     scvi.settings.verbosity = "ERROR"
     cells = js.from_anndata(adata, fields=["X", "obs/batch"])
-    data = scvi_training.SparseCells(cells, "batch")
     ours = scvi_training.sparse_model(cells, "batch")
+    data = scvi_training.SparseCells(cells, ours, validation_share=0)
     stock = scvi_training.stock_model(adata, "batch")
     batch = next(iter(data.train_dataloader()))
     our_loss = scvi_training.loss_on(ours.module, batch)

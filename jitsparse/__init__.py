@@ -7,7 +7,7 @@ from jitsparse._config import show_config
 from jitsparse._csr import CSRMatrix, as_csr, matmul, matmul_topk, sampled_matmul, select_rows, topk
 from jitsparse._data.combinations import CombinationsDataset
 from jitsparse._data.dataset import SparseDataset, concat
-from jitsparse._io import convert, from_anndata, load, save
+from jitsparse._io import convert, from_anndata, from_arrow, load, save
 from jitsparse._loader.collate import SparseCollate
 from jitsparse._loader.loader import SparseLoader
 from jitsparse._nn import SparseAdam, SparseEmbeddingBag, SparseLinear, clip_grad_norm_
@@ -39,6 +39,7 @@ __all__ = [
     "concat",
     "convert",
     "from_anndata",
+    "from_arrow",
     "iter_combinations",
     "load",
     "losses",

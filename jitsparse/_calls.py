@@ -89,7 +89,7 @@ def loading(device: torch.device, n: int) -> Results:
 def views(device: torch.device, n: int) -> Results:
     for labels in np.arange(n * n // 4), _numbers("cpu", n, n):
         yield from _epochs(js.concat([js.SparseDataset(labels)] * 2), device, "coo")
-    yield from js.concat([js.SparseDataset(_matrix(device, 2))] * 9)[[0]]  # few of many members
+    yield from js.concat([js.SparseDataset(_matrix(device, 2))] * 9)[[0]]  # few of many chunks
     tall = js.as_csr(_numbers(device, 8 * n, 1))
     yield from _epochs(js.SparseDataset(tall, ["a"] * 8 * n), device, "coo")
     for columns in np.arange(0, n, 2), np.arange(n)[::-1]:
@@ -152,6 +152,9 @@ def products(device: torch.device, n: int) -> Results:
     yield from _with_gradients(
         js.matmul(js.select_rows(_matrix(device, n), range(n)), narrow), narrow
     )
+    diagonal = js.as_csr(torch.eye(n), device=device)
+    for _ in range(3):  # a matrix that is used again keeps its transpose
+        yield from _with_gradients(diagonal @ narrow, narrow)
     yield from _with_gradients(x @ narrow[:, 0], narrow)
     yield from _with_gradients(js.sampled_matmul(x, narrow, narrow), narrow)
 

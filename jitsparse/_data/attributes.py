@@ -7,8 +7,12 @@ from jitsparse._data.sources import FieldSource, with_sources
 from jitsparse._data.table_dataset import TableDataset
 
 
-class Fields(MutableMapping):
-    """The fields of a dict dataset. Each is read only when it is asked for."""
+class Fields(MutableMapping, dict):  # type: ignore[misc]
+    """The fields of a dict dataset. Each is read only when it is asked for.
+
+    Programs tell the two kinds of dataset apart by `isinstance(dataset.fields, dict)`, hence that
+    base. Nothing is stored in it: every method goes to the dataset.
+    """
 
     def __init__(self, dataset: TableDataset) -> None:
         self._dataset = dataset
@@ -36,6 +40,9 @@ class Fields(MutableMapping):
             raise KeyError(key)
         kept = [other for other in self if other != key]
         self._dataset._table = self._dataset._table.select_fields(kept)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def copy(self) -> dict:
         return dict(self)

@@ -37,7 +37,7 @@ class SparseDataset(TableDataset):
 
     Attributes
     ----------
-    fields : tuple or mapping
+    fields : tuple or dict
         The fields: each a `CSRMatrix`, a tensor, a read-only NumPy array or a list. A view gives
         copies of its dense fields, and matrices that are read only when they are used.
     row_names, column_names : sequence of str, or None

@@ -1,8 +1,8 @@
 """A table as an `AnnData`, in types that anndata can also write to a file."""
 
-import functools
 import itertools
 import uuid
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -151,6 +151,29 @@ def _read_block(field: Field, start: int, stop: int) -> Any:
     return csr_matrix(field.read(np.arange(start, stop)).to_scipy())
 
 
+@dataclass(frozen=True, eq=False)
+class _BlockTask:
+    """Reads some rows. It travels to a worker as their places in files, or else as those rows."""
+
+    field: Field
+    start: int
+    stop: int
+
+    def __call__(self) -> Any:
+        return _read_block(self.field, self.start, self.stop)
+
+    @torch.no_grad()
+    def __reduce__(self) -> tuple:
+        block = self.field.excerpt(np.arange(self.start, self.stop))
+        if not block.reader.mapped.all():
+            block = Field.of(block.read())
+        return _BlockTask, (block, 0, len(block))
+
+    def __dask_tokenize__(self) -> str:
+        """Spare dask from pickling the rows to name them."""
+        return uuid.uuid4().hex
+
+
 def _dask_matrix(field: Field) -> Any:
     dask_array = import_optional("dask.array", '"dask[array]"')
     n_blocks = max(ceil_div(field.nbytes, DASK_BLOCK_BYTES), 1)
@@ -159,7 +182,7 @@ def _dask_matrix(field: Field) -> Any:
     name = f"jitsparse-{uuid.uuid4().hex}"
     bounds = itertools.pairwise(itertools.accumulate(chunks[0], initial=0))
     tasks = {
-        (name, number, 0): (functools.partial(_read_block, field, start, stop),)
+        (name, number, 0): (_BlockTask(field, start, stop),)
         for number, (start, stop) in enumerate(bounds)
     }
     return dask_array.Array(tasks, name, chunks, meta=_read_block(field, 0, 0))

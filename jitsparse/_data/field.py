@@ -148,6 +148,16 @@ class Field:
         """Return the numbers that some of the field's rows have among those of its chunks."""
         return rows if self.rows is None else self.rows[rows]
 
+    def excerpt(self, rows: np.ndarray) -> "Field":
+        """Return a view of checked `rows` that has no names, and only the chunks that hold them."""
+        reader = self.reader
+        stored_rows = self._stored_rows(rows)
+        numbers = reader.locate(stored_rows)
+        kept = np.unique(numbers) if len(rows) else np.array([0])
+        smaller = type(reader)([reader.chunks[number] for number in kept], *reader.dtypes)
+        new_starts = smaller.starts[np.searchsorted(kept, numbers)]
+        return Field(smaller, rows=stored_rows - reader.starts[numbers] + new_starts, is_view=True)
+
     def read(self, rows: np.ndarray | None = None) -> Batch:
         """Return a copy of checked rows, by default all."""
         rows = np.arange(len(self)) if rows is None else rows

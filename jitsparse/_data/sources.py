@@ -11,6 +11,7 @@ from torch import Tensor
 
 from jitsparse._csr import CSRMatrix, LazyMatrix, as_csr, is_sparse, unread_arrays_of
 from jitsparse._csr.convert import AnyMatrix
+from jitsparse._data import arrow
 from jitsparse._data.field import Field, RowNames
 from jitsparse._data.naming import NO_NAMES, check_index
 from jitsparse._data.table import Table
@@ -33,6 +34,11 @@ def as_field(source: object, key: Hashable, old: Field | None = None) -> Field:
         field = replace(source.source, names=NO_NAMES)
     elif isinstance(source, LazyMatrix):
         field = replace(Field.of(source.source), is_view=True)
+    elif arrow.is_arrow(source):
+        values, names = arrow.whole_column(source, arrow.Place(f"field {key!r}"))
+        field = Field.of(as_stored(values, f"field {key!r}"), names)
+        if names.categories is not None:
+            return field.named(label=None if old is None else old.names.label)
     else:
         field = Field.of(as_stored(source, f"field {key!r}"))
     if old is None:

@@ -9,7 +9,8 @@ import secrets
 import shutil
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, BinaryIO, NamedTuple
 
@@ -30,6 +31,7 @@ READ_BACK = 256 * PAGE  # bytes whose check values are computed at a time
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+_CRC_OFFSET = 14  # within that header
 _ZIP64_FIELD = 20  # bytes that zipfile adds to the extra field
 _PADDING_FIELD = struct.Struct("<HH")  # an identifier and a length
 _PADDING_ID = 0xD935
@@ -71,25 +73,73 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
-def write(path: Path, members: Mapping[str, Member], *, overwrite: bool = True) -> None:
-    """Write an uncompressed archive. `path` changes only once all of it is on the disk."""
+class Writer:
+    """Adds members to an uncompressed archive, each with its elements aligned."""
+
+    def __init__(self, archive: zipfile.ZipFile, file: BinaryIO) -> None:
+        self._archive = archive
+        self._file = file
+
+    def add(self, name: str, array: Member) -> None:
+        with self._archive.open(self._aligned_info(name), "w", force_zip64=True) as member:
+            _write_header(member, array.shape, array.dtype)
+            for run in map(np.atleast_1d, array.runs):
+                member.write(bytes_of(np.ascontiguousarray(run, array.dtype)))
+
+    @contextlib.contextmanager
+    def growing(self, name: str, no_rows: np.ndarray) -> Iterator[Callable[[np.ndarray], None]]:
+        """Add a member whose length is not known yet. Yield the function that appends rows to it.
+
+        `no_rows` is an empty array with their type and shape.
+        """
+        info = self._aligned_info(name)
+        n_rows = 0
+
+        def append(rows: np.ndarray) -> None:
+            nonlocal n_rows
+            member.write(bytes_of(rows))
+            n_rows += len(rows)
+
+        with self._archive.open(info, "w", force_zip64=True) as member:
+            start = self._file.tell()
+            _write_header(member, no_rows.shape, no_rows.dtype)
+            yield append
+
+        # NumPy leaves room in a header for any length. The member's CRC covers that header.
+        self._file.seek(start)
+        _write_header(self._file, (n_rows, *no_rows.shape[1:]), no_rows.dtype)
+        info.CRC = _crc_of(self._file, start, info.file_size)
+        self._file.seek(info.header_offset + _CRC_OFFSET)
+        self._file.write(info.CRC.to_bytes(4, "little"))
+        self._file.seek(0, os.SEEK_END)
+
+    def _aligned_info(self, name: str) -> zipfile.ZipInfo:
+        info = zipfile.ZipInfo(f"{name}.npy")
+        header = _LOCAL_HEADER.size + len(info.filename) + _PADDING_FIELD.size + _ZIP64_FIELD
+        padding = -(self._file.tell() + header) % ALIGNMENT
+        info.extra = _PADDING_FIELD.pack(_PADDING_ID, padding) + bytes(padding)
+        return info
+
+
+@contextlib.contextmanager
+def creating(path: Path, *, overwrite: bool = True) -> Iterator[Writer]:
+    """Yield the writer of a new archive. `path` changes only once all of it is on the disk."""
     with (
         writing(path),
         _replacing(path, overwrite=overwrite) as file,
         zipfile.ZipFile(file, "w") as archive,
     ):
-        for name, array in members.items():
-            _add_member(archive, file, name, array)
-        _add_member(archive, file, CHECKS, whole(_check_values(file)))
+        writer = Writer(archive, file)
+        yield writer
+        writer.add(CHECKS, whole(_check_values(file)))
 
 
-def _add_member(archive: zipfile.ZipFile, file: BinaryIO, name: str, array: Member) -> None:
-    info = zipfile.ZipInfo(f"{name}.npy")
-    header = _LOCAL_HEADER.size + len(info.filename) + _PADDING_FIELD.size + _ZIP64_FIELD
-    padding = -(file.tell() + header) % ALIGNMENT
-    info.extra = _PADDING_FIELD.pack(_PADDING_ID, padding) + bytes(padding)
-    with archive.open(info, "w", force_zip64=True) as member:
-        _write_array(member, array)
+def _crc_of(file: BinaryIO, start: int, size: int) -> int:
+    file.seek(start)
+    crc = 0
+    for done in range(0, size, READ_BACK):
+        crc = zlib.crc32(file.read(min(READ_BACK, size - done)), crc)
+    return crc
 
 
 def _check_values(file: BinaryIO) -> np.ndarray:
@@ -104,11 +154,8 @@ def _check_values(file: BinaryIO) -> np.ndarray:
     return np.concatenate(runs)
 
 
-def _write_array(member: IO[bytes], array: Member) -> None:
-    header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
-    npy.write_array_header_1_0(member, header)
-    for run in map(np.atleast_1d, array.runs):
-        member.write(bytes_of(np.ascontiguousarray(run, array.dtype)))
+def _write_header(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> None:
+    npy.write_array_header_1_0(stream, {"descr": dtype.str, "fortran_order": False, "shape": shape})
 
 
 @contextlib.contextmanager

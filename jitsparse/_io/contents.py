@@ -1,6 +1,7 @@
 """What every reader returns."""
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,16 +63,33 @@ class Blocks:
         )
 
 
+class DenseBlocks(NamedTuple):
+    """An array, as at least one block of rows."""
+
+    blocks: Iterable[np.ndarray]
+    shape: tuple[int, ...]
+
+    def collect(self) -> np.ndarray:
+        if isinstance(self.blocks, list) and len(self.blocks) == 1:
+            return self.blocks[0]
+        elements = Growing(expected=math.prod(self.shape))
+        for block in self.blocks:
+            elements.append(block.reshape(-1))
+        return elements.array().reshape(self.shape)
+
+
+Values = Blocks | DenseBlocks | np.ndarray
 #: A field as a reader gives it: its values, and its names. In a dict, its label is its key.
-NamedValues = tuple[Blocks | np.ndarray, Names]
+NamedValues = tuple[Values, Names]
 #: Stores the values of a field, or the names of the rows, and returns the field that shows them.
-Store = Callable[[Blocks | np.ndarray | list[str]], Field]
+Store = Callable[[Values | list[str]], Field]
 
 
-def store_in_memory(values: Blocks | np.ndarray | list[str]) -> Field:
+def store_in_memory(values: Values | list[str]) -> Field:
     if isinstance(values, Blocks):
         return Field.of(values.collect())
-    return Field.of(as_stored(values, "a field"))
+    array = values.collect() if isinstance(values, DenseBlocks) else values
+    return Field.of(as_stored(array, "a field"))
 
 
 class Contents(NamedTuple):

@@ -1,33 +1,29 @@
 """Joining files into one that `load` maps, without holding their matrices in memory."""
 
 import functools
+import itertools
 import os
 import re
-import tempfile
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from jitsparse._csr import arrays_of
 from jitsparse._data import joining
 from jitsparse._data.field import Field
 from jitsparse._data.joining import Join
-from jitsparse._data.readers import Chunk, EncodedStrings, SparseReader
+from jitsparse._data.readers import Chunk, DenseReader, EncodedStrings, SparseReader
 from jitsparse._data.sharing import SharedNames
 from jitsparse._data.table import Table
 from jitsparse._io import archive, formats, npz_writing
-from jitsparse._io.contents import Blocks, Contents
+from jitsparse._io.contents import Blocks, Contents, DenseBlocks, Values
 from jitsparse._io.npz_writing import Storage
 from jitsparse._io.options import ALL_OBS, Options, key_of
-from jitsparse._ops import packing
-from jitsparse._ops.packing import Packed
+from jitsparse._io.spills import Spill, SpilledMatrix, running_total
 from jitsparse._runtime.dtypes import index_dtype, lossless_dtype
-from jitsparse._runtime.interop import as_tensor, to_numpy
-from jitsparse._runtime.mapping import MappedFile
 
 STEPS = 1000  # of the progress bar, for reading one input, and again for writing it
 
@@ -74,7 +70,9 @@ def convert(
         names = [name for name, _ in inputs]
         joined = joining.join(tables, join, titles=titles, source=source, source_names=names)
         for place in options.places:
-            if join == "outer" and place != ALL_OBS and key_of(place) not in joined.fields:
+            possible_keys = place, key_of(place), place.rpartition(":")[0]
+            is_found = place == ALL_OBS or any(key in joined.fields for key in possible_keys)
+            if join == "outer" and not is_found:
                 raise ValueError(f"none of the inputs has {place!r}")
 
         progress_bar.set_description("writing")
@@ -124,50 +122,43 @@ class _Spills:
         self.folder = folder
         self.report = report
 
-    def store(self, values: Blocks | np.ndarray | list[str]) -> Field:
+    def store(self, values: Values | list[str]) -> Field:
         if isinstance(values, Blocks):
             return self._store_matrix(values)
-        if isinstance(values, list):
-            lengths, text = EncodedStrings.encode(values)
-            offsets = np.append(0, lengths.cumsum())
-            return Field.of(EncodedStrings(*self._mapped([offsets, text])))
-        (tensor,) = self._mapped([values])
-        return Field.of(tensor)
+        if isinstance(values, DenseBlocks):
+            return self._store_array(values.blocks)
+        if isinstance(values, np.ndarray):
+            return self._store_array([values])
+        lengths, text = EncodedStrings.encode(values)
+        with Spill(self.folder) as spill:
+            spill.add(running_total([lengths]))
+            spill.add(text)
+            return Field.of(EncodedStrings(*spill.mapped()))
+
+    def _store_array(self, blocks: Iterable[np.ndarray]) -> Field:
+        with Spill(self.folder) as spill:
+            for _, alike in itertools.groupby(blocks, key=lambda block: block.dtype):
+                spill.add(next(alike))
+                for block in alike:  # noqa: B031
+                    spill.append(block)
+            tensors = spill.mapped()
+        dtype = lossless_dtype([tensor.dtype for tensor in tensors])
+        return Field(DenseReader([Chunk(tensor) for tensor in tensors], dtype))
 
     def _store_matrix(self, matrix: Blocks) -> Field:
-        dtypes = []
-
-        def three_arrays_per_block() -> Iterator[np.ndarray]:
-            rows_read = 0
-            for block in map(arrays_of, matrix.blocks):
-                offsets = packing.row_offsets(block)
-                yield to_numpy(block.indptr.to(index_dtype(block.nnz)))
-                yield offsets
-                yield np.append(packing.pack(block, offsets), packing.TAIL)
-                dtypes.append(block.values.dtype)
-                rows_read += block.shape[0]
-                if rows_read < matrix.shape[0]:  # a shape that is still growing tells nothing
-                    self.report(rows_read / matrix.shape[0])
-
-        mapped = self._mapped(three_arrays_per_block())
+        """Give each run of blocks that have one type a chunk."""
+        runs = []
+        rows_read = 0
+        for dtype, blocks in itertools.groupby(matrix.blocks, key=lambda block: block.dtype):
+            with Spill(self.folder) as spill:
+                spilled = SpilledMatrix(spill)
+                for block in blocks:
+                    spilled.add(arrays_of(block))
+                    rows_read += block.shape[0]
+                    if rows_read < matrix.shape[0]:  # a shape that is still growing tells nothing
+                        self.report(rows_read / matrix.shape[0])
+                runs.append(spilled.finish(matrix.shape[1], dtype))
         width = matrix.shape[1]
-        chunks = []
-        for number, dtype in enumerate(dtypes):
-            indptr, offsets, data = mapped[3 * number : 3 * number + 3]
-            chunks.append(Chunk(Packed(indptr, offsets, data, width, dtype)))
-        return Field(SparseReader(chunks, lossless_dtype(dtypes), index_dtype(width)), is_view=True)
-
-    def _mapped(self, arrays: Iterable[np.ndarray]) -> list[Tensor]:
-        """Write arrays one after another into a new file, and return them as they lie there."""
-        places = []
-        with tempfile.NamedTemporaryFile(dir=self.folder, prefix=".jitsparse-") as file:
-            for array in arrays:
-                file.write(bytes(archive.ALIGNMENT - file.tell() % archive.ALIGNMENT))
-                places.append((array.shape, array.dtype, file.tell()))
-                file.write(archive.bytes_of(array))
-            file.flush()
-            mapped = np.asarray(MappedFile.of(file))
-        return [
-            as_tensor(np.ndarray(shape, dtype, mapped, offset), "a field")
-            for shape, dtype, offset in places
-        ]
+        chunks = [Chunk(run._replace(n_columns=width)) for run in runs]
+        dtype = lossless_dtype([run.dtype for run in runs])
+        return Field(SparseReader(chunks, dtype, index_dtype(width)), is_view=True)

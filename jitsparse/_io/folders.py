@@ -123,16 +123,19 @@ def _matrices_in(files: Files) -> list[str]:
     return sorted(name for name in files if name.endswith(".mtx"))
 
 
-def _subfolder(folder: Path, layer: str | None) -> Path:
-    """Return the count folder within `folder`, such as one genome's, that `layer` names."""
+def count_folders_in(folder: Path) -> dict[str, Path]:
+    """Return the count folders up to two levels below `folder`, by their relative paths."""
     candidates = sorted(folder.glob("*")) + sorted(folder.glob("*/*"))
-    subfolders = {
+    return {
         path.relative_to(folder).as_posix(): path
         for path in candidates
         if path.is_dir() and has_matrix(path)
     }
-    if not subfolders:
-        raise ValueError("unknown format: a folder must be a zarr store, or hold a .mtx file")
+
+
+def _subfolder(folder: Path, layer: str | None) -> Path:
+    """Return the count folder within `folder`, such as one genome's, that `layer` names."""
+    subfolders = count_folders_in(folder)
     if layer is None and len(subfolders) == 1:
         return next(iter(subfolders.values()))
     if layer is None or layer not in subfolders:

@@ -8,7 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from jitsparse._data.table import Table
-from jitsparse._io import annotated, archive, folders, hdf5, matrix_market, npz, svmlight, tenx
+from jitsparse._io import (
+    annotated,
+    archive,
+    folders,
+    hdf5,
+    matrix_market,
+    npz,
+    parquet,
+    svmlight,
+    tenx,
+)
 from jitsparse._io.contents import Contents, naming
 from jitsparse._io.options import Options
 from jitsparse._io.stored import checked
@@ -24,6 +34,7 @@ _OTHER_SUFFIXES = {
     ".hdf5",
     ".zarr",
     ".mtx",
+    ".parquet",
     ".svm",
     ".svmlight",
     ".libsvm",
@@ -68,7 +79,10 @@ def opened(path: Path, options: Options) -> Iterator[Contents | Table]:
 
 def _format_of(file: Path) -> str | None:
     with open(file, "rb") as stream:
-        if stream.read(len(archive.MAGIC)) == archive.MAGIC:
+        magic = stream.read(len(archive.MAGIC))
+        if magic == parquet.MAGIC:
+            return "Parquet"
+        if magic == archive.MAGIC:
             return ".npz" if _zarr_root(file) is None else "zarr"
         if hdf5.has_signature(stream):
             return "HDF5"
@@ -87,8 +101,7 @@ def _zarr_root(file: Path) -> str | None:
 
 def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents | Table:
     if not path.is_file():
-        is_zarr = any((path / mark).exists() for mark in _ZARR_MARKS)
-        return _read_zarr(path, None, options) if is_zarr else folders.read(path, options)
+        return _open_folder(path, options)
     match _format_of(path):
         case ".npz":
             return npz.read(path, options)
@@ -101,6 +114,8 @@ def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents
             if "obs" in group or "X" in group:
                 return annotated.read(group, options, lambda anndata: anndata.read_h5ad(path))
             return tenx.read(group, options)
+        case "Parquet":
+            return parquet.read(path, [path], options)
         case "Matrix Market":
             return matrix_market.read(path, options)
         case "svmlight":
@@ -109,8 +124,19 @@ def _open(path: Path, options: Options, stack: contextlib.ExitStack) -> Contents
         remark = "" if text.read(HEAD).strip() else " (the file is empty)"
     raise ValueError(
         f"unknown format{remark}: expected SciPy .npz, Matrix Market, svmlight, .h5ad, zarr, "
-        "10x .h5 or a count folder"
+        "10x .h5, Parquet or a count folder"
     )
+
+
+def _open_folder(path: Path, options: Options) -> Contents:
+    if any((path / mark).exists() for mark in _ZARR_MARKS):
+        return _read_zarr(path, None, options)
+    # Spatial assays put Parquet files of positions beside their counts.
+    if folders.has_matrix(path) or folders.count_folders_in(path):
+        return folders.read(path, options)
+    if files := parquet.files_in(path):
+        return parquet.read(path, files, options)
+    raise ValueError("unknown format: a folder must be a zarr store, or hold .mtx or Parquet files")
 
 
 def _read_zarr(store: object, root: str | None, options: Options) -> Contents:

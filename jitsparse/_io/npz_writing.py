@@ -1,9 +1,10 @@
 """Writing a table as an `.npz` file. No field need fit in memory."""
 
+import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +12,17 @@ import torch
 from jitsparse._csr import arrays_of
 from jitsparse._data.column_data import ColumnData
 from jitsparse._data.field import Field
+from jitsparse._data.naming import Names
 from jitsparse._data.readers import EncodedStrings
 from jitsparse._data.table import Table
 from jitsparse._io import archive
 from jitsparse._io.archive import Member, whole
+from jitsparse._io.spills import is_spilled, read_once, running_total
 from jitsparse._ops import packing
+from jitsparse._ops.packing import Packed
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.dtypes import DTYPES, HALVES, numpy_index_dtype
-from jitsparse._runtime.interop import to_host_array
+from jitsparse._runtime.interop import to_host_array, to_numpy
 
 #: How sparse fields are stored.
 Storage = Literal["plain", "compact", "packed"]
@@ -38,6 +42,13 @@ _NARROW_VALUE_TYPES = [np.dtype(name) for name in ("u1", "i1", "u2", "i2", "u4",
 _NARROW_INDEX_TYPES: list[np.dtype] = [np.dtype("u1"), np.dtype("u2")]
 
 
+class Encoded(NamedTuple):
+    """What a file holds of one field. The names of its members lack its prefix."""
+
+    entry: Entry
+    members: Members
+
+
 def _ignore(share: float) -> None:
     pass
 
@@ -46,17 +57,41 @@ def _ignore(share: float) -> None:
 def write(
     table: Table, path: Path, storage: Storage, *, overwrite: bool = True, report: Report = _ignore
 ) -> None:
+    encoded = {}
+    for key, field in table.fields.items():
+        field_report = report if key == table.main_key else _ignore
+        encoded[key] = encode_values(field, title_of(table, key), storage, field_report)
+        if field.missing is not None:
+            encoded[key].members["missing"] = whole(field.missing)
+    members = all_members(table, encoded, table.row_names)
+    with archive.creating(path, overwrite=overwrite) as writer:
+        for name, member in members.items():
+            writer.add(name, member)
+
+
+def title_of(table: Table, key: Hashable) -> str:
+    return f"field {table.label(key)!r}"
+
+
+def prefix_of(table: Table, key: Hashable) -> str:
+    """Return how the members of a field begin. The main one's have the names that SciPy needs."""
+    return "" if key == table.main_key else f"field{list(table.fields).index(key)}_"
+
+
+def all_members(
+    table: Table, encoded: Mapping[Hashable, Encoded], row_names: Field | None
+) -> Members:
+    """Return the members of a file: a table's manifest and names, and its `encoded` values."""
     members: Members = {}
     entries = []
-    for number, (key, field) in enumerate(table.fields.items()):
-        is_main = key == table.main_key  # its members have the names that SciPy looks for
-        prefix = "" if is_main else f"field{number}_"
-        title = f"field {table.label(key)!r}"
-        entry, field_members = _encode_field(field, title, storage, report if is_main else _ignore)
+    for key, field in table.fields.items():
+        prefix = prefix_of(table, key)
+        values, names = encoded[key], _encode_field_names(field.names, title_of(table, key))
+        field_members = values.members | names.members
         members |= {prefix + name: member for name, member in field_members.items()}
-        entries.append({"name": key, "prefix": prefix} | entry)
-    if table.row_names is not None:
-        members |= _encode_names("row", table.row_names)
+        entries.append({"name": key, "prefix": prefix} | values.entry | names.entry)
+    if row_names is not None:
+        members |= _encode_names("row", row_names)
 
     manifest = {
         "version": VERSION,
@@ -65,18 +100,13 @@ def write(
         "classes": table.stray_classes,
     }
     # It comes first: were the directory cut short, the rest must not pass for a plain SciPy file.
-    first = {MANIFEST: whole(_to_json(manifest, "the names of the fields and classes"))}
-    archive.write(path, first | members, overwrite=overwrite)
+    return {MANIFEST: whole(_to_json(manifest, "the names of the fields and classes"))} | members
 
 
-def _encode_field(
-    field: Field, title: str, storage: Storage, report: Report
-) -> tuple[Entry, Members]:
-    names = field.names
+def _encode_field_names(names: Names, title: str) -> Encoded:
     _to_json(names.categories, f"the categories of {title}")  # so that an error names the field
-    entry, members = _encode_values(field, title, storage, report)
-    if field.missing is not None:
-        members["missing"] = whole(field.missing)
+    entry: Entry = {}
+    members: Members = {}
     if names.columns is not None:
         members |= _encode_names("column", Field.of(names.columns))
     if names.column_data:
@@ -87,27 +117,30 @@ def _encode_field(
         entry["source"] = True
     if names.is_ordered:
         entry["ordered"] = True
-    return entry, members
+    return Encoded(entry, members)
 
 
-def _encode_values(
-    field: Field, title: str, storage: Storage, report: Report
-) -> tuple[Entry, Members]:
+def encode_values(field: Field, title: str, storage: Storage, report: Report = _ignore) -> Encoded:
     if field.is_list:
-        return {"kind": "list", "half": None}, {"json": whole(_to_json(field.read(), title))}
-    half = str(field.dtype) if field.dtype in HALVES else None
+        text = _to_json(field.read(), title)
+        return Encoded({"kind": "list", "half": None}, {"json": whole(text)})
     if field.is_dense:
         empty = to_host_array(field.read(np.arange(0)))
         shape = len(field), *empty.shape[1:]
         array = Member(shape, empty.dtype, map(to_host_array, field.blocks()))
-        return {"half": half, "kind": "dense"}, {"array": array}
+        return Encoded(dense_entry(field), {"array": array})
     if storage == "packed":
-        entry, members = _encode_packed(field, _reporting(field, report, n_passes=2))
-    else:
-        read_blocks = _reporting(field, report, n_passes=3)
-        entry, members = _encode_csr(field, read_blocks, compact=storage == "compact")
-    shape_member = {"shape": whole(np.array(field.shape))}
-    return {"half": half, "kind": "sparse"} | entry, shape_member | members
+        return _encode_packed(field, report)
+    read_blocks = _reporting(field, report, n_passes=3)
+    return _encode_csr(field, read_blocks, compact=storage == "compact")
+
+
+def dense_entry(field: Field) -> Entry:
+    return {"kind": "dense", "half": _half_type(field)}
+
+
+def _half_type(field: Field) -> str | None:
+    return str(field.dtype) if field.dtype in HALVES else None
 
 
 def _reporting(field: Field, report: Report, *, n_passes: int) -> ReadBlocks:
@@ -124,42 +157,79 @@ def _reporting(field: Field, report: Report, *, n_passes: int) -> ReadBlocks:
     return read_blocks
 
 
-def _running_total(runs: list[np.ndarray]) -> np.ndarray:
-    """Return where each item begins and the last one ends, given runs of their lengths."""
-    return np.concatenate([np.zeros(1, np.int64), *runs]).cumsum()
-
-
-def _encode_packed(field: Field, read_blocks: ReadBlocks) -> tuple[Entry, Members]:
-    """Read the field once to size its rows, and again to pack them."""
+def _encode_packed(field: Field, report: Report) -> Encoded:
+    """Read the field once to size its rows, and again to pack them, unless they are packed."""
+    if chunks := _packed_chunks(field):
+        return _encode_copy(field, chunks, report)
+    read_blocks = _reporting(field, report, n_passes=2)
     row_lengths, row_sizes = [], []
-    index_type = numpy_index_dtype(field.width)
     for block in read_blocks():
         row_lengths.append(np.diff(to_host_array(block.indptr)))
         row_sizes.append(np.diff(packing.row_offsets(block)))
-        index_type = np.promote_types(index_type, DTYPES[block.indices.dtype])
-    indptr = _running_total(row_lengths)
-    offsets = _running_total(row_sizes)
+    runs = (
+        packing.pack(block, running_total([sizes]))
+        for block, sizes in zip(read_blocks(), row_sizes, strict=True)
+    )
+    return _with_packed_bytes(field, row_lengths, row_sizes, runs)
 
-    def packed_runs() -> Iterator[np.ndarray]:
-        for block, sizes in zip(read_blocks(), row_sizes, strict=True):
-            yield packing.pack(block, _running_total([sizes]))
-        yield packing.TAIL
 
+def _packed_chunks(field: Field) -> list[Packed]:
+    """Return a field's chunks if their bytes, end to end, are its packed rows."""
+    chunks = field.reader.chunks
+    if field.rows is not None or any(chunk.renumbering is not None for chunk in chunks):
+        return []
+    matrices = [chunk.data for chunk in chunks]
+    are_copyable = all(
+        isinstance(matrix, Packed) and matrix.dtype is field.dtype and is_spilled(matrix.data)
+        for matrix in matrices
+    )
+    return matrices if are_copyable else []
+
+
+def _encode_copy(field: Field, chunks: list[Packed], report: Report) -> Encoded:
+    def runs() -> Iterator[np.ndarray]:
+        for number, chunk in enumerate(chunks, 1):
+            yield from read_once(to_numpy(chunk.data)[: -len(packing.TAIL)])
+            report(number / len(chunks))
+
+    row_lengths = [np.diff(to_numpy(chunk.indptr)) for chunk in chunks]
+    row_sizes = [np.diff(to_numpy(chunk.offsets)) for chunk in chunks]
+    return _with_packed_bytes(field, row_lengths, row_sizes, runs())
+
+
+def _with_packed_bytes(
+    field: Field,
+    row_lengths: list[np.ndarray],
+    row_sizes: list[np.ndarray],
+    runs: Iterable[np.ndarray],
+) -> Encoded:
+    offsets = running_total(row_sizes)
+    encoded = encode_packed_rows(field, running_total(row_lengths), offsets)
+    n_bytes = int(offsets[-1]) + len(packing.TAIL)
+    with_tail = itertools.chain(runs, [packing.TAIL])
+    encoded.members["packed"] = Member((n_bytes,), packing.TAIL.dtype, with_tail)
+    return encoded
+
+
+def encode_packed_rows(field: Field, indptr: np.ndarray, offsets: np.ndarray) -> Encoded:
+    """Return all of a packed matrix but its bytes. `field` gives its types and its width."""
+    index_type = np.promote_types(numpy_index_dtype(field.width), DTYPES[field.reader.dtypes[1]])
     entry = {
+        "kind": "sparse",
         "packed": True,
         "dtype": str(field.dtype),
         "index": f"torch.{index_type}",
         "half": None,
     }
-    n_bytes = int(offsets[-1]) + len(packing.TAIL)
-    return entry, {
+    members = {
+        "shape": whole(np.array([len(indptr) - 1, field.width])),
         "indptr": whole(indptr.astype(numpy_index_dtype(indptr[-1]), copy=False)),
         "offsets": whole(offsets),
-        "packed": Member((n_bytes,), packing.TAIL.dtype, packed_runs()),
     }
+    return Encoded(entry, members)
 
 
-def _encode_csr(field: Field, read_blocks: ReadBlocks, *, compact: bool) -> tuple[Entry, Members]:
+def _encode_csr(field: Field, read_blocks: ReadBlocks, *, compact: bool) -> Encoded:
     """Read the field once to size it, and again for each of its two long arrays."""
     value_type = np.dtype(np.float32) if field.dtype in HALVES else DTYPES[field.dtype]
     index_type = np.dtype(np.int32)
@@ -171,13 +241,13 @@ def _encode_csr(field: Field, read_blocks: ReadBlocks, *, compact: bool) -> tupl
         index_type = np.promote_types(index_type, DTYPES[block.indices.dtype])
         if narrow_types:
             narrow_types = _types_that_hold(narrow_types, to_host_array(block.values))
-    indptr = _running_total(row_lengths)
+    indptr = running_total(row_lengths)
     nnz = int(indptr[-1])
     indptr = indptr.astype(np.promote_types(index_type, numpy_index_dtype(nnz)))
 
-    entry = {}
+    entry: Entry = {"kind": "sparse", "half": _half_type(field)}
     if compact:
-        entry = {"dtype": str(field.dtype), "index": f"torch.{index_type}"}
+        entry |= {"dtype": str(field.dtype), "index": f"torch.{index_type}"}
         last_column = np.array([max(field.width - 1, 0)])
         fitting = (dtype for dtype in _NARROW_INDEX_TYPES if _spans(dtype, last_column))
         index_type = next(fitting, numpy_index_dtype(field.width))
@@ -185,13 +255,15 @@ def _encode_csr(field: Field, read_blocks: ReadBlocks, *, compact: bool) -> tupl
         value_type = narrow_types[0]
     indices = (to_host_array(block.indices) for block in read_blocks())
     values = (to_host_array(block.values) for block in read_blocks())
-    return entry, {
+    members = {
+        "shape": whole(np.array(field.shape)),
         "format": whole(np.array(b"csr")),
         "_is_array": whole(np.array(True)),
         "indptr": whole(indptr),
         "indices": Member((nnz,), index_type, indices),
         "data": Member((nnz,), value_type, values),
     }
+    return Encoded(entry, members)
 
 
 def _types_that_hold(dtypes: list[np.dtype], values: np.ndarray) -> list[np.dtype]:
@@ -209,7 +281,7 @@ def _spans(dtype: np.dtype, values: np.ndarray) -> bool:
 
 
 def _encode_names(axis: str, strings: Field) -> Members:
-    offsets = _running_total([EncodedStrings.encode(block)[0] for block in strings.blocks()])
+    offsets = running_total([EncodedStrings.encode(block)[0] for block in strings.blocks()])
     text = (EncodedStrings.encode(block)[1] for block in strings.blocks())
     return {
         f"{axis}_names_offsets": whole(offsets),

@@ -71,6 +71,7 @@ OLD_NAMES: dict[str, dict[str, object]] = {
     "_io": {
         "convert": _io.convert,
         "from_anndata": _io.from_anndata,
+        "from_arrow": _io.from_arrow,
         "load": _io.load,
         "save": _io.save,
     },
@@ -113,7 +114,6 @@ def install() -> None:
     _csr.CSRMatrix._wrap = staticmethod(upgrades.wrap_matrix)  # type: ignore[attr-defined]
     dataset.SparseDataset.__setstate__ = upgrades.set_dataset_state  # type: ignore[attr-defined]
     collate.SparseCollate.__setstate__ = upgrades.set_collate_state  # type: ignore[attr-defined]
-    collate.Unbatched.__setstate__ = upgrades.set_collate_state  # type: ignore[attr-defined]
     loader.SparseLoader.__setstate__ = upgrades.set_loader_state  # type: ignore[attr-defined]
     sampler.RowSampler.__setstate__ = upgrades.set_sampler_state  # type: ignore[attr-defined]
 

@@ -7,6 +7,13 @@ from jitsparse._loader.collate import Unbatched
 from jitsparse._ops.combinations.space import Space
 from jitsparse._ops.rows import BatchFormat
 from jitsparse._pickling.formats import Format, State, by_attributes, by_fields
+from jitsparse._pickling.upgrades import set_collate_state
+
+
+def _build_unbatched(state: State) -> Unbatched:
+    collate = Unbatched()
+    set_collate_state(collate, state)
+    return collate
 
 
 def _sample_format(cls: type, container: type) -> Format:
@@ -28,5 +35,5 @@ FORMATS = {
     "dict sample": _sample_format(DictSample, dict),
     "space of combinations": by_fields(Space),
     "request": by_fields(BatchFormat),
-    "unbatched collate": by_attributes(Unbatched),
+    "unbatched collate": Format(Unbatched, vars, _build_unbatched),
 }

@@ -148,6 +148,15 @@ def verify(*tensors: Tensor) -> None:
             file.verifier.verify(*file.range_of(tensor))
 
 
+def release_pages(data: np.ndarray) -> None:
+    """Stop counting mapped bytes, which nobody has written to, as this process's memory."""
+    first = data.ctypes.data + -data.ctypes.data % mmap.PAGESIZE
+    n_pages = (data.ctypes.data + data.nbytes - first) // mmap.PAGESIZE
+    if sys.platform != "win32" and n_pages > 0:
+        length = ctypes.c_size_t(n_pages * mmap.PAGESIZE)
+        _libc().madvise(ctypes.c_void_p(first), length, mmap.MADV_DONTNEED)
+
+
 class Region(NamedTuple):
     """Where a contiguous tensor lies in a file."""
 

@@ -299,3 +299,12 @@ def test_measured_follows_its_source(a, b, tmp_path):
     assert view.column_data["measured"].tolist() == [[1, 0, 0], [0, 0, 1]]
     with pytest.raises(ValueError, match="field 'y' already"):
         js.concat([keyed(a)], source="y")
+
+
+def test_the_fields_of_a_view_are_a_dict_however_they_are_copied():
+    fields = js.SparseDataset({"text": ["a", "b"], "more": ["c", "d"]}).select([1]).fields
+    expected = {"text": ["b"], "more": ["d"]}
+    assert isinstance(fields, dict)
+    assert not fields != expected  # noqa: SIM202
+    for copied in fields, dict(fields), {**fields}, {} | fields, fields | {}, fields.copy():
+        assert copied == expected == copied

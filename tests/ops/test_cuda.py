@@ -1,5 +1,6 @@
 """The Python side of the CUDA back end: on the stand-in GPU, then what needs a real one."""
 
+import contextlib
 import gc
 import pickle
 import sys
@@ -195,11 +196,21 @@ def test_combinations_upload_their_table_once_and_go_back_in_few_steps(log):
     assert x.grad.tolist() == [999] * 1000
 
 
-def test_a_launch_selects_its_device_through_torch(log, monkeypatch):
+def test_a_launch_selects_its_device_through_torch_if_another_is_current(log, monkeypatch):
+    keys = torch.ones(3, device="cuda")
     selected = []
-    select = torch.cuda.device
-    monkeypatch.setattr(torch.cuda, "device", lambda d: selected.append(d) or select(d))
-    js.unique(torch.ones(3, device="cuda"))
+    current = [1]
+
+    @contextlib.contextmanager
+    def select(device):
+        selected.append(device)
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    js.unique(keys)
     assert selected == [0] * len(log.names("launch")) != []
 
 
@@ -342,7 +353,7 @@ def test_batches_survive_pinning_that_turns_tuples_into_lists(layout, gpu, monke
         return (list(pin_memory.pin_memory(batch)) for batch in read(*arguments))
 
     monkeypatch.setattr(workers.Workers, "fetch", read_as_torch_2_8)
-    monkeypatch.setattr(workers, "_OPTIONS", ())
+    monkeypatch.setattr(workers, "OPTIONS", ())
     check(list(loader_on("cpu", layout, pin_memory=True)))
 
 

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import jitsparse as js
 from jitsparse._compat import saved_tensors
 from jitsparse._csr import arrays_of
+from jitsparse._csr.lazy import lazy_version
 from tests.support import random_csr
 
 M = js.as_csr(random_csr(2, 6, 7, np.float64))
@@ -222,7 +223,9 @@ def arguments():
         "take_columns": (*matrix, torch.tensor([3, 3, 0]), []),
         "transpose": matrix,
         "read_lazy": (LAZY._handle, 6, M.dtype, M.device),
-        "lazy_product": (LAZY._handle, B_, 6, 7, False),
+        "lazy_version": (LAZY._handle,),
+        "lazy_product": (LAZY._handle, lazy_version(LAZY._handle), B_, 6, 7, False),
+        "is_intact": (indices,),
         "to_dense": matrix,
         "filter_entries": (*matrix, values.detach() > 50),
         "merge_entries": (
