@@ -23,6 +23,7 @@ SUITES = [
     "products",
     "training",
     "losses",
+    "chosen",
     "files",
     "atlas",
     "packed",
@@ -31,6 +32,12 @@ SUITES = [
     "scverse",
     "cold",
     "footprint",
+]
+PEERS_WARNINGS = [
+    "Sparse CSR tensor support",
+    "Creating a tensor from a list",
+    "The options NumPy array",
+    "The given NumPy array is not writable",
 ]
 
 
@@ -45,9 +52,8 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite {', '.join(unknown)} here; choose from {', '.join(SUITES)}")
-    warnings.filterwarnings(
-        "ignore", "Sparse CSR tensor support|Creating a tensor from a list|The options NumPy array"
-    )
+    for message in PEERS_WARNINGS:
+        warnings.filterwarnings("ignore", message)
 
     saved = results.read(options.output)
     for name in options.suites or SUITES:

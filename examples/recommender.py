@@ -58,10 +58,8 @@ class Recommender(torch.nn.Module):
 def item_neighbours(chosen):
     """Return the matrix that holds, in each item's row, its cosine with the items most like it."""
     unit = torch.nn.functional.normalize(chosen, dim=0)
-    cosines, neighbours = js.matmul_topk(unit.T, unit, NEIGHBOURS)
-    items = torch.arange(len(neighbours))[:, None]
-    shape = len(items), len(items)
-    return js.CSRMatrix.from_coo(items, neighbours.clamp(min=0), cosines.clamp(min=0), shape)
+    best = js.matmul_topk(unit.T, unit, NEIGHBOURS)
+    return js.CSRMatrix.from_topk(best, chosen.shape[1])
 
 
 @torch.no_grad()
@@ -70,9 +68,10 @@ def recall(users, items, train, test):
 
     The scores are `users @ items`.
     """
-    top = js.matmul_topk(users, items, TOP, exclude=train).indices
-    hits = test[torch.arange(len(top))[:, None], top]
-    return float(hits[top >= 0].sum() / test.nnz)  # -1 pads the list of a user with few to rank
+    top = js.matmul_topk(users, items, TOP, exclude=train)
+    recommended = js.CSRMatrix.from_topk(top, test.shape[1])
+    hits = test[recommended.row_indices(), recommended.indices]
+    return float(hits.sum() / test.nnz)
 
 
 def main(path=None):

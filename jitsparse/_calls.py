@@ -182,6 +182,9 @@ def losses(device: torch.device, n: int) -> Results:
     )
     yield from (*_with_gradients(inflated, x, theta), *js.topk(x, 9, exclude=target))
     yield from js.topk(x, 2)
+    yield js.losses.binary_cross_entropy_with_logits(x, target, pos_weight=theta, reduction="rows")
+    scores = target.with_values(target.values / 9)
+    yield from (js.losses.cross_entropy(scores, target, reduction="rows"), *js.topk(scores, 2))
 
 
 @_call

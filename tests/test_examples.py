@@ -71,6 +71,7 @@ def test_tags_are_learned_from_bibtex():
     pytest.importorskip("sklearn")
     printed = run("examples/multi_label.py", DATA / "bibtex.txt")
     assert float(re.search(r"at 1: ([\d.]+)", printed)[1]) >= 0.48
+    assert float(re.search(r"at 5: ([\d.]+)", printed)[1]) >= 0.2
 
 
 @needs_data

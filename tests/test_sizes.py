@@ -17,7 +17,7 @@ INFINITY = 1 << 50
 #: By module, the names of its thresholds. Zero stands for the least value that each can have.
 THRESHOLDS = {
     "_csr.lazy": {"KEPT": 0},
-    "_csr.ranking": {"BLOCK": 0},
+    "_csr.dense_ranking": {"BLOCK": 0, "COLUMNS_PER_PLACE": 1},
     "_csr.sources": {"LARGE": 0},
     "_csr.sparse_products": {"WINDOW": 1},
     "_data.field": {"BLOCK_BYTES": 1, "BLOCK_ROWS": 1},

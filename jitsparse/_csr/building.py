@@ -15,8 +15,8 @@ from jitsparse._ops.structure.checks import check_compressed
 from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer, check_shape
 from jitsparse._runtime.backends import check_device
 from jitsparse._runtime.dtypes import check_dtype
-from jitsparse._runtime.hints import Numbers
-from jitsparse._runtime.interop import is_read_only, resolve_neg_conj
+from jitsparse._runtime.hints import Array, Numbers
+from jitsparse._runtime.interop import as_operand, is_read_only, resolve_neg_conj
 from jitsparse._runtime.tracing import guard_or_false, is_transformed
 
 
@@ -39,6 +39,21 @@ def from_coordinates(
     if shape is None:
         shape = _size_for(rows), _size_for(columns)
     return canonical(rows, columns, values, _checked(shape), duplicates)
+
+
+def from_top(top: tuple[Array, Array], n_columns: int) -> Csr:
+    """Check the arguments of `CSRMatrix.from_topk`, and return its arrays."""
+    if not isinstance(top, tuple | list) or len(top) != 2:
+        raise TypeError(f"top must be the pair (values, indices); got {type(top).__name__}")
+    values, columns = as_operand(top[0], "values"), as_operand(top[1], "indices")
+    if columns.ndim != 2 or values.shape != columns.shape:
+        raise ValueError(
+            "the values and indices of top must both have the shape (rows, k); got "
+            f"{tuple(values.shape)} and {tuple(columns.shape)}"
+        )
+    rows, places = (columns != -1).nonzero().unbind(1)
+    shape = columns.shape[0], n_columns
+    return from_coordinates(rows, columns[rows, places], values[rows, places], shape, "sum")
 
 
 def _flattened(

@@ -112,6 +112,25 @@ class CSRMatrix(Elementwise, Reductions, LinearOperator):
         return wrap_trusted(building.from_coordinates(rows, columns, values, shape, duplicates))
 
     @staticmethod
+    def from_topk(top: tuple[Array, Array], n_columns: int) -> "CSRMatrix":
+        """Build a matrix of each row's best scores. Gradients flow to them.
+
+        Parameters
+        ----------
+        top : values, indices
+            As from `topk`, `matmul_topk` or `torch.topk` along rows. The index -1 is padding, and
+            gives no entry.
+        n_columns : int
+
+        Examples
+        --------
+        >>> top = js.topk(js.as_csr([[1.0, 3, 2], [0, 5, 0]]), 2)
+        >>> js.CSRMatrix.from_topk(top, 3).to_dense().tolist()
+        [[0.0, 3.0, 2.0], [0.0, 5.0, 0.0]]
+        """
+        return wrap_trusted(building.from_top(top, n_columns))
+
+    @staticmethod
     def from_csr(
         indptr: Numbers, indices: Numbers, values: Numbers, shape: Sequence[int]
     ) -> "CSRMatrix":

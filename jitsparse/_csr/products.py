@@ -3,18 +3,25 @@
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
 from jitsparse._csr.convert import AnyMatrix, SparseMatrix, as_csr
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, wrap_trusted
 from jitsparse._csr.operands import canonical_arrays, foreign_arrays, is_sparse, split
 from jitsparse._csr.sparse_products import sparse_product
-from jitsparse._ops.matmul import Operand, multiply, multiply_and_reduce, sample_product
-from jitsparse._ops.matmul.row_sparse import sample_rows
+from jitsparse._ops.matmul import (
+    Operand,
+    match_operands,
+    multiply,
+    multiply_and_reduce,
+    sample_product,
+)
+from jitsparse._ops.matmul.row_sparse import pick_densely, pick_rows, sample_rows
 from jitsparse._runtime.arguments import ValueAndRuntimeError
 from jitsparse._runtime.hints import Array, SciPyMatrix
 from jitsparse._runtime.interop import as_operand
-from jitsparse._runtime.tracing import uncompiled
+from jitsparse._runtime.tracing import guard_or_false, uncompiled
 
 Reduce = Literal["sum", "mean", "amax", "amin"]
 
@@ -72,11 +79,16 @@ def matmul(sparse: SparseMatrix, dense: Any, *, reduce: Reduce = "sum") -> CSRMa
 
 
 def sampled_matmul(
-    pattern: AnyMatrix, left: Array, right: Array, *, sparse_grad: bool = False
+    pattern: AnyMatrix,
+    left: Array,
+    right: Array,
+    *,
+    sparse_grad: bool = False,
+    bias: Array | None = None,
 ) -> CSRMatrix:
-    """Compute ``left @ right.T`` only where a sparse matrix has entries.
+    """Compute ``left @ right.T + bias`` only where a sparse matrix has entries.
 
-    Gradients flow to `left` and `right`. Types are treated as in `matmul`.
+    Gradients flow to `left`, `right` and `bias`. Types are treated as in `matmul`.
 
     Parameters
     ----------
@@ -85,8 +97,10 @@ def sampled_matmul(
     left, right : Tensor or array
         Of shapes ``(n, m)`` and ``(k, m)``.
     sparse_grad : bool
-        Give `right` a gradient of only the rows that `pattern` touches, as `SparseEmbeddingBag`
-        does. `right` must then be a parameter itself, not something computed from one.
+        Give `right` and `bias` gradients of only the rows that `pattern` touches, as
+        `SparseEmbeddingBag` does. Each must then be a parameter itself, not computed from one.
+    bias : Tensor or array, optional
+        One number for each column, of shape ``(k,)``.
 
     Returns
     -------
@@ -103,7 +117,26 @@ def sampled_matmul(
         pattern = as_csr(pattern.detach() if isinstance(pattern, Tensor) else pattern)
     left, right = as_operand(left, "left"), as_operand(right, "right")
     compute = sample_rows if sparse_grad else sample_product
-    return pattern.with_values(compute(arrays_of(pattern), left, right))
+    arrays = arrays_of(pattern)
+    scores = compute(arrays, left, right)
+    if bias is not None:
+        bias = as_bias(bias, arrays.n_columns, right)
+        pick = pick_rows if sparse_grad else pick_densely
+        scores = scores + pick(bias, arrays.indices).to(scores.dtype)
+    return pattern.with_values(scores)
+
+
+def as_bias(bias: Array, n_columns: int, right: Tensor | CSRMatrix) -> Tensor:
+    """Return a bias as a tensor, or raise unless it fits a product's columns and right operand."""
+    bias = as_operand(bias, "bias")
+    if bias.ndim != 1 or guard_or_false(bias.shape[0] != n_columns):
+        raise ValueAndRuntimeError(
+            f"bias must have one number for each of the {n_columns} columns; got shape "
+            f"{tuple(bias.shape)}"
+        )
+    example = torch.empty(0, dtype=right.dtype, device=right.device)
+    match_operands(example, bias[:0], names=("right", "bias"))
+    return bias
 
 
 def as_sparse_operand(sparse: object) -> CSRMatrix:

@@ -1,5 +1,7 @@
 """`topk` and `matmul_topk`."""
 
+import math
+import numbers
 from collections.abc import Iterator
 
 import torch
@@ -7,25 +9,25 @@ from torch import Tensor
 from torch.return_types import topk as TopK
 
 from jitsparse._csr.convert import SparseMatrix, as_csr
+from jitsparse._csr.dense_ranking import Rules, Top, exclusions_of, ranked_blocks, top_of_dense
+from jitsparse._csr.indexing import filtered
 from jitsparse._csr.matrix import CSRMatrix, arrays_of, wrap_trusted
 from jitsparse._csr.operands import is_sparse
-from jitsparse._csr.products import as_sparse_operand
+from jitsparse._csr.products import as_bias, as_sparse_operand
 from jitsparse._csr.sparse_products import check_shapes
-from jitsparse._ops.matmul import match_operands
-from jitsparse._ops.picking import top_columns
+from jitsparse._ops.entries import look_up
+from jitsparse._ops.picking import pad_rows
+from jitsparse._ops.reductions import row_indices
 from jitsparse._ops.sparse_product import top_of_product
 from jitsparse._ops.structure import Csr
 from jitsparse._runtime.arguments import ValueAndRuntimeError, as_integer
-from jitsparse._runtime.dtypes import at_least_float32, check_dtype
+from jitsparse._runtime.dtypes import check_dtype
 from jitsparse._runtime.hints import Array
 from jitsparse._runtime.interop import as_operand
-from jitsparse._runtime.tracing import guard_or_false, is_plain, is_tracked, is_watched
-
-BLOCK = 1 << 22  # dense scores that are computed at a time
-FEWEST_ROWS = 16  # of a block; fewer would read the right operand too often
+from jitsparse._runtime.tracing import guard_or_false
 
 
-def topk(scores: Array, k: int, *, exclude: SparseMatrix | None = None) -> TopK:
+def topk(scores: Array | SparseMatrix, k: int, *, exclude: SparseMatrix | None = None) -> TopK:
     """Return the `k` largest scores of each row and their columns, best first.
 
     Ties go by column, and NaN counts as largest. Where fewer than `k` remain, the rest are -inf and
@@ -33,11 +35,12 @@ def topk(scores: Array, k: int, *, exclude: SparseMatrix | None = None) -> TopK:
 
     Parameters
     ----------
-    scores : Tensor or array
-        Floats of shape ``(rows, columns)``.
+    scores : Tensor, array or sparse matrix
+        Floats of shape ``(rows, columns)``. Of a sparse matrix, only the stored entries compete.
     k : int
     exclude : CSRMatrix or sparse matrix, optional
-        Of the same shape. The places that it stores are left out, stored zeros included.
+        Of the same shape, or one row that holds for all. The places that it stores are left out,
+        stored zeros included.
 
     Returns
     -------
@@ -50,20 +53,14 @@ def topk(scores: Array, k: int, *, exclude: SparseMatrix | None = None) -> TopK:
     >>> best.values.tolist(), best.indices.tolist()
     ([[0.5, 0.25, -inf]], [[0, 2, -1]])
     """
-    if is_sparse(scores):
-        raise TypeError(
-            "scores must be dense. For the largest entries in each row of a sparse matrix, write "
-            "as_csr(A).to_padded(k, order='value')"
-        )
-    scores, k = as_operand(scores, "scores"), as_integer(k, "k", 0)
-    check_dtype(scores.dtype, "the dtype of scores")
-    if not scores.is_floating_point():
-        raise TypeError(f"scores must hold floats; got {scores.dtype}")
-    if scores.ndim != 2:
-        raise ValueError(f"scores must be a matrix; got shape {tuple(scores.shape)}")
-    shape = scores.shape[0], scores.shape[1]
-    excluded = _as_excluded(exclude, "scores", shape, scores.device)
-    return TopK(_top_of_dense(scores, k, arrays_of(excluded)))
+    matrix, k = _as_factor(scores, "scores"), as_integer(k, "k", 0)
+    _check_floats(matrix.dtype)
+    shape = matrix.shape[0], matrix.shape[1]
+    excluded = _as_excluded(exclude, "scores", shape, matrix.device)
+    if isinstance(matrix, Tensor):
+        return TopK(top_of_dense(matrix, k, exclusions_of(excluded, slice(0, shape[0]))))
+    blocks = _with_their_exclusions(matrix, excluded)
+    return _joined([_top_of_entries(block, k, exclusions) for block, exclusions in blocks])
 
 
 def matmul_topk(
@@ -72,11 +69,13 @@ def matmul_topk(
     k: int,
     *,
     exclude: SparseMatrix | None = None,
+    bias: Array | None = None,
+    min_score: float | None = None,
 ) -> TopK:
-    """Return ``topk(left @ right, k, exclude=exclude)`` without ever holding the product.
+    """Return ``topk(left @ right + bias, k, exclude=exclude)`` without ever holding the product.
 
     If both operands are sparse, only the product's entries compete: a column that shares no term
-    with a row is never among its best. Gradients flow to both operands.
+    with a row is never among its best. Gradients flow to both operands and to the bias.
 
     Parameters
     ----------
@@ -85,7 +84,11 @@ def matmul_topk(
         or dense.
     k : int
     exclude : CSRMatrix or sparse matrix, optional
-        Of the product's shape. The places that it stores are left out, stored zeros included.
+        As for `topk`.
+    bias : Tensor or array, optional
+        One number for each column, which is added to its scores.
+    min_score : float, optional
+        Lower scores do not compete.
 
     Returns
     -------
@@ -105,14 +108,11 @@ def matmul_topk(
     k = as_integer(k, "k", 0)
     shape = first.shape[0], second.shape[1]
     excluded = _as_excluded(exclude, "left @ right", shape, first.device)
+    bias = None if bias is None else as_bias(bias, shape[1], second)
+    rules = Rules(k, excluded, bias, _as_min_score(min_score))
     if isinstance(first, CSRMatrix) and isinstance(second, CSRMatrix):
-        blocks = _ranked_sparse_blocks(first, second, k, excluded)
-    else:
-        blocks = _ranked_dense_blocks(first, second, k, excluded)
-    if len(blocks) == 1:
-        return TopK(blocks[0])
-    values, columns = zip(*blocks, strict=True)
-    return TopK((torch.cat(values), torch.cat(columns)))
+        return _joined(_ranked_sparse_blocks(first, second, rules))
+    return _joined(ranked_blocks(first, second, rules))
 
 
 def _as_factor(operand: SparseMatrix | Array, name: str) -> CSRMatrix | Tensor:
@@ -124,104 +124,88 @@ def _as_factor(operand: SparseMatrix | Array, name: str) -> CSRMatrix | Tensor:
     return dense
 
 
-def _ranked_sparse_blocks(
-    left: CSRMatrix, right: CSRMatrix, k: int, excluded: CSRMatrix
-) -> list[tuple[Tensor, Tensor]]:
-    """Return the top k of each block in which the left matrix comes."""
-    right_arrays = arrays_of(right)
-    if left._has_arrays or torch.compiler.is_compiling():
-        return [top_of_product(arrays_of(left), right_arrays, k, arrays_of(excluded))]
-    results = []
+def _joined(blocks: list[Top]) -> TopK:
+    if len(blocks) == 1:
+        return TopK(blocks[0])
+    values, columns = zip(*blocks, strict=True)
+    return TopK((torch.cat(values), torch.cat(columns)))
+
+
+def _check_floats(dtype: torch.dtype) -> None:
+    check_dtype(dtype, "the dtype of scores")
+    if not dtype.is_floating_point:
+        raise TypeError(f"scores must hold floats; got {dtype}. Write scores.float()")
+
+
+def _as_min_score(min_score: float | None) -> float | None:
+    if min_score is None:
+        return None
+    if not isinstance(min_score, numbers.Real | Tensor):
+        raise TypeError(f"min_score must be a number; got {type(min_score).__name__}")
+    if math.isnan(min_score):
+        raise ValueError("min_score must be a number; got NaN")
+    return float(min_score)
+
+
+def _top_of_entries(block: Csr, k: int, excluded: CSRMatrix) -> Top:
+    """Return the top k of the entries of some rows, which `excluded` has as many of, or one."""
+    if not guard_or_false(excluded.nnz == 0):
+        is_shared = guard_or_false(excluded.shape[0] == 1)
+        rows = torch.zeros_like(block.indices) if is_shared else row_indices(*block[:2])
+        _, is_excluded = look_up(*arrays_of(excluded), rows, block.indices)
+        block = filtered(block, ~is_excluded)
+    values, columns, is_entry = pad_rows(*block, k, block.values.detach())
+    return values.where(is_entry, -torch.inf), columns.where(is_entry, -1)
+
+
+def _with_their_exclusions(
+    matrix: CSRMatrix, excluded: CSRMatrix
+) -> Iterator[tuple[Csr, CSRMatrix]]:
+    """Yield each block in which a matrix comes, with its rows of `excluded` or the only one."""
+    if matrix._has_arrays or torch.compiler.is_compiling():
+        yield arrays_of(matrix), excluded
+        return
     start = 0
-    for block in left._blocks():
+    for block in matrix._blocks():
         stop = start + block.shape[0]
-        results.append(top_of_product(block, right_arrays, k, arrays_of(excluded[start:stop])))
+        yield block, excluded if excluded.shape[0] == 1 else excluded[start:stop]
         start = stop
-    return results
 
 
-def _ranked_dense_blocks(
-    left: CSRMatrix | Tensor, right: CSRMatrix | Tensor, k: int, excluded: CSRMatrix
-) -> list[tuple[Tensor, Tensor]]:
-    """Return the top k of each block of rows of a dense product."""
-    dtype = _product_dtype(left, right)
-    step = max(BLOCK // max(right.shape[1], 1), FEWEST_ROWS)
-    results = []
-    with torch.autocast(left.device.type, enabled=False):
-        for rows, scores in _score_blocks(left, right, dtype, step):
-            values, columns = _top_of_dense(scores, k, arrays_of(excluded[rows]))
-            results.append((values.to(dtype), columns))
-    return results
+def _ranked_sparse_blocks(left: CSRMatrix, right: CSRMatrix, rules: Rules) -> list[Top]:
+    """Return the top k of each block in which the left matrix comes."""
+    k, excluded, bias, min_score = rules
+    right_arrays = arrays_of(right)
+    if guard_or_false(excluded.shape[0] == 1) and not guard_or_false(left.shape[0] == 1):
+        is_excluded = torch.isin(right_arrays.indices, arrays_of(excluded).indices)
+        right_arrays = filtered(right_arrays, ~is_excluded)
+        excluded = _nothing((left.shape[0], right.shape[1]), left.device)
+    return [
+        top_of_product(block, right_arrays, k, arrays_of(exclusions), bias, min_score)
+        for block, exclusions in _with_their_exclusions(left, excluded)
+    ]
 
 
-def _product_dtype(left: CSRMatrix | Tensor, right: CSRMatrix | Tensor) -> torch.dtype:
-    """Return the type of a product under any autocast, or raise if its operands do not fit."""
-    examples = (torch.empty(0, dtype=side.dtype, device=side.device) for side in (left, right))
-    example, _ = match_operands(*examples, names=("left", "right"))
-    return example.dtype
-
-
-def _score_blocks(
-    left: CSRMatrix | Tensor, right: CSRMatrix | Tensor, dtype: torch.dtype, step: int
-) -> Iterator[tuple[slice, Tensor]]:
-    """Yield up to `step` rows of a product at a time, at least once. The next may overwrite them.
-
-    The operands are rounded to `dtype`, but the scores are not, so that few of them tie.
-    """
-    precise = at_least_float32(dtype)
-    right = right.to(dtype).to(precise)
-    buffer = None
-    if isinstance(left, Tensor) and isinstance(right, Tensor):
-        # New blocks would leave holes between the small results, and the heap would grow. But
-        # autograd and the compilers do not take `out=`.
-        can_reuse_block = is_plain(left) and is_plain(right) and not is_watched()
-        if can_reuse_block:
-            buffer = right.new_empty(min(step, len(left)), right.shape[1])
-    elif isinstance(right, Tensor):
-        right = right.contiguous()  # or else each block would copy it
-
-    start = 0
-    for block in _row_blocks(left, step):
-        rows = slice(start, start + block.shape[0])
-        options = {} if buffer is None else {"out": buffer[: block.shape[0]]}
-        yield rows, torch.matmul(block.to(dtype).to(precise), right, **options)  # type: ignore[arg-type]
-        start = rows.stop
-
-
-def _row_blocks(matrix: CSRMatrix | Tensor, step: int) -> Iterator[CSRMatrix | Tensor]:
-    """Yield up to `step` rows at a time, at least once. A lazy matrix is read a block at a time."""
-    is_lazy = isinstance(matrix, CSRMatrix) and not matrix._has_arrays
-    for piece in map(wrap_trusted, matrix._blocks()) if is_lazy else [matrix]:  # type: ignore[union-attr]
-        for start in range(0, max(piece.shape[0], 1), step):
-            yield piece[start : start + step]
-
-
-def _top_of_dense(scores: Tensor, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:
-    columns = top_columns(scores.detach(), k, excluded.indptr, excluded.indices)
-    if guard_or_false(scores.shape[1] == 0):
-        return torch.nn.functional.pad(scores, (0, k), value=-torch.inf), columns
-    if is_tracked(scores):  # `gather` would keep all scores for backward
-        rows = torch.arange(scores.shape[0], device=scores.device)
-        best = scores[rows[:, None], columns]
-    else:
-        best = scores.gather(1, columns.clamp(min=0))
-    return best.where(columns >= 0, -torch.inf), columns
+def _nothing(shape: tuple[int, int], device: torch.device) -> CSRMatrix:
+    indptr = torch.zeros(shape[0] + 1, dtype=torch.int32, device=device)
+    no_entries = indptr.new_empty(0)
+    return wrap_trusted(Csr(indptr, no_entries, no_entries, shape[1]))
 
 
 def _as_excluded(
     exclude: SparseMatrix | None, scores_name: str, shape: tuple[int, int], device: torch.device
 ) -> CSRMatrix:
-    """Return `exclude` as a matrix, or raise unless it has the scores' `shape` and `device`."""
+    """Return `exclude` as a matrix, or raise unless it fits the scores' `shape` and `device`."""
     if exclude is None:
-        indptr = torch.zeros(shape[0] + 1, dtype=torch.int32, device=device)
-        no_entries = indptr.new_empty(0)
-        return wrap_trusted(Csr(indptr, no_entries, no_entries, shape[1]))
+        return _nothing(shape, device)
     if not is_sparse(exclude):
         raise TypeError(f"exclude must be sparse; got {type(exclude).__name__}. Use as_csr(mask)")
     matrix = exclude if isinstance(exclude, CSRMatrix) else as_csr(exclude)
-    if any(guard_or_false(matrix.shape[axis] != shape[axis]) for axis in (0, 1)):
+    has_other_rows = guard_or_false(matrix.shape[0] != shape[0]) and matrix.shape[0] != 1
+    if has_other_rows or guard_or_false(matrix.shape[1] != shape[1]):
         raise ValueAndRuntimeError(
-            f"exclude must have the shape of {scores_name}, {shape}; got {matrix.shape}"
+            f"exclude must have the shape of {scores_name}, {shape}, or one row of that; got "
+            f"{matrix.shape}"
         )
     if matrix.device != device:
         raise ValueAndRuntimeError(

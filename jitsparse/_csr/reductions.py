@@ -84,6 +84,18 @@ class Reductions(MatrixBase):
         matrix = self._loaded()
         return matrix.with_values(statistics.softmax(matrix._arrays()))
 
+    def log_softmax(self, dim: int = 1) -> "CSRMatrix":
+        """Return the logarithm of `softmax` at the stored entries, without overflow.
+
+        Examples
+        --------
+        >>> js.as_csr([[1000.0, 0, 1], [0, 9, 0]]).log_softmax(1).values.tolist()
+        [0.0, -999.0, 0.0]
+        """
+        self._check_rows_of_floats("log_softmax", dim, instead="A.T.log_softmax(1).T")
+        matrix = self._loaded()
+        return matrix.with_values(statistics.log_softmax(matrix._arrays()).to(self.dtype))
+
     def logsumexp(self, dim: int = 1, keepdim: bool = False) -> Tensor:
         """Return ``log(sum(exp(x)))`` over each row's stored entries, without overflow.
 

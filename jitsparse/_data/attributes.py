@@ -6,8 +6,10 @@ from typing import Any
 from jitsparse._data.sources import FieldSource, with_sources
 from jitsparse._data.table_dataset import TableDataset
 
+_AnyDict: Any = dict  # mypy cannot combine the two bases below
 
-class Fields(MutableMapping, dict):  # type: ignore[misc]
+
+class Fields(MutableMapping, _AnyDict):
     """The fields of a dict dataset. Each is read only when it is asked for.
 
     Programs tell the two kinds of dataset apart by `isinstance(dataset.fields, dict)`, hence that

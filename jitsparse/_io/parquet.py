@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     import pyarrow.parquet as pq
 
 MAGIC = b"PAR1"
-PIECE_ENTRIES = 1 << 20  # about how many items of one column are decoded at a time
+PIECE_ENTRIES = 1 << 21  # about how many items of one column are decoded at a time
 READ_BYTES = 1 << 20  # of a column at a time. pyarrow would read all that a row group has of it
 
 #: Tables keep files that are no longer part of them, and only this log says which.
@@ -90,7 +91,8 @@ class _Files:
             )
         first_row = 0
         try:
-            for batch in parquet.iter_batches(_rows_in_a_piece(parquet, columns), columns=columns):
+            batches = parquet.iter_batches(_rows_in_a_piece(parquet, columns), columns=columns)
+            for batch in _one_ahead(batches):
                 arrays = [batch[name].cast(kind) for name, kind in zip(columns, types, strict=True)]
                 yield arrays, Place(title, first_row)
                 first_row += len(batch)
@@ -115,6 +117,15 @@ class _Files:
             raise ValueError(f"{name} is damaged: {error}") from error
         with parquet:
             yield parquet
+
+
+def _one_ahead(batches: Iterator["pa.RecordBatch"]) -> Iterator["pa.RecordBatch"]:
+    """Yield each batch while a thread decodes the next."""
+    with ThreadPoolExecutor(1) as thread:
+        upcoming = thread.submit(next, batches, None)
+        while (batch := upcoming.result()) is not None:
+            upcoming = thread.submit(next, batches, None)
+            yield batch
 
 
 def _partitions(

@@ -18,6 +18,7 @@ from jitsparse._csr import CSRMatrix, arrays_of
 from jitsparse._data import joining
 from jitsparse._data.dataset import SparseDataset
 from jitsparse._data.field import Field
+from jitsparse._data.naming import NO_NAMES
 from jitsparse._data.readers import Chunk, DenseReader, EncodedStrings, SparseReader
 from jitsparse._data.table import NO_KEY, Table
 from jitsparse._data.table_dataset import table_of_samples
@@ -112,9 +113,11 @@ class _Stream:
                 self.sinks[key] = direct(writer, prefix, field, self.open_member)
 
     def add(self, piece: Table, number: int) -> None:
-        piece = self._fitted(piece, number)
+        if not _are_alike_and_unnamed(piece, self.header):
+            piece = self._fitted(piece, number)
+            self.header = _without_rows(piece)
         for key, field in piece.fields.items():
-            for block in field.blocks():
+            for block in _blocks_of(field):
                 self.sinks[key].add(block)
             if field.missing is not None:
                 self.missing[key].append(self.n_rows + np.flatnonzero(field.missing))
@@ -122,7 +125,6 @@ class _Stream:
             for names in piece.row_names.blocks():
                 self.row_names.add(names)
         self.n_rows += len(piece)
-        self.header = _without_rows(piece)
 
     def _fitted(self, piece: Table, number: int) -> Table:
         """Return a piece with the columns, codes and types of the earlier ones, or raise."""
@@ -156,6 +158,27 @@ class _Stream:
         row_names = None if header.row_names is None else self.row_names.finish()
         for name, member in npz_writing.all_members(header, encoded, row_names).items():
             self.writer.add(name, member)
+
+
+def _blocks_of(field: Field) -> Iterable[Any]:
+    """Return checked blocks of a field. A matrix that it shows as it is needs no copy."""
+    if not isinstance(field.original, CSRMatrix):
+        return field.blocks()
+    arrays_of(field.original).verify()
+    return [field.original]
+
+
+def _are_alike_and_unnamed(first: Table, second: Table) -> bool:
+    """Tell whether two tables need no lining up, as is usual for batches."""
+    for table in first, second:
+        has_names = any(field.names != NO_NAMES for field in table.fields.values())
+        if has_names or table.row_names is not None:
+            return False
+    return _types_of(first) == _types_of(second)
+
+
+def _types_of(table: Table) -> dict[Hashable, tuple]:
+    return {key: (field.reader.schema, field.reader.dtypes) for key, field in table.fields.items()}
 
 
 def _type_of(field: Field) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import jitsparse as js
-from jitsparse._csr import ranking
+from jitsparse._csr import dense_ranking
 from jitsparse._data import field
 from jitsparse._ops.sparse_product import bitsets, cpu, limits, portable
 from tests.support import largest_first, traced_memory
@@ -69,8 +69,8 @@ def at_columns(scores, columns):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(portable, "BLOCK", 997)
-    monkeypatch.setattr(ranking, "BLOCK", 1)
-    monkeypatch.setattr(ranking, "FEWEST_ROWS", 4)
+    monkeypatch.setattr(dense_ranking, "BLOCK", 1)
+    monkeypatch.setattr(dense_ranking, "FEWEST_ROWS", 4)
 
 
 @pytest.mark.usefixtures("small_blocks")

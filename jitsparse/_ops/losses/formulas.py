@@ -70,6 +70,23 @@ class Bernoulli:
         return ((1 - y) * sigmoid(logit) - y * sigmoid(-logit),)
 
 
+class WeightedBernoulli(Bernoulli):
+    """The second operand weighs the positive part of each target, as torch's `pos_weight` does."""
+
+    @staticmethod
+    def zero_slopes(logit: Real, weight: Real, _b: Real) -> Slopes:
+        return sigmoid(logit), 0 * weight
+
+    @staticmethod
+    def entry(y: Real, logit: Real, weight: Real, _b: Real) -> Real:
+        return weighted(weight * y, softplus(-logit)) + weighted(1 - y, softplus(logit))
+
+    @staticmethod
+    def entry_slopes(y: Real, logit: Real, weight: Real, _b: Real) -> Slopes:
+        by_logit = (1 - y) * sigmoid(logit) - weight * y * sigmoid(-logit)
+        return by_logit, weighted(y, softplus(-logit))
+
+
 class Poisson:
     @staticmethod
     def zero(log_rate: Real, _a: Real, _b: Real) -> Real:
@@ -224,7 +241,15 @@ class ZeroInflated:
 #: The losses by name. Exported programs hold these names.
 LOSSES: dict[str, Any] = {
     loss.__name__: loss
-    for loss in (SquaredError, Bernoulli, Poisson, Categorical, NegativeBinomial, ZeroInflated)
+    for loss in (
+        SquaredError,
+        Bernoulli,
+        WeightedBernoulli,
+        Poisson,
+        Categorical,
+        NegativeBinomial,
+        ZeroInflated,
+    )
 }
 #: Those whose targets are counts.
 OF_COUNTS = "Poisson", "NegativeBinomial", "ZeroInflated"

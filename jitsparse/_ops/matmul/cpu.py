@@ -10,7 +10,7 @@ import numpy as np
 from numba import int64
 from torch import Tensor
 
-from jitsparse._ops.matmul import blocked, in_place, sampled
+from jitsparse._ops.matmul import blocked, column_major, sampled
 from jitsparse._ops.matmul.pattern import Matrix, Pattern
 from jitsparse._ops.matmul.tiles import AHEAD, TILE_BYTES, gather_tiles, scatter_tiles
 from jitsparse._ops.structure.checks import are_within, arrays_fit, check_one_value_each
@@ -50,8 +50,8 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     is_by_column = False
     if not dense.is_contiguous():
         is_by_column = dense.t().is_contiguous()
-        if is_by_column and in_place.pays(pattern):
-            return in_place.product(pattern, values, dense)
+        if is_by_column and column_major.pays(pattern):
+            return column_major.product(pattern, values, dense)
         dense = dense if is_by_column else _contiguous(dense)
     if (is_by_column or dense.nbytes > memory.CACHED) and blocked.pays(pattern, dense):
         result = blocked.product(pattern, values, dense)
@@ -75,8 +75,8 @@ def transposed_product(
         result = blocked.transposed_product(pattern, values, dense, by_column=by_column)
         if result is not None:
             return result
-    if by_column and in_place.pays(pattern):
-        return in_place.transposed_product(pattern, values, dense)
+    if by_column and column_major.pays(pattern):
+        return column_major.transposed_product(pattern, values, dense)
 
     # Threads share out the strips of a wide result. Beyond that, each team of them takes some of
     # the rows, and adds into its own copy.

@@ -32,6 +32,16 @@ def sample_rows(pattern: Csr, left: Tensor, weight: Tensor) -> Tensor:
     return sample_product(pattern, left, weight)
 
 
+def pick_rows(bias: Tensor, indices: Tensor) -> Tensor:
+    """Return `bias[indices]`."""
+    return _pick_rows(bias, indices) if _is_trained(bias) else pick_densely(bias, indices)
+
+
+def pick_densely(bias: Tensor, indices: Tensor) -> Tensor:
+    """Do `pick_rows` with a dense gradient."""
+    return bias.index_select(0, indices)
+
+
 def _is_trained(weight: Tensor) -> bool:
     return weight.requires_grad and torch.is_grad_enabled() and not is_transformed()
 
@@ -72,13 +82,23 @@ class _RowSparse(torch.autograd.Function):
         return None, values_grad, weight_grad, None
 
 
-@uncompiled
-def _sample_rows(pattern: Csr, left: Tensor, weight: Tensor) -> Tensor:
-    if not weight.is_leaf:
+def _check_is_a_parameter(tensor: Tensor, name: str) -> None:
+    if not tensor.is_leaf:
         raise ValueError(
-            "sparse_grad needs right to be a parameter itself, since most of torch's operations "
+            f"sparse_grad needs {name} to be a parameter itself, since most of torch's operations "
             "cannot pass a sparse gradient back; got a tensor that was computed from one"
         )
+
+
+@uncompiled
+def _pick_rows(bias: Tensor, indices: Tensor) -> Tensor:
+    _check_is_a_parameter(bias, "bias")
+    return bias.gather(0, indices.long(), sparse_grad=True)
+
+
+@uncompiled
+def _sample_rows(pattern: Csr, left: Tensor, weight: Tensor) -> Tensor:
+    _check_is_a_parameter(weight, "right")
     if torch.is_autocast_enabled(weight.device.type) and left.is_floating_point():
         left = left.to(weight.dtype)  # autocast would copy the whole weight
     return _SampledRowSparse.apply(pattern, left, weight)

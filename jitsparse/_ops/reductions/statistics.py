@@ -90,6 +90,15 @@ def softmax(matrix: Csr) -> Tensor:
     return (powers / _for_each_entry(matrix, sums, 1)).to(matrix.values.dtype)
 
 
+def log_softmax(matrix: Csr) -> Tensor:
+    """Return the logarithm of the softmax of each row's entries, in at least float32."""
+    values = matrix.values.to(at_least_float32(matrix.values.dtype))
+    largest = _reduce(matrix, 1, "amax").results
+    shifted = values - _for_each_entry(matrix, largest, 1)
+    sums = _sum(matrix, shifted.exp(), 1).to(shifted.dtype)
+    return shifted - _for_each_entry(matrix, sums, 1).log()
+
+
 def logsumexp(blocks: Blocks, dim: int | None, count: int) -> Tensor:
     """Return the logarithm of the summed exponentials of each row's entries, in a single block."""
     (matrix,) = blocks

@@ -5,6 +5,7 @@ right one that its column names. It is computed in two steps, its pattern and th
 A small one on the CPU that needs no gradient takes one step.
 """
 
+import math
 from typing import Literal
 
 import torch
@@ -15,7 +16,7 @@ from jitsparse._ops.sparse_product import cpu, portable
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._ops.structure.rearranging import IndexOverflow, contiguous_csr
 from jitsparse._runtime.backends import choose_backend
-from jitsparse._runtime.dtypes import index_dtype
+from jitsparse._runtime.dtypes import at_least_float32, index_dtype
 from jitsparse._runtime.operators import Call, can_skip_operator, dynamic_size, operator
 from jitsparse._runtime.tracing import is_tracked
 
@@ -39,8 +40,10 @@ def multiply_sparse(left: Csr, right: Csr, *, autocast: bool = True) -> Csr:
     return Csr(indptr, indices, values, right.n_columns)
 
 
-def top_of_product(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:
-    """Return the `k` largest entries of each row of `left @ right`, and their columns."""
+def top_of_product(
+    left: Csr, right: Csr, k: int, excluded: Csr, bias: Tensor | None, min_score: float | None
+) -> tuple[Tensor, Tensor]:
+    """Return the `k` largest entries of each row of `left @ right + bias`, and their columns."""
     left, right = match_factors(left, right)
     values, columns = top_product_entries(
         left.indptr,
@@ -53,10 +56,17 @@ def top_of_product(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor
         excluded.indptr,
         excluded.indices,
         k,
+        None if bias is None else bias.detach(),
+        min_score,
     )
-    if is_tracked(left.values) or is_tracked(right.values):
-        values = _chosen_values(left, right, columns).where(columns >= 0, -torch.inf)
-    return values, columns
+    learned = [left.values, right.values] + ([] if bias is None else [bias])
+    if not any(is_tracked(tensor) for tensor in learned):
+        return values, columns
+    values = _chosen_values(left, right, columns)
+    if bias is not None:
+        padded_bias = torch.nn.functional.pad(bias, (0, 1))  # for the column -1
+        values = values + padded_bias[columns].to(values.dtype)
+    return values.where(columns >= 0, -torch.inf), columns
 
 
 def match_factors(left: Csr, right: Csr, *, autocast: bool = True) -> tuple[Csr, Csr]:
@@ -192,6 +202,8 @@ def top_product_entries(
     excluded_indptr: Tensor,
     excluded_indices: Tensor,
     k: int,
+    bias: Tensor | None = None,
+    min_score: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Do `top_of_product` without gradients. Rows of fewer than `k` end in -inf and -1."""
     if len(excluded_indptr) != len(left_indptr):
@@ -200,5 +212,10 @@ def top_product_entries(
     right = contiguous_csr(right_indptr, right_indices, right_values, n_columns)
     excluded = _pattern(excluded_indptr, excluded_indices, n_columns)
     backend = choose_backend(left_values.device, cpu, portable)
-    values, columns = backend.top_entries(left, right, k, excluded)
+    if bias is not None and bias.shape != (n_columns,):
+        raise ValueError("the shapes of the product and of its bias do not fit each other")
+    dtype = at_least_float32(left_values.dtype)
+    bias = None if bias is None else bias.to(left_values.dtype).to(dtype)
+    least = -math.inf if min_score is None else min_score
+    values, columns = backend.top_entries(left, right, k, excluded, bias, least)
     return values.to(left_values.dtype), columns

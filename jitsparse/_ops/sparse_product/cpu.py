@@ -12,7 +12,7 @@ from jitsparse._ops.unique import unique
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import parts_for
 from jitsparse._runtime.dtypes import DTYPES, SUMMED_IN, at_least_float32
-from jitsparse._runtime.interop import to_torch
+from jitsparse._runtime.interop import to_numpy, to_torch
 
 # A product is narrowed to the columns that have entries if it is wider than both of these.
 ALWAYS_NARROW_ENOUGH = 1 << 16
@@ -83,7 +83,9 @@ def sum_terms(left: Csr, right: Csr, product: Csr, wanted: str, dtype: torch.dty
     return to_torch(out)
 
 
-def top_entries(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:
+def top_entries(
+    left: Csr, right: Csr, k: int, excluded: Csr, bias: Tensor | None, min_score: float
+) -> tuple[Tensor, Tensor]:
     """Return the values and the columns of each row's `k` largest entries."""
     columns, (right, excluded) = _narrowed(right, excluded)
     excluded.check_indptr()
@@ -92,7 +94,14 @@ def top_entries(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor, T
     shape = left.shape[0], k
     best = ranking.Best(memory.empty(shape, dtype), memory.empty(shape, torch.int64))
     scratch = np.zeros((parts, right.n_columns), DTYPES[dtype])
-    if not ranking.rank_rows(parts, left, right, excluded, work, scratch, best):
+    if bias is None:
+        bias = torch.empty(0, dtype=dtype, device="cpu")
+    elif columns is not None:
+        bias = bias[columns]
+    least = torch.tensor(min_score, dtype=dtype, device="cpu")
+    below_least = least.nextafter(least.new_tensor(-torch.inf))
+    rules = ranking.Rules(to_numpy(bias.contiguous()), least.item(), below_least.item())
+    if not ranking.rank_rows(parts, left, right, excluded, rules, work, scratch, best):
         excluded.verify()
         right.raise_invalid()
     values, chosen = map(to_torch, best)

@@ -92,7 +92,9 @@ def sum_terms(left: Csr, right: Csr, product: Csr, wanted: str, dtype: torch.dty
     return out
 
 
-def top_entries(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor, Tensor]:
+def top_entries(
+    left: Csr, right: Csr, k: int, excluded: Csr, bias: Tensor | None, min_score: float
+) -> tuple[Tensor, Tensor]:
     """Return the values and the columns of each row's `k` largest entries."""
     n_rows = left.shape[0]
     dtype = at_least_float32(left.values.dtype)
@@ -106,11 +108,12 @@ def top_entries(left: Csr, right: Csr, k: int, excluded: Csr) -> tuple[Tensor, T
         block = _row_range(left, start, stop)
         indptr, indices = pattern(block, right)
         product = Csr(indptr, indices, indices, right.n_columns)
-        product = product.with_values(sum_terms(block, right, product, "product", dtype))
+        scores = sum_terms(block, right, product, "product", dtype)
+        product = product.with_values(scores if bias is None else scores + bias[indices])
 
         rows = indptr_to_rows(indptr, product.nnz) + start
         _, is_excluded = entries.look_up(excluded, rows, indices.long())
-        remaining = entries.filter_entries(product, ~is_excluded)
+        remaining = entries.filter_entries(product, ~is_excluded & ~(product.values < min_score))
         block_values, block_columns, is_entry = pad(remaining, k, keys=remaining.values)
         values[start:stop] = block_values.where(is_entry, -torch.inf)
         columns[start:stop] = block_columns.where(is_entry, -1)

@@ -21,12 +21,22 @@ from jitsparse._ops.structure.checks import is_canonical_row
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows
 from jitsparse._runtime.simd import exceeds, load, lowest_bits, store, trailing_zeros
 
+UNDECIDED = -1
+
 
 class Best(NamedTuple):
     """The results, each with a row for every row of the product."""
 
     values: Out
     columns: Out
+
+
+class Rules(NamedTuple):
+    """What is added to the sums, and which of them compete."""
+
+    bias: In  # for each column, or empty
+    min_score: float
+    below_min_score: float  # the next lower number of the scores' type
 
 
 @parallel
@@ -36,6 +46,7 @@ def rank_rows(
     left: CsrIn,
     right: CsrIn,
     excluded: CsrIn,
+    rules: Rules,
     work: In,
     scratch: Out,
     best: Best,
@@ -51,16 +62,22 @@ def rank_rows(
         if not add_terms(left, row, right, sums):
             return False
         heap = Heap(scores, best.columns[row])
-        if has_many_terms(work, row, width) and _rank_positive_sums(sums, excluded, row, heap):
-            size = len(scores)
+        size = UNDECIDED
+        if len(rules.bias) == 0 and has_many_terms(work, row, width):
+            size = _rank_positive_sums(sums, excluded, row, rules, heap)
+        if size != UNDECIDED:
             for column in range(width):
                 store(sums, column, 0.0)
         else:
             count = see_columns(left, row, right, seen)
             if count == FAULTY:
                 return False
-            size = _rank_seen_sums(sums, seen, count, excluded, row, heap)
+            for entry in range(*entries_of(excluded, row)):
+                store(seen.flags, load(excluded.indices, entry), 0)
+            size = _rank_seen_sums(sums, seen, count, rules, heap)
 
+        if size < len(scores):
+            heapify(heap, size)
         sort_best_first(heap, size)
         for place in range(k):
             best.values[row, place] = scores[place] if place < size else -np.inf
@@ -68,16 +85,19 @@ def rank_rows(
 
 
 @helper
-def _rank_positive_sums(sums: np.ndarray, excluded: CsrIn, row: int, heap: Heap) -> bool:
-    """Scan all sums for the best of those above zero, and tell whether they fill the heap.
+def _rank_positive_sums(
+    sums: np.ndarray, excluded: CsrIn, row: int, rules: Rules, heap: Heap
+) -> int:
+    """Scan all sums for the best of those above zero, and return how many the heap holds.
 
-    If they do, it does not matter which of the zeros are entries.
+    That is `UNDECIDED` if there is room for zeros that compete, since only some are entries.
     """
     for entry in range(*entries_of(excluded, row)):
         store(sums, load(excluded.indices, entry), 0.0)
     width, capacity = len(sums), len(heap.scores)
     size = 0
-    bound = 0.0
+    floor = max(rules.below_min_score, 0.0)
+    bound = floor
     for run in range(0, width if capacity else 0, RUN):
         is_whole_run = run + RUN <= width  # of a shorter one, every column is a candidate
         candidates = exceeds(sums, run, bound, RUN) if is_whole_run else lowest_bits(width - run)
@@ -85,28 +105,25 @@ def _rank_positive_sums(sums: np.ndarray, excluded: CsrIn, row: int, heap: Heap)
             column = run + trailing_zeros(candidates)
             candidates &= candidates - 1
             score = np.float64(load(sums, column))
-            if not score <= 0:  # NaN is the best of all
+            if not score <= floor:  # NaN is the best of all
                 size = _admit(heap, size, score, column)
-                bound = load(heap.scores, 0) if size == capacity else 0.0
-    return size == capacity
+                bound = load(heap.scores, 0) if size == capacity else floor
+    return size if size == capacity or rules.min_score > 0 else UNDECIDED
 
 
 @helper
-def _rank_seen_sums(
-    sums: np.ndarray, seen: Seen, count: int, excluded: CsrIn, row: int, heap: Heap
-) -> int:
+def _rank_seen_sums(sums: np.ndarray, seen: Seen, count: int, rules: Rules, heap: Heap) -> int:
     """Visit and clear the sums that have terms. Return how many of them the heap holds."""
-    for entry in range(*entries_of(excluded, row)):
-        store(seen.flags, load(excluded.indices, entry), 0)
     size = 0
     for place in range(count):
         column = load(seen.columns, place)
-        if load(seen.flags, column) and len(heap.scores):
-            size = _admit(heap, size, np.float64(load(sums, column)), column)
+        if len(rules.bias):
+            store(sums, column, load(sums, column) + load(rules.bias, column))
+        score = np.float64(load(sums, column))
+        if load(seen.flags, column) and len(heap.scores) and not score < rules.min_score:
+            size = _admit(heap, size, score, column)
         store(sums, column, 0.0)
     forget_columns(seen, count)
-    if size < len(heap.scores):
-        heapify(heap, size)
     return size
 
 
