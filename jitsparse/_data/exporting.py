@@ -158,6 +158,7 @@ class _BlockTask:
     field: Field
     start: int
     stop: int
+    key: tuple[str, int, int]
 
     def __call__(self) -> Any:
         return _read_block(self.field, self.start, self.stop)
@@ -167,11 +168,11 @@ class _BlockTask:
         block = self.field.excerpt(np.arange(self.start, self.stop))
         if not block.reader.mapped.all():
             block = Field.of(block.read())
-        return _BlockTask, (block, 0, len(block))
+        return _BlockTask, (block, 0, len(block), self.key)
 
-    def __dask_tokenize__(self) -> str:
+    def __dask_tokenize__(self) -> tuple[str, int, int]:
         """Spare dask from pickling the rows to name them."""
-        return uuid.uuid4().hex
+        return self.key
 
 
 def _dask_matrix(field: Field) -> Any:
@@ -181,10 +182,10 @@ def _dask_matrix(field: Field) -> Any:
     chunks = dask_array.core.normalize_chunks((rows_per_block, -1), field.shape)
     name = f"jitsparse-{uuid.uuid4().hex}"
     bounds = itertools.pairwise(itertools.accumulate(chunks[0], initial=0))
-    tasks = {
-        (name, number, 0): (_BlockTask(field, start, stop),)
-        for number, (start, stop) in enumerate(bounds)
-    }
+    tasks = {}
+    for number, (start, stop) in enumerate(bounds):
+        key = name, number, 0
+        tasks[key] = (_BlockTask(field, start, stop, key),)
     return dask_array.Array(tasks, name, chunks, meta=_read_block(field, 0, 0))
 
 

@@ -186,6 +186,11 @@ def save(
     >>> js.load("scores.npz").fields["scores"].shape
     torch.Size([10, 4])
     """
+    if hasattr(dataset, "columns") and hasattr(dataset, "shape"):
+        raise TypeError(
+            "dataset is a table, whose columns need not form a matrix; pass from_arrow(table) to "
+            "save each as a field, or SparseDataset(table) to save them as one"
+        )
     if hasattr(dataset, "shape") and not is_anndata(dataset):
         dataset = SparseDataset(cast(AnyMatrix, dataset))
     storage = _storage(compact=compact, packed=packed)

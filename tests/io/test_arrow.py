@@ -183,6 +183,8 @@ def test_a_polars_frame_and_arrow_arrays_are_datasets_too():
     assert dataset.classes == ["a", "b"]
     with pytest.raises(TypeError, match="Arrow stream"):
         js.from_arrow("data.parquet")
+    with pytest.raises(TypeError, match="from_arrow"):
+        js.save(frame, "frame.npz")
 
 
 @needs_data
