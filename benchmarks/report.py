@@ -25,76 +25,57 @@ class Job(NamedTuple):
     case: str
     label: str
     data: str = GENERATED
-    is_headline: bool = False  # whether the README repeats it
 
 
-class Replacement(NamedTuple):
-    """A row of the README's first table. `peer` is the contender that does as `instead_of` says."""
-
-    instead_of: str
-    write: str
-    job: Job
-    peer: str
-
-
-def _replacing(peer, write, case, data=REAL):
-    return Replacement(peer[0].upper() + peer[1:], write, Job("replacing", case, case, data), peer)
-
-
-_LOADER = "[`SparseLoader(SparseDataset(X, y), 256)`](docs/loading.md)"
-REPLACEMENTS = [
-    _replacing("`DataLoader` over a sparse tensor", _LOADER, "A batch of 256 texts"),
-    _replacing("a collate function that slices once", _LOADER, "A batch of 256 texts"),
-    _replacing(
-        "`torch.sparse.mm`",
-        "[`matmul(A, B)`](docs/operations.md#matmul)",
+#: The README's table: each job, and the line of ours that does it.
+HEADLINES = {
+    Job("replacing", "A batch of 256 texts", "Shuffled batches of 256 texts", REAL): (
+        "[`SparseLoader(SparseDataset(X, y), 256)`](docs/loading.md)"
+    ),
+    Job("intents", "SparseEmbeddingBag, batches of 256", "A step of a text classifier", REAL): (
+        "[`SparseEmbeddingBag`](docs/training.md#sparseembeddingbag), from that loader"
+    ),
+    Job("steps", "VAE on pbmc", "A step of a VAE on 1,000 genes", REAL): (
+        "[`negative_binomial_nll_loss(log_mean, counts, log_theta)`](docs/training.md#losses)"
+    ),
+    Job("steps", "VAE on 25,000 genes", "A step of a VAE on 25,000 genes"): "The same",
+    Job("scvi", "`SCVI` on pbmc", "A step of scvi-tools' `SCVI` on 1,000 genes", REAL): (
+        "[A data module and a loss of ours](docs/scverse.md#scvi-tools)"
+    ),
+    Job("scanpy", "QC, normalising, variable genes and PCA", "scanpy's QC to PCA, 200,000 cells"): (
+        "[`load(packed).to_anndata(lazy=True)`](docs/scverse.md#scanpy)"
+    ),
+    Job("parquet", "A shuffled batch of 256 of those cells", "Shuffled epochs over Parquet"): (
+        "[`convert(folder, packed)`](docs/files.md#parquet-and-arrow) once, then the loader"
+    ),
+    Job("retrieval", "banking77", "The 10 nearest of 10,003 texts", REAL): (
+        "[`matmul_topk(queries, index, 10)`](docs/operations.md#matmul_topk)"
+    ),
+    Job(
+        "replacing",
         "The Cora graph times 64 features, with backward",
-    ),
-    _replacing(
-        "`torch.unique`",
-        "[`unique(x)`](docs/operations.md#unique)",
+        "A graph times 64 features, with backward",
+        REAL,
+    ): "[`matmul(A, B)`](docs/operations.md#matmul)",
+    Job(
+        "replacing",
         "Renumbering the hashed words of 10,003 texts",
+        "Renumbering the hashed words of 10,003 texts",
+        REAL,
+    ): "[`unique(x, return_inverse=True)`](docs/operations.md#unique)",
+    Job("replacing", "All pairs of 1,000 items", "All pairs of 1,000 items"): (
+        "[`combinations(x)`](docs/operations.md#combinations)"
     ),
-    _replacing(
-        "`torch.combinations`",
-        "[`combinations(x)`](docs/operations.md#combinations)",
-        "All pairs of 1,000 items",
-        GENERATED,
-    ),
-    Replacement(
-        "scvi-tools' loading and loss",
-        "[A data module and a loss of ours](docs/scverse.md#scvi-tools)",
-        Job("scvi", "`SCVI` on pbmc", "A step on 1,000 genes", REAL),
-        "stock scvi-tools",
-    ),
-    Replacement(
-        "scanpy on a lazily read gzip `.h5ad`",
-        "[`load(path).to_anndata(lazy=True)`](docs/scverse.md#scanpy)",
-        Job(
-            "scanpy",
-            "QC, normalising, variable genes and PCA",
-            "QC to PCA of 8 × 25,000 cells, packed beforehand",
-        ),
-        "anndata's lazy reading",
-    ),
-]
+}
 
 JOBS = {
     "Training steps": [
-        Job("steps", "VAE on pbmc", "VAE on 1,000 genes, batches of 128", REAL, is_headline=True),
-        Job(
-            "intents",
-            "SparseEmbeddingBag, batches of 32",
-            "Text classifier, batches of 32",
-            REAL,
-            is_headline=True,
-        ),
+        Job("steps", "VAE on pbmc", "VAE on 1,000 genes, batches of 128", REAL),
+        Job("intents", "SparseEmbeddingBag, batches of 32", "Text classifier, batches of 32", REAL),
         Job(
             "intents", "SparseEmbeddingBag, batches of 256", "Text classifier, batches of 256", REAL
         ),
-        Job(
-            "steps", "VAE on 25,000 genes", "VAE on 25,000 genes, batches of 256", is_headline=True
-        ),
+        Job("steps", "VAE on 25,000 genes", "VAE on 25,000 genes, batches of 256"),
         Job("steps", "VAE on 2,000 most frequent genes", "VAE on the 2,000 commonest of those"),
         Job(
             "training",
@@ -107,12 +88,7 @@ JOBS = {
         Job("training", "cells, fused Adam, SparseLinear", "Classifier on 20,000 genes"),
     ],
     "Loading": [
-        Job(
-            "loader",
-            "table → matrix",
-            "1,024 rows of 75 entries, as a `CSRMatrix`",
-            is_headline=True,
-        ),
+        Job("loader", "table → matrix", "1,024 rows of 75 entries, as a `CSRMatrix`"),
         Job("loader", "cells → matrix", "1,024 rows of 1,500 entries, as a `CSRMatrix`"),
         Job("loader", "cells → coo", "1,024 rows of 1,500 entries, as COO"),
         Job(
@@ -129,13 +105,7 @@ JOBS = {
         Job("losses", "negative binomial on counts", "Negative binomial loss"),
         Job("losses", "`binary_cross_entropy_with_logits` on labels", "Loss over 100,000 labels"),
         Job("backward", "uniform", "`matmul` with backward, 25 million entries"),
-        Job(
-            "retrieval",
-            "banking77",
-            "`matmul_topk`: 10 nearest of 10,003 texts",
-            REAL,
-            is_headline=True,
-        ),
+        Job("retrieval", "banking77", "`matmul_topk`: 10 nearest of 10,003 texts", REAL),
         Job("products", "`A @ A`, 80,000 nodes of 11 edges", "`A @ A` of a graph"),
         Job("products", "`X.T @ X`, 12,000 cells × 2,000 genes", "`X.T @ X` of counts"),
         Job("tiny", "product", "`matmul` of 4 rows"),
@@ -265,33 +235,30 @@ def tables(saved):
     settings = saved["machine"] | {"results": f"`benchmarks/results/{saved['name']}.json`"}
     machine = [f"| {name} | {value} |" for name, value in settings.items()]
     drawn = {name: table([row for row in rows if row["table"] == name]) for name in names}
-    jobs = [pair for group in jobs_of(saved).values() for pair in group]
-    others = [row for row in rows if row["table"] not in REAL_TABLES.values()]
+
+    # The manual gives each figure once, so its two summaries leave out what it shows elsewhere.
+    shown = {*re.findall(r"<!-- (\w+) -->", PAGE.read_text("utf-8")), *REAL_TABLES.values()}
+    all_jobs = [pair for group in jobs_of(saved).values() for pair in group]
+    jobs = [(job, row) for job, row in all_jobs if job.table not in shown]
+    job_rows = [row for _, row in jobs]
+    others = [row for row in rows if row["table"] not in shown and row not in job_rows]
     races = [row for row in others if _peers(row.get("ms", {}))]
     lost = [row for row in races if against_the_fastest_peer(row["ms"])[0] < 1]
-    headline = [["On two CPU cores", "Data", "Speed-up", "Over the fastest peer"]]
-    for job, row in jobs:
-        if job.is_headline:
-            ratio, peer = against_the_fastest_peer(row["ms"])
-            headline.append([job.label, job.data, f"{ratio:.1f}×", peer])
     return drawn | {
         "machine": "\n".join(["| Measured on | |", "| --- | --- |", *machine]),
         "jobs": _summary(["Case", "Data"], [([job.label, job.data], row) for job, row in jobs]),
-        "lost": _summary(["Case"], [([f"{row['table']}: {row['case']}"], row) for row in lost]),
+        "lost": _summary(["Suite", "Case"], [([row["table"], row["case"]], row) for row in lost]),
         "real": real_table(rows),
-        "headline": _markdown(headline),
-        "replacements": _replacements(rows),
+        "headline": _headlines(rows),
     }
 
 
-def _replacements(rows):
+def _headlines(rows):
     times = {(row["table"], row["case"]): row.get("ms") for row in rows}
-    lines = [["Instead of", "Write", "Gain", "Over the fastest peer", "Measured on"]]
-    for instead_of, write, job, peer in REPLACEMENTS:
-        ms = times[job.table, job.case]
-        gains = ms[peer] / ms[OURS], against_the_fastest_peer(ms)[0]
-        figures = [f"{gain:,.0f}×" if gain >= 10 else f"{gain:.1f}×" for gain in gains]
-        lines.append([instead_of, write, *figures, f"{job.label} ({job.data})"])
+    lines = [["Job", "Data", "Write", "Gain", "Over"]]
+    for job, write in HEADLINES.items():
+        ratio, peer = against_the_fastest_peer(times[job.table, job.case])
+        lines.append([job.label, job.data, write, f"{ratio:.1f}×", peer])
     return _markdown(lines)
 
 
