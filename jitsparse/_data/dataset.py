@@ -155,6 +155,8 @@ class SparseDataset(TableDataset):
 
     @classes.setter
     def classes(self, classes: Iterable | None) -> None:
+        if "_table" not in vars(self):
+            raise AttributeError("set classes after calling SparseDataset.__init__ with the fields")
         if classes is not None and self._table.key_for_classes is NO_KEY:
             raise ValueError(
                 "classes names the codes of a dataset's only field of integers, and this one has "

@@ -129,6 +129,7 @@ class _Operator:
         self.rules = rules
         parameters = inspect.signature(function).parameters
         self.names = list(parameters)
+        self.defaults = tuple(parameter.default for parameter in parameters.values())
         self.linear_positions = [self.names.index(name) for name in rules.gradients]
         self.tensor_positions = [
             position
@@ -158,7 +159,7 @@ class _Operator:
         op = getattr(torch.ops.jitsparse, name).default
 
         def fake(*args: object) -> Result:
-            return self.rules.fake(self.bind(args))
+            return self.rules.fake(self.bind(self.with_defaults(args)))
 
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         torch.library.register_vmap(op, self.vmap, lib=_LIBRARY)
@@ -197,6 +198,10 @@ class _Operator:
 
         return entry
 
+    def with_defaults(self, args: tuple) -> tuple:
+        """Put back the last arguments, which torch's dispatcher drops if they are the defaults."""
+        return args + self.defaults[len(args) :]
+
     def bind(self, args: Sequence) -> Call:
         call = Call()
         vars(call).update(zip(self.names, args, strict=True), operator=self.entry)
@@ -205,7 +210,7 @@ class _Operator:
     def dispatched(self, *args: object) -> Result:
         """Serve a call that comes from torch's dispatcher."""
         if self.rules.check is not None:
-            self.rules.check(self.bind(args))
+            self.rules.check(self.bind(self.with_defaults(args)))
         token = _dispatched.set(True)
         try:
             return self.function(*args)
@@ -276,11 +281,11 @@ class _Operator:
     # Batching. Each method returns results, and the place of the batch dimension in each.
 
     def vmap(self, info: Any, in_dims: tuple, *args: Any) -> tuple[Result, Any]:
-        arguments = list(args)
+        arguments = list(self.with_defaults(args))
         batched = set()
-        for position in self.tensor_positions:
-            if in_dims[position] is not None:
-                arguments[position] = args[position].movedim(in_dims[position], 0)
+        for position, dim in enumerate(in_dims):
+            if position in self.tensor_positions and dim is not None:
+                arguments[position] = args[position].movedim(dim, 0)
                 batched.add(self.names[position])
         call = self.bind(arguments)
         if self.rules.batching is not None:

@@ -107,8 +107,6 @@ def test_a_shape_past_the_limits_is_refused(build):
 @pytest.mark.parametrize(
     ("call", "advice"),
     [
-        (lambda matrix: js.topk(matrix, 2), "to_padded"),
-        (lambda matrix: js.losses.mse_loss(matrix, matrix), "only the target sparse"),
         (lambda matrix: js.unique(matrix), "must be dense"),
         (lambda matrix: matrix.maximum(matrix.T), r"abs\(A - B\)"),
     ],

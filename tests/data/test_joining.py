@@ -288,10 +288,16 @@ def test_pipes_are_neither_read_nor_replaced(tmp_path):
     assert pipe.is_fifo()
 
 
-def test_a_subclass_may_name_its_classes_first():
+def test_a_subclass_names_its_classes_once_it_has_fields():
     class Named(js.SparseDataset):
         def __init__(self):
-            self.classes = np.array(["T", "B"])
             super().__init__(A, [0, 1, 0])
+            self.classes = np.array(["T", "B"])
+
+    class NamedTooEarly(js.SparseDataset):
+        def __init__(self):
+            self.classes = np.array(["T", "B"])
 
     assert js.concat([Named(), Named()]).categories == {1: ["T", "B"]}
+    with pytest.raises(AttributeError, match="after calling"):
+        NamedTooEarly()

@@ -146,7 +146,7 @@ def test_the_manuals_example_has_the_true_bytes():
     assert f"`{packed}`" in (ROOT / "docs" / "format.md").read_text("utf-8")
 
 
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_what_each_version_stored_still_opens(version):
     path = ROOT / "tests" / "stored" / f"version{version}.npz"
     dataset = js.load(path)

@@ -1,6 +1,7 @@
 import importlib.util
 import itertools
 import json
+import re
 import socket
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import jitsparse as js
-from tests.support import random_csr, run
+from tests.support import DATA, needs_data, random_csr, run
 
 
 def torchrun(*arguments):
@@ -178,3 +179,10 @@ def test_lightning_overfits_one_batch(options, in_hook):
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, overfit_batches=1, **quiet)
     trainer.fit(model, None if in_hook else model.train_dataloader())
     assert model.seen == [(torch.sparse_csr, [0, 1, 2, 3])] * 2
+
+
+@needs_data
+def test_two_ranks_go_from_sparks_parquet_to_saved_predictions(tmp_path):
+    output = torchrun("-m", "examples.spark_to_predictions", DATA / "spark_banking77", tmp_path)
+    accuracy = re.search(r"accuracy (\S+)", output)[1]
+    assert float(accuracy) >= 0.87

@@ -57,16 +57,16 @@ def test_mapped_files_hold_no_descriptors(tmp_path):
 def test_a_dense_field_larger_than_memory_opens(tmp_path, monkeypatch):
     path, width = tmp_path / "huge.npz", 2 * memory.host_capacity() // 3000
 
-    def write_holes(member, array):
+    def add_holes(writer, name, array):
         if array.shape != (3000, 1):
-            return write(member, array)
-        header = {"descr": "|u1", "fortran_order": False, "shape": (3000, width)}
-        np.lib.format.write_array_header_1_0(member, header)
-        member._fileobj.seek(3000 * width, 1)
-        member._file_size += 3000 * width
+            return add(writer, name, array)
+        with writer._archive.open(writer._aligned_info(name), "w", force_zip64=True) as member:
+            archive._write_header(member, (3000, width), array.dtype)
+            member._fileobj.seek(3000 * width, 1)
+            member._file_size += 3000 * width
 
-    write = archive._write_array
-    monkeypatch.setattr(archive, "_write_array", write_holes)
+    add = archive.Writer.add
+    monkeypatch.setattr(archive.Writer, "add", add_holes)
     monkeypatch.setattr(
         archive, "_check_values", lambda file: np.zeros(-(-file.tell() // verifying.PAGE), "u4")
     )

@@ -51,6 +51,10 @@ MEMBERS = {
         lambda A: js.matmul_topk(A, A.T, 1).values.nan_to_num(neginf=0),
         lambda D: (D @ D.T).amax(1, keepdim=True),
     ),
+    "top with a bias": (
+        lambda A: js.matmul_topk(A @ beside(A), beside(A).T, 2, bias=A.sum(0)).values,
+        lambda D: (D @ B @ B.T + D.sum(0)).topk(2).values,
+    ),
     "logsumexp": (
         lambda A: A.logsumexp(1)[A.row_indices()],
         lambda D: D.masked_fill(D == 0, -99).logsumexp(1)[ROWS],
@@ -66,6 +70,10 @@ MEMBERS = {
     "sampled": (
         lambda A: js.sampled_matmul(A, A @ beside(A), A.T @ beside(A)[:6]).values,
         lambda D: (D @ B @ (D.T @ B[:6]).T)[ROWS, COLUMNS],
+    ),
+    "sampled with a bias": (
+        lambda A: js.sampled_matmul(A, A @ beside(A), beside(A), bias=A.sum(0)).values,
+        lambda D: (D @ B @ B.T + D.sum(0))[ROWS, COLUMNS],
     ),
     "filter": (lambda A: A.filter(A.values > 1.5).to_dense(), lambda D: D * (D > 1.5)),
     "elements": (
@@ -95,6 +103,10 @@ MEMBERS = {
     "softmax": (
         lambda A: A.softmax(1).values,
         lambda D: D.masked_fill(D == 0, -99).softmax(1)[ROWS, COLUMNS],
+    ),
+    "log_softmax": (
+        lambda A: A.log_softmax(1).values,
+        lambda D: D.masked_fill(D == 0, -99).log_softmax(1)[ROWS, COLUMNS],
     ),
     "cat": (
         lambda A: torch.cat([torch.cat([A, A * 2], 1), torch.cat([-A, A], dim=1)]).to_dense(),
