@@ -62,7 +62,9 @@ def test_the_gpu_check_goes_on_past_failures_and_hangs(tmp_path, monkeypatch, ca
 
     failing = step("failing", "print(*['FAILED a test'] * 99, sep='\\n'); exit(1)")
     missing = gpu_check.Step("missing", ["no-such-sanitizer"], {})
-    hanging = step("hanging", "import time; time.sleep(999)")
+    # A shell starts its background jobs with interrupts ignored.
+    interruptible = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    hanging = step("hanging", f"{interruptible}; import time; time.sleep(999)")
     monkeypatch.setattr(gpu_check, "TESTS_END", 5)
     monkeypatch.setattr(gpu_check, "checks", lambda _: [failing, missing, hanging])
     monkeypatch.setattr(gpu_check, "benchmarks", lambda *_: [step("last", "print('done')")])
