@@ -48,7 +48,7 @@ class Call(SimpleNamespace):
     def again(self, **changes: object) -> Result:
         """Call the operator with some arguments changed."""
         arguments = vars(self) | changes
-        function = cast(Callable[..., Result], arguments.pop("operator"))
+        function: Any = arguments.pop("operator")
         return function(*arguments.values())
 
 

@@ -7,13 +7,13 @@ since the matrix was made, or between forward and backward.
 import math
 
 import numpy as np
-from numba import int64
 from torch import Tensor
 
 from jitsparse._ops.matmul import blocked, column_major, sampled
 from jitsparse._ops.matmul.pattern import Matrix, Pattern
 from jitsparse._ops.matmul.tiles import AHEAD, TILE_BYTES, gather_tiles, scatter_tiles
-from jitsparse._ops.structure.checks import are_within, arrays_fit, check_one_value_each
+from jitsparse._ops.matmul.vector import vector_product
+from jitsparse._ops.structure.checks import arrays_fit, check_one_value_each
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import (
     ROW_WORK,
@@ -26,16 +26,14 @@ from jitsparse._runtime.cpu import (
     part_range,
     part_rows,
     parts_for,
-    summing_helper,
 )
 from jitsparse._runtime.dtypes import SUMMED_IN, at_least_float32
 from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.memory import CACHED
-from jitsparse._runtime.simd import VECTOR_BYTES, load, move, prefetch, store, zero_of
+from jitsparse._runtime.simd import VECTOR_BYTES, load, move, store
 
 ENTRIES_PER_SUM = 4  # the fewest for each row of the result that pay for one thread's own copy
 STRIP_BYTES = 256  # of a row of the result; threads would slow each other on narrower strips
-CHECKED_AHEAD = 512  # entries whose columns a product with a vector checks before it needs them
 LEAST_SHARED_BY_TORCH = 1 << 16  # elements; torch leaves fewer to one thread
 
 _NO_COPIES = {dtype: np.empty((0, 0, 0), summed_in) for dtype, summed_in in SUMMED_IN.items()}
@@ -46,7 +44,7 @@ def product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     indptr, indices, (n_rows, _), _ = pattern
     width = dense.shape[1] if dense.ndim == 2 else 1
     if width == 1:
-        return _vector_product(pattern, values, dense)
+        return _product_with_vector(pattern, values, dense)
     is_by_column = False
     if not dense.is_contiguous():
         is_by_column = dense.t().is_contiguous()
@@ -103,13 +101,13 @@ def _parts_for(pattern: Pattern, width: int) -> int:
     return parts_for(steps * (3 + width // 8))
 
 
-def _vector_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
+def _product_with_vector(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     """Return `A @ dense`, for a vector or a single column."""
     indptr, indices, (n_rows, _), _ = pattern
     if dense.ndim == 2:
-        return _vector_product(pattern, values, dense.squeeze(1)).unsqueeze(1)
+        return _product_with_vector(pattern, values, dense.squeeze(1)).unsqueeze(1)
     out = memory.new_tensor((n_rows,), dense.dtype)
-    if not _gather_vector(_parts_for(pattern, 1), (indptr, indices, values), dense, out):
+    if not vector_product(_parts_for(pattern, 1), (indptr, indices, values), dense, out):
         pattern.raise_invalid(values)
     return out
 
@@ -189,40 +187,6 @@ def _gather(part: int, parts: int, matrix: Matrix, dense: In, out: Out) -> bool:
         if not gather_tiles(rows, (dense, n_columns, out, width, first, min(tile, width - first))):
             return False
     return True
-
-
-@parallel
-def _gather_vector(part: int, parts: int, matrix: Matrix, vector: In, out: Out) -> bool:
-    """Write `A @ vector` into `out`. Columns are checked a run at a time, in vectors."""
-    indptr, indices, values = matrix
-    if not arrays_fit(indptr, indices, values, len(out)):
-        return False
-    first_row, stop_row = part_rows(indptr, part, parts)
-    checked = int64(load(indptr, first_row))
-    prefetches = indices.size * indices.itemsize > CACHED
-    for row in range(first_row, stop_row):
-        start, stop = int64(load(indptr, row)), int64(load(indptr, row + 1))
-        if stop > checked:
-            run_end = min(stop + CHECKED_AHEAD, len(indices))
-            if not are_within(indices, checked, run_end, len(vector)):
-                return False
-            checked = run_end
-        if prefetches:
-            for entry in range(start, stop, memory.LINE // 4):
-                prefetch(indices, entry + 2 * CHECKED_AHEAD)
-                prefetch(values, entry + CHECKED_AHEAD)
-        store(out, row, _sum_of_terms(indices, values, start, stop, vector))
-    return True
-
-
-@summing_helper
-def _sum_of_terms(
-    indices: np.ndarray, values: np.ndarray, start: int, stop: int, vector: np.ndarray
-) -> float:
-    total = zero_of(vector)
-    for entry in range(start, stop):
-        total += load(values, entry) * load(vector, load(indices, entry))
-    return total
 
 
 @parallel
