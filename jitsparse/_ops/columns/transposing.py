@@ -21,12 +21,15 @@ from jitsparse._runtime.backends import CPU
 from jitsparse._runtime.cpu import Out, parallel, part_rows, parts_for
 from jitsparse._runtime.dtypes import DTYPES, index_dtype
 from jitsparse._runtime.interop import to_torch
-from jitsparse._runtime.simd import load, move, store
+from jitsparse._runtime.simd import load, move, prefetch, store
 
 #: The `indptr` and the indices of a transpose, and the number of each of its entries in the source.
 Structure = tuple[Tensor, Tensor, Tensor]
 
 ENTRIES_PER_COUNTER = 4  # the fewest that pay for one more thread's counters
+#: The same within the cache, where threads would be slowed most by writing into the same lines.
+CACHED_ENTRIES_PER_COUNTER = 32
+AHEAD = 16  # entries by which their places in the transpose are prefetched
 
 _WITH_INVERSE = Wanted(inverse=True, counts=False)
 
@@ -75,7 +78,9 @@ def _transpose_entry_numbers(indptr: Tensor, indices: Tensor, n_columns: int) ->
 def _transposed(matrix: Csr, index: torch.dtype, *, must_be_canonical: bool) -> Csr | None:
     """Return the transpose, by a counting sort, or None if the matrix is broken."""
     nnz, n_columns = matrix.nnz, matrix.n_columns
-    most_parts = nnz // max(ENTRIES_PER_COUNTER * n_columns, 1)
+    is_cached = matrix.indices.nbytes + matrix.values.nbytes <= memory.CACHED
+    least_share = CACHED_ENTRIES_PER_COUNTER if is_cached else ENTRIES_PER_COUNTER
+    most_parts = nnz // max(least_share * n_columns, 1)
     parts = max(min(parts_for(2 * nnz), most_parts), 1)
     cursors = np.zeros((parts, n_columns), DTYPES[index])
     if not _count_columns(parts, matrix, must_be_canonical, cursors):
@@ -114,8 +119,13 @@ def _distribute(part: int, parts: int, matrix: RawCsrIn, cursors: Out, out: RawC
     indptr, indices, values, _ = matrix
     _, out_rows, out_values = out
     part_cursors = cursors[part]
-    for row in range(*part_rows(indptr, part, parts)):
+    first_row, stop_row = part_rows(indptr, part, parts)
+    last_entry = load(indptr, stop_row) - 1
+    for row in range(first_row, stop_row):
         for entry in range(load(indptr, row), load(indptr, row + 1)):
+            later_place = load(part_cursors, load(indices, min(entry + AHEAD, last_entry)))
+            prefetch(out_rows, later_place)
+            prefetch(out_values, later_place)
             column = load(indices, entry)
             place = int64(load(part_cursors, column))
             store(part_cursors, column, place + 1)

@@ -70,6 +70,7 @@ LANES = VECTOR_BYTES // 4  # entries that are copied at once
 # prefetched far ahead, to cover its page walk. The rest follow at the pace of the copying.
 FAR, NEAR = 16, 4  # rows
 CACHED_ROW = 1 << 20  # bytes; a dense row up to this size can be put together in the cache
+CLEARED_AT_ONCE = 64 << 10  # bytes of dense rows
 
 
 class _Batching(NamedTuple):
@@ -253,16 +254,24 @@ def _shifts(spans: np.ndarray, first: int, batch_size: int, is_coo: bool) -> tup
 
 @parallel
 def _densify_rows(part: int, parts: int, source: Source, out: Out, holds_zeros: bool) -> bool:
-    """Spread each row's entries over its row of `out`, which is cleared first if need be."""
+    """Spread each row's entries over its row of `out`.
+
+    Unless that holds zeros, the launch for the first kind clears it, many rows at a time.
+    Processors clear a long run of bytes without reading it first.
+    """
     chunks, spans, kind, index_type, value_type = source
     n_rows, width = out.shape
-    n_cleared = 0 if holds_zeros else width
     start, stop = part_range(n_rows, part, parts)
     buffers = buffers_for(spans, start, stop, index_type, value_type)
+    rows_at_once = CLEARED_AT_ONCE // max(width * out.itemsize, 1) + 1
+    cleared = stop if holds_zeros or kind > 0 else start
     for i in range(start, stop):
+        if i == cleared:
+            cleared = min(i + rows_at_once, stop)
+            _clear(pointer_into(out, i * width), (cleared - i) * width)
         if chunk_column(chunks, spans, i, KIND) != kind:
             continue
-        if not _densify_row(chunks, spans, i, buffers, pointer_into(out, i * width), n_cleared):
+        if not _densify_row(chunks, spans, i, buffers, pointer_into(out, i * width)):
             return False
     return True
 
@@ -278,7 +287,8 @@ def _stream_dense_rows(part: int, parts: int, source: Source, out: Out) -> bool:
     for i in range(start, stop):
         if chunk_column(chunks, spans, i, KIND) != kind:
             continue
-        if not _densify_row(chunks, spans, i, buffers, pointer_into(dense_row, 0), width):
+        _clear(pointer_into(dense_row, 0), width)
+        if not _densify_row(chunks, spans, i, buffers, pointer_into(dense_row, 0)):
             return False
         stream_row(dense_row, out, i)
     fence()
@@ -286,20 +296,25 @@ def _stream_dense_rows(part: int, parts: int, source: Source, out: Out) -> bool:
 
 
 @helper
+def _clear(out: Pointer, count: int) -> None:
+    for k in range(count):
+        store(out, k, 0)
+
+
+@helper
 def _densify_row(
-    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers, out: Pointer, n_cleared: int
+    chunks: np.ndarray, spans: np.ndarray, i: int, buffers: Buffers, out: Pointer
 ) -> bool:
-    """Write `n_cleared` zeros and then row `i` into `out`. Tell whether that row is sound."""
+    """Write the entries of row `i` into `out`. Tell whether that row is sound."""
     near_indices, near_values = _look_ahead(chunks, spans, i, buffers)
     indices, values = read(chunks, spans, i, buffers)
-    for column in range(n_cleared):
-        store(out, column, 0)
     if not is_sound(chunks, spans, i, buffers, indices):
         return False
     for k in range(length_of(spans, i)):
         if k % LANES == 0:
             prefetch(near_indices, k + LANES)
             prefetch(near_values, k + LANES)
+        prefetch(out, load(indices, k))  # stores would wait for their cache lines one by one
         move(values, k, out, load(indices, k), 1)
     return True
 
