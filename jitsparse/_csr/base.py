@@ -38,7 +38,7 @@ class MatrixBase:
     def _arrays(self) -> Csr:
         """Return the arrays, for code that reads all of them. `_csr` serves to read a few rows."""
         if self._file is not None:
-            verify_arrays(*self._csr[:3])
+            verify_arrays(self._csr.indptr, self._csr.indices, self._csr.values)
         return self._csr
 
     def _loaded(self) -> "CSRMatrix":

@@ -43,7 +43,7 @@ def from_coordinates(
 
 def from_top(top: tuple[Array, Array], n_columns: int) -> Csr:
     """Check the arguments of `CSRMatrix.from_topk`, and return its arrays."""
-    if not isinstance(top, tuple | list) or len(top) != 2:
+    if not isinstance(top, (tuple, list)) or len(top) != 2:
         raise TypeError(f"top must be the pair (values, indices); got {type(top).__name__}")
     values, columns = as_operand(top[0], "values"), as_operand(top[1], "indices")
     if columns.ndim != 2 or values.shape != columns.shape:

@@ -140,7 +140,7 @@ def _check_floats(dtype: torch.dtype) -> None:
 def _as_min_score(min_score: float | None) -> float | None:
     if min_score is None:
         return None
-    if not isinstance(min_score, numbers.Real | Tensor):
+    if not isinstance(min_score, (numbers.Real, Tensor)):  # torch 2.8 cannot trace a union
         raise TypeError(f"min_score must be a number; got {type(min_score).__name__}")
     if math.isnan(min_score):
         raise ValueError("min_score must be a number; got NaN")

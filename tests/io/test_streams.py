@@ -151,6 +151,7 @@ def test_a_matrix_is_a_dataset_of_one_field_and_so_is_each_of_a_stream(path):
         js.save(source, path)
         (loaded,) = js.load(path).fields
         assert_array_equal(loaded.to_dense(), matrix.toarray())
+        del loaded  # Windows cannot replace a mapped file
     for fields in (matrix, matrix), {"X": matrix}:
         with pytest.raises(TypeError, match="SparseDataset"):
             js.save(fields, path)
