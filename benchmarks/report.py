@@ -42,9 +42,11 @@ HEADLINES = {
     Job("scvi", "`SCVI` on pbmc", "A step of scvi-tools' `SCVI` on 1,000 genes", REAL): (
         "[A data module and a loss of ours](docs/scverse.md#scvi-tools)"
     ),
-    Job("scanpy", "QC, normalising, variable genes and PCA", "scanpy's QC to PCA, 200,000 cells"): (
-        "[`load(packed).to_anndata(lazy=True)`](docs/scverse.md#scanpy)"
-    ),
+    Job(
+        "scanpy",
+        "QC, normalising, variable genes and PCA",
+        "scanpy's QC to PCA, on 200,000 cells that are packed already",
+    ): "[`load(packed).to_anndata(lazy=True)`](docs/scverse.md#scanpy)",
     Job("parquet", "A shuffled batch of 256 of those cells", "Shuffled epochs over Parquet"): (
         "[`convert(folder, packed)`](docs/files.md#parquet-and-arrow) once, then the loader"
     ),
