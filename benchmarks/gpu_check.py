@@ -34,6 +34,8 @@ SMALL_SET = [
     "tests/ops/test_cuda.py::test_rows_of_any_length_are_summed",
     "tests/ops/test_matmul.py::test_every_path_of_the_kernels_matches_scipy",
     "tests/ops/test_matmul.py::test_broken_tensors_raise",
+    "tests/ops/test_cuda.py::test_a_weights_gradient_matches_dense_float64",
+    "tests/ops/test_cuda.py::test_bands_notice_a_column_that_changed_after_the_forward_pass",
     "tests/nn/test_layers.py::test_repeated_rows_get_torchs_update_in_any_type_and_layout",
     "tests/nn/test_losses.py::test_nan_comes_through_in_its_row_only",
     "tests/ops/test_unique.py::test_each_shape_matches_numpy_on_each_back_end",

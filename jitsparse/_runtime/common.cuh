@@ -76,6 +76,41 @@ __device__ inline bool in_range(int64 index, int64 size) { return uint64(index) 
 // A flag in the host's memory. A kernel that meets a broken matrix raises it, and stays in bounds.
 using Alarm = volatile int32;
 
+// The entries of one row, or a run of them.
+struct Entries {
+  int64 start, stop;
+
+  // The first one whose column is at least `column`.
+  template <typename Index>
+  __device__ int64 first_from(const Index* indices, int64 column) const {
+    int64 low = start, high = stop;
+    while (low < high) {
+      const int64 middle = (low + high) / 2;
+      if (indices[middle] < column) low = middle + 1;
+      else high = middle;
+    }
+    return low;
+  }
+
+  // Those in the `size` columns from `first` on. Neighbouring runs leave out no entry even of a
+  // broken row, so whoever checks the columns of each run will meet the fault.
+  template <typename Index>
+  __device__ Entries within(const Index* indices, int64 first, int64 size, int64 n_columns) const {
+    const bool is_first = first == 0, is_last = first + size >= n_columns;
+    return {is_first ? start : first_from(indices, first),
+            is_last ? stop : first_from(indices, first + size)};
+  }
+};
+
+// The entries of a row, or none if `indptr` is broken there.
+template <typename Offset>
+__device__ Entries entries_of(const Offset* indptr, int64 row, int64 nnz, Alarm* alarm) {
+  const int64 start = indptr[row], stop = indptr[row + 1];
+  if (0 <= start && start <= stop && stop <= nnz) return {start, stop};
+  *alarm = BROKEN_MATRIX;
+  return {0, 0};
+}
+
 // Converts as torch does on the CPU. CUDA's own cast from a float to a narrow or unsigned integer
 // saturates, where going through int64 wraps.
 template <typename T> constexpr bool wraps = false;

@@ -15,10 +15,11 @@ import jitsparse as js
 from jitsparse._check import check as compare_back_ends
 from jitsparse._loader import workers
 from jitsparse._ops.combinations import operators
+from jitsparse._ops.matmul import cuda as matmul_cuda
 from jitsparse._ops.unique import cuda as unique_cuda
 from jitsparse._runtime import backends, cuda
 from tests.emulator.device import MAIN
-from tests.support import LAYOUTS, A, dense, random_csr
+from tests.support import FLOATS, LAYOUTS, A, dense, random_csr
 
 needs_gpu = pytest.mark.gpu
 each_layout = pytest.mark.parametrize("layout", [*LAYOUTS, "matrix"])
@@ -273,6 +274,56 @@ def test_row_sums_are_one_launch(log):
     sums = matrix.sum(1)
     assert log.names("launch", "op") == ["add_up_rows", "to"]
     assert_array_equal(sums.cpu(), X.sum(1))
+
+
+def test_a_batch_gives_a_linear_layer_its_gradient_without_a_sort(log):
+    loss = js.SparseLinear(60, 8, device="cuda")(js.as_csr(X, device="cuda")).sum()
+    log.clear()
+    loss.backward()
+    assert log.names("launch") == ["sum_bands"]
+    assert "sort" not in log.names("op")
+
+
+def weight_gradient(matrix, grad):
+    """Return `grad.T @ matrix`, as the gradient of a linear layer's weight."""
+    weight = grad.new_zeros(grad.shape[1], matrix.shape[1], requires_grad=True)
+    return torch.autograd.grad(matrix @ weight.T, weight, grad)[0]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("most_rows", [0, 1024], ids=["sorted", "by bands"])
+def test_a_weights_gradient_matches_dense_float64(most_rows, dtype, gpu, monkeypatch):
+    monkeypatch.setattr(matmul_cuda, "MOST_BAND_ROWS", most_rows)
+    rng = np.random.default_rng(0)
+    for n_rows, n_columns, width in (1, 2, 2), (3, 32, 5), (128, 33, 3), (260, 70, 2), (2, 64, 257):
+        # Small whole numbers sum exactly, so only the last rounding may differ from float64.
+        array = rng.integers(-2, 3, (n_rows, n_columns)) * (rng.random((n_rows, n_columns)) < 0.5)
+        grad = rng.integers(-3, 4, (n_rows, width))
+        matrix = js.as_csr(array, dtype=dtype, device=gpu)
+        actual = weight_gradient(matrix, torch.tensor(grad).to(gpu, dtype))
+        assert torch.equal(actual.cpu(), torch.tensor(grad.T @ array).to(dtype))
+
+
+def test_an_infinite_gradient_reaches_only_the_columns_that_its_row_stores(device):
+    matrix = js.as_csr([[1.0, 0, 5], [0, 2, 0]], device=device).float()
+    matrix.values[1] = 0  # a stored zero is an entry
+    grad = torch.tensor([[torch.inf, 1], [3, 4]]).to(device)
+    assert_array_equal(weight_gradient(matrix, grad).cpu(), [[np.inf, 6, np.nan], [1, 8, 0]])
+
+
+@pytest.mark.parametrize("columns", [[0, 1, 40, 64], [-1, 1, 40, 41], [40, 41, 0, 1]])
+def test_bands_notice_a_column_that_changed_after_the_forward_pass(columns, gpu):
+    matrix = js.CSRMatrix.from_coo([0] * 4, [0, 1, 40, 41], shape=(1, 64)).float().to(gpu)
+    loss = js.SparseLinear(64, 2, device=gpu)(matrix).sum()
+    matrix.indices.data.copy_(torch.tensor(columns))
+
+    def go_back_and_go_on():
+        loss.backward()
+        loss.item()  # the GPU has got this far
+        js.as_csr(A, device=gpu).to_dense()
+
+    with pytest.raises(ValueError, match="changed after as_csr"):
+        go_back_and_go_on()
 
 
 def test_rows_of_any_length_are_summed(gpu):

@@ -3,17 +3,6 @@
 
 enum { LARGEST, LOGSUMEXP, TOTAL, NORMALISERS };  // the columns of a cross-entropy's normalisers
 
-// The first entry in [start, stop) whose column is at least `column`.
-template <typename Index>
-__device__ int64 first_from(const Index* indices, int64 start, int64 stop, int64 column) {
-  while (start < stop) {
-    const int64 middle = (start + stop) / 2;
-    if (indices[middle] < column) start = middle + 1;
-    else stop = middle;
-  }
-  return start;
-}
-
 // What a loss reads. `a` and `b` may be null, and have a stride of 0 if they are one row for all.
 // Unless `normalisers` is null, it has a row for each row, which stands for those two.
 template <typename Offset, typename Index, typename Sum, typename X, typename A, typename B>
@@ -48,20 +37,17 @@ struct Inputs {
   // throughout, and then at its entries. All threads of the block must call it.
   template <typename Loss>
   __device__ void fill(Sum (*tile)[TILE], int64 row, int64 first, int64 size, Alarm* alarm) const {
-    int64 start = indptr[row], stop = indptr[row + 1];
-    if (start < 0 || stop < start || stop > nnz) *alarm = BROKEN_MATRIX, start = stop = 0;
-    if (first + size < width) stop = first_from(indices, start, stop, first + size);
-    if (first) start = first_from(indices, start, stop, first);
-
+    const Entries entries = entries_of(indptr, row, nnz, alarm).within(indices, first, size, width);
     FOR_EACH_IN_BLOCK(i, size) {
       Sum results[Loss::RESULTS];
       evaluate(row, first + i, Sum(0), [](Sum, auto... rest) { Loss::zero(rest...); }, results);
       for (int k = 0; k < Loss::RESULTS; ++k) tile[k][i] = results[k];
     }
     __syncthreads();
-    FOR_EACH_IN_BLOCK(entry, stop - start) {
-      const int64 i = indices[start + entry] - first;
-      const float64 y = values[start + entry];
+    FOR_EACH_IN_BLOCK(offset, entries.stop - entries.start) {
+      const int64 entry = entries.start + offset;
+      const int64 i = indices[entry] - first;
+      const float64 y = values[entry];
       if (needs_counts && y < 0) *alarm = NEGATIVE_COUNT;
       if (!in_range(i, size)) {
         *alarm = BROKEN_MATRIX;

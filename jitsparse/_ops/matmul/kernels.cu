@@ -117,6 +117,70 @@ __global__ void sum_rows(const Offset* __restrict__ indptr, const Index* __restr
   });
 }
 
+// Spreads the entries of a row that lie in the `size` columns from `first` on into `band`. Returns
+// a bit for each place that it has filled.
+template <typename Index, typename Real, typename Sum>
+__device__ uint32 spread(Entries entries, const Index* indices, const Real* values, int64 first,
+                         int64 size, Sum* band, Alarm* alarm) {
+  uint32 filled = 0;
+  for (int64 entry = entries.start; entry < entries.stop; ++entry) {
+    const int64 place = indices[entry] - first;
+    if (!in_range(place, size)) {
+      *alarm = BROKEN_MATRIX;
+      continue;
+    }
+    const bool is_repeated = filled >> place & 1;
+    band[place] = (is_repeated ? band[place] : Sum(0)) + Sum(values[entry]);
+    filled |= 1u << place;
+  }
+  return filled;
+}
+
+// Writes dense.T @ A for sorted rows, without transposing A. A block takes BAND columns of A, and
+// each of its threads one column of `dense`. The block walks down the band, TILE_ROWS rows at a
+// time. Places without an entry are skipped, so that an infinity in `dense` makes no NaN there.
+template <typename Offset, typename Index, typename Real>
+__global__ void sum_bands(const Offset* __restrict__ indptr, const Index* __restrict__ indices,
+                          int64 n_rows, int64 n_columns, int64 nnz, const Real* __restrict__ values,
+                          const Real* __restrict__ dense, int64 width, Real* __restrict__ out,
+                          Alarm* alarm) {
+  using Sum = decltype(Real() * 1.0f);
+  __shared__ Sum tile[TILE_ROWS][BAND];
+  __shared__ uint32 filled[TILE_ROWS];
+  const int64 bands = (n_columns + BAND - 1) / BAND;
+  const int64 blocks_per_band = (width + blockDim.x - 1) / blockDim.x;
+  FOR_EACH_BLOCK(block, bands * blocks_per_band) {
+    const int64 first = block / blocks_per_band * BAND;
+    const int64 size = n_columns - first < BAND ? n_columns - first : BAND;
+    const int64 k = block % blocks_per_band * blockDim.x + threadIdx.x;
+    Sum sums[BAND] = {};
+    for (int64 top = 0; top < n_rows; top += TILE_ROWS) {
+      const int64 height = n_rows - top < TILE_ROWS ? n_rows - top : TILE_ROWS;
+      FOR_EACH_IN_BLOCK(i, height) {
+        const Entries row = entries_of(indptr, top + i, nnz, alarm);
+        const Entries in_band = row.within(indices, first, size, n_columns);
+        filled[i] = spread(in_band, indices, values, first, size, tile[i], alarm);
+      }
+      __syncthreads();
+      if (k < width) {
+#pragma unroll 4
+        for (int i = 0; i < height; ++i) {
+          const Sum factor = Sum(dense[(top + i) * width + k]);
+#pragma unroll
+          for (int place = 0; place < BAND; ++place) {
+            if (filled[i] >> place & 1) sums[place] += tile[i][place] * factor;
+          }
+        }
+      }
+      __syncthreads();
+    }
+#pragma unroll
+    for (int place = 0; place < BAND; ++place) {
+      if (k < width && place < size) out[k * n_columns + first + place] = Real(sums[place]);
+    }
+  }
+}
+
 // One member's share of a dot product.
 template <int LANES, typename Sum, typename Real>
 __device__ Sum dot(const Real* left, const Real* right, int64 width, int member) {

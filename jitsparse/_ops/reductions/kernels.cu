@@ -5,8 +5,7 @@ __global__ void add_up_rows(const Offset* indptr, const Value* values, int64 n_r
                             Total* out, Alarm* alarm) {
   FOR_EACH(thread, n_rows * WARP) {
     const int64 row = thread / WARP, lane = thread % WARP;
-    int64 start = indptr[row], stop = indptr[row + 1];
-    if (start < 0 || stop < start || stop > nnz) *alarm = BROKEN_MATRIX, start = stop = 0;
+    const auto [start, stop] = entries_of(indptr, row, nnz, alarm);
     Total total = 0;
     for (int64 i = start + lane; i < stop; i += WARP) total += converted<Total>(values[i]);
     total = team_sum<WARP>(total);

@@ -74,8 +74,7 @@ template <typename Offset, typename Index, typename Key>
 __global__ void densify_matrix(const Offset* indptr, const Index* indices, const Key* values,
                               int64 n_rows, int64 n_columns, int64 nnz, Key* out, Alarm* alarm) {
   FOR_EACH_BLOCK(row, n_rows) {
-    int64 start = indptr[row], stop = indptr[row + 1];
-    if (start < 0 || stop < start || stop > nnz) *alarm = BROKEN_MATRIX, start = stop = 0;
+    const auto [start, stop] = entries_of(indptr, row, nnz, alarm);
     const Row<Index, Key> source{indices + start, values + start, stop - start, n_columns};
     source.densify(out + row * n_columns, n_columns, alarm);
   }
