@@ -40,7 +40,7 @@ def test_what_release_0_1_pickled_still_opens():
 
 
 def load_objects(name, mapped_files, state, folder):
-    """Return a release's objects. The mapped ones know their files by name, size and time."""
+    """Return a release's objects. Mapped ones name their files, and older ones their times too."""
     if os.name != "posix":
         pytest.skip("the pickles hold POSIX paths")
     for file in mapped_files:
@@ -198,18 +198,26 @@ def release_4(request, tmp_path, monkeypatch):
     return load_objects("objects4.pt", ["mapped4.npz", "packed4.npz"], request.param, tmp_path)
 
 
-def test_mapped_matrices_and_datasets_of_release_0_4_open(release_4):
+def check_mapped_objects(objects):
     for name, factor in ("matrix", 1), ("lazy", 1), ("computed", 2):
-        assert_array_equal(release_4[name].to_dense(), factor * A.toarray())
-    for dataset in release_4["plain"], release_4["packed"]:
+        assert_array_equal(objects[name].to_dense(), factor * A.toarray())
+    for dataset in objects["plain"], objects["packed"]:
         assert_array_equal(dense(dataset[:]["X"]), A.toarray())
         assert dataset.fields["type"].tolist() == [1, 0, 1]
         assert dataset.row_names == ["a0", "a1", "a2"]
 
 
+def check_next_passes(objects):
+    for name, loader in objects["loaders"].items():
+        assert [batch[1].tolist() for batch in loader] == objects["next passes"][name], name
+
+
+def test_mapped_matrices_and_datasets_of_release_0_4_open(release_4):
+    check_mapped_objects(release_4)
+
+
 def test_loaders_of_release_0_4_go_on_as_they_would_have(release_4):
-    for name, loader in release_4["loaders"].items():
-        assert [batch[1].tolist() for batch in loader] == release_4["next passes"][name], name
+    check_next_passes(release_4)
 
 
 def test_an_optimizer_of_release_0_4_keeps_adding_a_groups_decay_to_its_gradients(release_4):
@@ -220,3 +228,26 @@ def test_an_optimizer_of_release_0_4_keeps_adding_a_groups_decay_to_its_gradient
         parameter.grad = torch.tensor([1.0, -0.1])
         optimizer.step()
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.fixture(params=["as stored", "pickled again"])
+def release_5(request, tmp_path, monkeypatch):
+    """Return the objects of release 0.5."""
+    monkeypatch.chdir(tmp_path)
+    return load_objects("objects5.pt", ["mapped5.npz", "packed5.npz"], request.param, tmp_path)
+
+
+def test_mapped_matrices_and_datasets_of_release_0_5_open(release_5):
+    check_mapped_objects(release_5)
+
+
+def test_a_joined_view_of_release_0_5_opens(release_5):
+    view = release_5["joined"]
+    assert_array_equal(dense(view[:]["X"]), A.toarray()[[2, 0]][:, [2, 0]])
+    assert view.row_names == ["a2", "a0"]
+    assert view.column_names == ["r", "p"]
+    assert view.categories == {"type": ["B", "T"]}
+
+
+def test_loaders_of_release_0_5_go_on_as_they_would_have(release_5):
+    check_next_passes(release_5)
