@@ -23,8 +23,9 @@ Pointer = Any
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
+HAS_AVX_512 = "+avx512f" in processor_features()
 #: The bytes of a vector: one register of AVX-512 or of AVX2, or two of Arm's.
-VECTOR_BYTES = 64 if "+avx512f" in processor_features() else 32
+VECTOR_BYTES = 64 if HAS_AVX_512 else 32
 STREAM_LANES = 16  # a cache line of 32-bit elements
 
 
@@ -66,9 +67,16 @@ class Buffer:
     def prefetch(self, index: ir.Value) -> None:
         """Start loading an element's cache line. Any index is safe."""
         pointer = self.builder.bitcast(self.address(index), I8.as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        self.builder.call(function, [pointer, I32(0), I32(3), I32(1)])  # read, keep, data
+        hints = [I32(0), I32(3), I32(1)]  # read, keep, data
+        call_llvm(self.builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, *hints])
+
+
+def call_llvm(
+    builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list[ir.Value]
+) -> ir.Value:
+    """Declare one of LLVM's own functions, which returns the type `result`, and call it."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 def operands(
@@ -374,13 +382,11 @@ def compress(
         data = source.read(start, source.dtype, count)
         flag_bytes = flags.read(start, flags.dtype, count)
         mask = builder.icmp_unsigned("!=", flag_bytes, ir.Constant(flag_bytes.type, None))
-        _, _, features = context.codegen().magic_tuple()
-        if count == 16 and source.itemsize == 4 and "+avx512f" in features:
+        if count == 16 and source.itemsize == 4 and HAS_AVX_512:
             # Within a register: some processors take a hundred cycles for a compressing store.
-            kind = ir.FunctionType(data.type, [data.type, data.type, mask.type])
             name = "llvm.x86.avx512.mask.compress.v16i32"
-            function = cgutils.get_or_insert_function(builder.module, kind, name)
-            target.write(offset, builder.call(function, [data, data, mask]), target.dtype)
+            kept = call_llvm(builder, name, data.type, [data, data, mask])
+            target.write(offset, kept, target.dtype)
         else:
             for lane in map(I32, range(count)):
                 builder.store(builder.extract_element(data, lane), target.address(offset))

@@ -14,6 +14,7 @@ from jitsparse._ops.structure.checks import are_within, arrays_fit
 from jitsparse._runtime.cpu import In, Out, parallel, part_rows, summing_helper
 from jitsparse._runtime.memory import CACHED, LINE
 from jitsparse._runtime.simd import (
+    HAS_AVX_512,
     I8,
     I32,
     I64,
@@ -21,6 +22,7 @@ from jitsparse._runtime.simd import (
     Buffer,
     Lowering,
     add_scaled,
+    call_llvm,
     load,
     operands,
     prefetch,
@@ -29,7 +31,6 @@ from jitsparse._runtime.simd import (
 )
 
 CHECKED_AHEAD = 512  # entries whose columns are checked before they are needed
-HAS_AVX_512 = VECTOR_BYTES == 64
 
 
 @parallel
@@ -125,7 +126,7 @@ def _read_masked(array: Buffer, first: ir.Value, mask: ir.Value) -> ir.Value:
     zeros = ir.VectorType(array.element, lanes)(None)
     name = f"llvm.masked.load.v{lanes}{array.element.intrinsic_name}.p0"
     arguments = [array.address(first, lanes), I32(array.itemsize), mask, zeros]
-    return _call(array.builder, name, zeros.type, arguments)
+    return call_llvm(array.builder, name, zeros.type, arguments)
 
 
 def _gather(array: Buffer, positions: ir.Value, mask: ir.Value) -> ir.Value:
@@ -136,17 +137,12 @@ def _gather(array: Buffer, positions: ir.Value, mask: ir.Value) -> ir.Value:
     name = f"llvm.x86.avx512.mask.gather.{position_size}p{precision}.512"
     address = array.builder.bitcast(array.data, I8.as_pointer())
     arguments = [zeros, address, positions, mask, I32(array.itemsize)]
-    return _call(array.builder, name, zeros.type, arguments)
+    return call_llvm(array.builder, name, zeros.type, arguments)
 
 
 def _sum_of_lanes(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
     element = sums.type.element
     name = f"llvm.vector.reduce.fadd.v{sums.type.count}{element.intrinsic_name}"
-    total = _call(builder, name, element, [element(-0.0), sums])
+    total = call_llvm(builder, name, element, [element(-0.0), sums])
     total.fastmath.add("reassoc")
     return total
-
-
-def _call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list[ir.Value]) -> ir.Value:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
