@@ -264,11 +264,13 @@ def _densify_rows(part: int, parts: int, source: Source, out: Out, holds_zeros: 
     start, stop = part_range(n_rows, part, parts)
     buffers = buffers_for(spans, start, stop, index_type, value_type)
     rows_at_once = CLEARED_AT_ONCE // max(width * out.itemsize, 1) + 1
-    cleared = stop if holds_zeros or kind > 0 else start
+    is_first_launch = kind == 0
+    must_clear = is_first_launch and not holds_zeros
+    next_to_clear = start
     for i in range(start, stop):
-        if i == cleared:
-            cleared = min(i + rows_at_once, stop)
-            _clear(pointer_into(out, i * width), (cleared - i) * width)
+        if must_clear and i == next_to_clear:
+            next_to_clear = min(i + rows_at_once, stop)
+            _clear(pointer_into(out, i * width), (next_to_clear - i) * width)
         if chunk_column(chunks, spans, i, KIND) != kind:
             continue
         if not _densify_row(chunks, spans, i, buffers, pointer_into(out, i * width)):
