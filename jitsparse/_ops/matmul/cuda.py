@@ -11,6 +11,7 @@ from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.structure.checks import check_one_value_each, recheck
 from jitsparse._runtime import cuda, memory
 from jitsparse._runtime.arguments import ceil_div
+from jitsparse._runtime.dtypes import at_least_float32
 from jitsparse._runtime.interop import resolve_neg_conj
 
 PIECE = 128  # entries of a long row that are summed apart
@@ -118,7 +119,7 @@ def _product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     n_rows, width = pattern.shape[0], dense.shape[1]
     pieces = values.numel() // PIECE
     dense = _plain(dense)
-    summed_in = torch.promote_types(dense.dtype, torch.float32)
+    summed_in = at_least_float32(dense.dtype)
     packed = _is_packed(dense)
     threads = width // PACK if packed else width  # for each row
     if width == 1:

@@ -80,7 +80,7 @@ def product(
         out = backend.transposed_product(pattern, values, dense, by_column=by_column)
     else:
         out = backend.product(pattern, values, dense)
-    if by_column and out.stride() != (1, len(out)):
+    if by_column and out.stride() != (1, out.shape[0]):
         return out.t().contiguous().t()
     return out
 
