@@ -11,7 +11,7 @@ from jitsparse._compat.numba_codegen import BaseContext, Signature, cgutils
 from jitsparse._compat.numba_helpers import overload_options
 from jitsparse._ops.matmul.pattern import Matrix
 from jitsparse._ops.structure.checks import are_within, arrays_fit
-from jitsparse._runtime.cpu import In, Out, parallel, part_rows, summing_helper
+from jitsparse._runtime.cpu import In, Out, helper, parallel, part_rows, summing_helper
 from jitsparse._runtime.memory import CACHED, LINE
 from jitsparse._runtime.simd import (
     HAS_AVX_512,
@@ -30,6 +30,7 @@ from jitsparse._runtime.simd import (
     zero_of,
 )
 
+PIECE = 256  # entries of a long row that are summed between two rounds of prefetching
 CHECKED_AHEAD = 512  # entries whose columns are checked before they are needed
 
 
@@ -41,7 +42,7 @@ def vector_product(part: int, parts: int, matrix: Matrix, vector: In, out: Out) 
         return False
     first_row, stop_row = part_rows(indptr, part, parts)
     checked = int64(load(indptr, first_row))
-    prefetches = indices.size * indices.itemsize > CACHED
+    is_cached = indices.size * indices.itemsize <= CACHED
     for row in range(first_row, stop_row):
         start, stop = int64(load(indptr, row)), int64(load(indptr, row + 1))
         if stop > checked:
@@ -49,12 +50,42 @@ def vector_product(part: int, parts: int, matrix: Matrix, vector: In, out: Out) 
             if not are_within(indices, checked, run_end, len(vector)):
                 return False
             checked = run_end
-        if prefetches:
-            for entry in range(start, stop, LINE // 4):
-                prefetch(indices, entry + 2 * CHECKED_AHEAD)
-                prefetch(values, entry + CHECKED_AHEAD)
-        store(out, row, _sum_of_terms(indices, values, start, stop, vector))
+        if is_cached:
+            store(out, row, _sum_of_terms(indices, values, start, stop, vector))
+        else:
+            store(out, row, _sum_and_prefetch(indices, values, start, stop, vector))
     return True
+
+
+@summing_helper
+def _sum_and_prefetch(
+    indices: np.ndarray, values: np.ndarray, start: int, stop: int, vector: np.ndarray
+) -> float:
+    """Do `_sum_of_terms` for a row, and start loading the entries that follow it.
+
+    A long row is taken in pieces. Asking for all of the next at once would leave the processor
+    idle until it had arrived.
+    """
+    if stop - start <= PIECE:
+        _prefetch_entries(indices, values, start, stop, 2 * CHECKED_AHEAD)
+        return _sum_of_terms(indices, values, start, stop, vector)
+    columns_ahead = stop - start + 2 * CHECKED_AHEAD
+    total = zero_of(vector)
+    for first in range(start, stop, PIECE):
+        piece_stop = min(first + PIECE, stop)
+        _prefetch_entries(indices, values, first, piece_stop, columns_ahead)
+        total += _sum_of_terms(indices, values, first, piece_stop, vector)
+    return total
+
+
+@helper
+def _prefetch_entries(
+    indices: np.ndarray, values: np.ndarray, start: int, stop: int, columns_ahead: int
+) -> None:
+    """Start loading as many later entries as a range holds. Their columns are needed sooner."""
+    for entry in range(start, stop, LINE // 4):
+        prefetch(indices, entry + columns_ahead)
+        prefetch(values, entry + CHECKED_AHEAD)
 
 
 def _sum_of_terms(
