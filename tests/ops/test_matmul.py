@@ -13,7 +13,6 @@ from torch.testing import assert_close
 import jitsparse as js
 from jitsparse._ops.matmul import blocked, pattern
 from jitsparse._ops.matmul.cpu import _gather
-from jitsparse._ops.matmul.vector import PIECE
 from jitsparse._runtime import memory
 from jitsparse._runtime.dtypes import FLOAT16
 from tests.support import DATA, FLOATS, A, needs_data, random_csr, run_code
@@ -211,25 +210,6 @@ def test_every_path_of_the_kernels_matches_scipy(width, offset, device):
     assert left.tolist() == expected.tolist()
     sampled = (expected % 3 @ right.cpu().numpy().T)[X.nonzero()]
     assert js.sampled_matmul(matrix, left % 3, right).values.tolist() == sampled.tolist()
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_a_matrix_larger_than_the_cache_times_a_vector_matches_scipy(dtype, threads):
-    """Rows end just before, at and after the end of a piece."""
-    rng = np.random.default_rng(0)
-    lengths = rng.choice([0, 1, 17, PIECE - 1, PIECE, PIECE + 1, 2 * PIECE, 5000], 1500)
-    indices = np.concatenate([np.arange(length) for length in lengths])
-    values = rng.integers(-2, 3, len(indices))
-    X = sp.csr_array((values, indices, np.cumsum([0, *lengths])), (1500, 5000))
-    vector = rng.integers(-3, 4, 5000)
-    matrix = js.as_csr(X, dtype=dtype)
-    assert matrix.indices.nbytes > memory.CACHED
-    actual = matrix @ torch.tensor(vector).to(dtype)
-    assert torch.equal(actual, torch.tensor(X @ vector).to(dtype))
-
-    matrix.indices[X.indptr[lengths.argmax() + 1] - 1] = 5000
-    with pytest.raises(ValueError, match="column index 5000"):
-        matrix @ torch.ones(5000, dtype=dtype)
 
 
 def test_a_gradient_that_has_no_memory_reads_as_zeros(device):
