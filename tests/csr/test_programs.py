@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import jitsparse as js
 from jitsparse._csr import advice, lazy, sources
 from jitsparse._data import field
+from jitsparse._ops.entries import cpu as entries_cpu
 from tests.support import A, dense, random_csr, traced_memory
 
 from_coo = js.CSRMatrix.from_coo
@@ -107,6 +108,20 @@ def test_types_that_torch_hardly_computes_in_work_too(dtype, device):
     for dim in 0, 1:
         assert_array_equal([dense(X.amax(dim)), dense(X.amin(dim))], [x.max(dim), x.min(dim)])
         np.testing.assert_allclose(dense(X.var(dim)), x.var(dim, ddof=1), rtol=0.01)
+
+
+def test_filtering_many_blocks_matches_dense_and_checks_each_of_them(threads):
+    source = random_csr(0, 400, 3000)
+    assert source.nnz > 9 * entries_cpu.BLOCK
+    array = source.toarray()
+    matrix = js.as_csr(source)
+    assert_array_equal(matrix.filter(matrix.values > 50).to_dense(), array * (array > 50))
+
+    for entry in range(0, matrix.nnz, entries_cpu.BLOCK // 2):
+        broken = matrix.clone()
+        broken.indices[entry] = 3000
+        with pytest.raises(ValueError, match="column index 3000"):
+            broken.filter(broken.values > 0)
 
 
 def test_reductions_match_dense(device, threads):

@@ -16,6 +16,7 @@ from jitsparse._runtime.cpu import (
     Out,
     RawIn,
     RawOut,
+    helper,
     kernel,
     parallel,
     part_range,
@@ -38,6 +39,7 @@ from jitsparse._runtime.simd import (
 
 RUN = 64  # flags that are counted at once
 LANES = 16  # entries that are filtered at once
+BLOCK = 1 << 15  # entries that are filtered before the result is checked
 TOGETHER = 32  # searches that advance in step, so that their waits for memory overlap
 
 
@@ -78,12 +80,27 @@ def _count_kept(indptr: In, flags: RawIn, out_indptr: Out) -> int:
 def _keep(part: int, parts: int, matrix: RawCsrIn, flags: RawIn, out: RawCsrOut) -> bool:
     """Copy the flagged entries into `out`, whose `indptr` is filled in already.
 
-    Every entry is written, and one that is not kept is overwritten by the next. Tell whether the
-    rows that result are canonical.
+    Tell whether the rows that result are canonical. They are copied a block at a time, so that
+    they are still in the cache when they are checked.
     """
-    indptr, indices, values, n_columns = matrix
+    indptr, indices, _, n_columns = matrix
+    out_indptr, out_indices, _ = out
+    blocks = len(indices) // (parts * BLOCK) + 1  # for each part
+    for block in range(part * blocks, (part + 1) * blocks):
+        first_row, stop_row = part_rows(indptr, block, parts * blocks)
+        _keep_in_rows(matrix, flags, first_row, stop_row, out)
+        if not are_canonical_rows(out_indptr, out_indices, first_row, stop_row, n_columns):
+            return False
+    return True
+
+
+@helper
+def _keep_in_rows(
+    matrix: RawCsrIn, flags: np.ndarray, first_row: int, stop_row: int, out: RawCsrOut
+) -> None:
+    """Write every entry of some rows. One that is not kept is overwritten by the next."""
+    indptr, indices, values, _ = matrix
     out_indptr, out_indices, out_values = out
-    first_row, stop_row = part_rows(indptr, part, parts)
     entry, stop = int64(indptr[first_row]), int64(indptr[stop_row])
     place, stop_place = int64(out_indptr[first_row]), int64(out_indptr[stop_row])
     while entry + LANES <= stop and place + LANES <= stop_place:
@@ -95,7 +112,6 @@ def _keep(part: int, parts: int, matrix: RawCsrIn, flags: RawIn, out: RawCsrOut)
         move(values, entry, out_values, place, 1)
         place += load(flags, entry) != 0
         entry += 1
-    return are_canonical_rows(out_indptr, out_indices, first_row, stop_row, n_columns)
 
 
 class _Pair(NamedTuple):
