@@ -24,7 +24,7 @@ from jitsparse._runtime.cpu import (
     parts_for,
     summing_helper,
 )
-from jitsparse._runtime.dtypes import DTYPES, SIGNED, in_dtype
+from jitsparse._runtime.dtypes import DTYPES, SIGNED, in_dtype, numpy_index_dtype
 from jitsparse._runtime.interop import to_host_array, to_torch
 from jitsparse._runtime.lanes import extreme
 from jitsparse._runtime.simd import fill, load, store, zero_of
@@ -93,13 +93,13 @@ def reduce_columns(
     """Do `reduce_rows` for each column."""
     parts = _parts_by_column(matrix)
     results = to_host_array(initial)[None].repeat(parts, 0)
-    counts = np.zeros(results.shape, np.int64)
+    counts = np.zeros(results.shape, numpy_index_dtype(matrix.nnz))  # narrow, to stay cached
     reduction = _Reduction.of(matrix, kind, centers)
     if not _reduce_columns(parts, reduction, matrix.indices, results, counts):
         matrix.raise_invalid()
     combine = {"amax": np.maximum, "amin": np.minimum}.get(kind, np.add)
     combined = to_torch(functools.reduce(combine, results))
-    return in_dtype(combined, initial.dtype), to_torch(functools.reduce(np.add, counts))
+    return in_dtype(combined, initial.dtype), to_torch(np.add.reduce(counts, 0, np.int64))
 
 
 def _parts_by_row(matrix: Csr) -> int:
