@@ -13,9 +13,11 @@ from jitsparse._runtime.cpu import In, helper, kernel
 from jitsparse._runtime.cuda import is_capturing
 from jitsparse._runtime.mapping import file_of
 from jitsparse._runtime.memo import Memo
-from jitsparse._runtime.simd import falls, load
+from jitsparse._runtime.simd import bit_count, falls, load
 
-LANES = 8  # columns that are compared at once
+LANES = 8  # columns that are compared at once within one row
+COUNTED_LANES = 16  # the same within a block of rows
+BLOCK_ROWS = 256
 
 _checked_widths = Memo[int]()  # by indices, a width that was found to hold them
 
@@ -60,25 +62,48 @@ def are_within(indices: np.ndarray, start: int, stop: int, n_columns: int) -> bo
 def are_canonical_rows(
     indptr: np.ndarray, indices: np.ndarray, first_row: int, stop_row: int, n_columns: int
 ) -> bool:
-    """Do `is_canonical_row` for a run of rows, with no branch that depends on their lengths.
+    """Do `is_canonical_row` for a run of rows, in blocks that stay in the cache for two passes."""
+    for top in range(int64(first_row), stop_row, BLOCK_ROWS):
+        bottom = min(top + BLOCK_ROWS, stop_row)
+        if not _is_canonical_block(indptr, indices, top, bottom, n_columns):
+            return False
+    return True
 
-    The columns may fail to ascend only where a row begins. So the two counts must agree.
+
+@helper
+def _is_canonical_block(
+    indptr: np.ndarray, indices: np.ndarray, first_row: int, stop_row: int, n_columns: int
+) -> bool:
+    """Check some rows with no branch that depends on their lengths.
+
+    The columns may fail to ascend only where a row begins, so the two counts must agree. If they
+    do, the lowest and the highest column are at the ends of rows.
     """
     first_entry, stop_entry = int64(load(indptr, first_row)), int64(load(indptr, stop_row))
     if first_entry == stop_entry:
         return True
-    lowest = highest = load(indices, first_entry)
-    n_falls = 0
-    for entry in range(first_entry + 1, stop_entry):
-        column = load(indices, entry)
-        lowest, highest = min(lowest, column), max(highest, column)
-        n_falls += column <= load(indices, entry - 1)
+    lowest, highest = load(indices, first_entry), load(indices, stop_entry - 1)
+    n_falls = _count_falls(indices, first_entry, stop_entry)
     n_falls_at_starts = 0
     for row in range(first_row, stop_row):
         start = int64(load(indptr, row))
         if first_entry < start < load(indptr, row + 1):
-            n_falls_at_starts += load(indices, start) <= load(indices, start - 1)
+            first_column, column_before = load(indices, start), load(indices, start - 1)
+            n_falls_at_starts += first_column <= column_before
+            lowest, highest = min(lowest, first_column), max(highest, column_before)
     return n_falls == n_falls_at_starts and lowest >= 0 and highest < n_columns
+
+
+@helper
+def _count_falls(indices: np.ndarray, start: int, stop: int) -> int:
+    """Count the entries of `indices[start:stop]` whose column is not below that of the next."""
+    n_falls = 0
+    while start + COUNTED_LANES < stop:
+        n_falls += bit_count(falls(indices, start, COUNTED_LANES))
+        start += COUNTED_LANES
+    for entry in range(start, stop - 1):
+        n_falls += load(indices, entry) >= load(indices, entry + 1)
+    return n_falls
 
 
 @helper
@@ -209,11 +234,10 @@ def check_compressed(
     if has_numba and indptr.shape == (n_rows + 1,) and _all_canonical(indptr, indices, n_columns):
         return True
     check_indptr(indptr, n_rows, len(indices))
-    if has_numba:
-        check_range(indices, n_columns, axis)
-        return False
     indices = _comparable(indices)
     check_range(indices, n_columns, axis)
+    if has_numba:
+        return False
     is_in_order = indices.new_ones(len(indices) + 1, dtype=torch.bool)
     is_in_order[1:-1] = indices[1:] > indices[:-1]
     is_in_order.index_fill_(0, indptr.long(), True)  # a row's first entry may be any column
