@@ -92,8 +92,11 @@ def reduce_columns(
 ) -> tuple[Tensor, Tensor]:
     """Do `reduce_rows` for each column."""
     parts = _parts_by_column(matrix)
+    count_dtype = numpy_index_dtype(matrix.nnz)  # narrow counters stay in the cache
     results = to_host_array(initial)[None].repeat(parts, 0)
-    counts = np.zeros(results.shape, numpy_index_dtype(matrix.nnz))  # narrow, to stay cached
+    if kind == "nonzero":
+        results = results.astype(count_dtype)
+    counts = np.zeros(results.shape, count_dtype)
     reduction = _Reduction.of(matrix, kind, centers)
     if not _reduce_columns(parts, reduction, matrix.indices, results, counts):
         matrix.raise_invalid()
