@@ -82,7 +82,8 @@ def _tile_shape(left: Factor, right: Factor, k: int) -> tuple[int, int]:
     width = max(right.shape[1], 1)
     if isinstance(left, Tensor) and isinstance(right, Tensor):
         fitting = BLOCK // min(max(left.shape[0], 1), FEWEST_DENSE_ROWS)
-        width = min(width, max(fitting, COLUMNS_PER_PLACE * max(k, 1)))
+        if width >= 2 * fitting:  # merging two tiles costs more than taking half as many rows
+            width = min(width, max(fitting, COLUMNS_PER_PLACE * max(k, 1)))
     height = max(BLOCK // width, FEWEST_ROWS)
     return min(height, max(left.shape[0], 1)), width
 
