@@ -71,6 +71,8 @@ __device__ int64 locate(const Offset* offsets, int64 count, int64 position) {
   return low;
 }
 
+__device__ inline int64 ceil_div(int64 count, int64 step) { return (count + step - 1) / step; }
+__device__ inline int64 lesser(int64 a, int64 b) { return a < b ? a : b; }
 __device__ inline bool in_range(int64 index, int64 size) { return uint64(index) < uint64(size); }
 
 // A flag in the host's memory. A kernel that meets a broken matrix raises it, and stays in bounds.

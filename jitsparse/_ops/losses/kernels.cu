@@ -71,10 +71,10 @@ __global__ void loss_forward(const Offset* indptr, const Index* indices, const S
   __shared__ Sum tile[Loss::RESULTS][TILE];
   const Inputs<Offset, Index, Sum, X, A, B> inputs{
       indptr, indices, values, width, nnz, needs_counts, x, a, a_stride, b, b_stride, normalisers};
-  const int64 tiles = (width + TILE - 1) / TILE;
+  const int64 tiles = ceil_div(width, TILE);
   FOR_EACH_BLOCK(block, n_rows * tiles) {
     const int64 first = block % tiles * TILE;
-    const int64 size = width - first < TILE ? width - first : TILE;
+    const int64 size = lesser(width - first, TILE);
     inputs.template fill<Loss>(tile, block / tiles, first, size, alarm);
     if (threadIdx.x < WARP) {
       Sum total = 0;
@@ -108,10 +108,10 @@ __global__ void loss_backward(const Offset* indptr, const Index* indices, const 
   __shared__ Sum tile[Loss::RESULTS][TILE];
   const Inputs<Offset, Index, Sum, X, A, B> inputs{
       indptr, indices, values, width, nnz, needs_counts, x, a, a_stride, b, b_stride, normalisers};
-  const int64 tiles = (width + TILE - 1) / TILE;
+  const int64 tiles = ceil_div(width, TILE);
   FOR_EACH_BLOCK(block, groups * tiles) {
     const int64 group = block / tiles, first = block % tiles * TILE;
-    const int64 size = width - first < TILE ? width - first : TILE;
+    const int64 size = lesser(width - first, TILE);
     for (int64 row = group; row < n_rows; row += groups) {
       inputs.template fill<Loss>(tile, row, first, size, alarm);
       const int64 at = row * width + first, sums_at = group * width + first;

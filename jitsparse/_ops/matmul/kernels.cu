@@ -104,9 +104,8 @@ __global__ void sum_rows(const Offset* __restrict__ indptr, const Index* __restr
                          const Real* __restrict__ dense, int64 width, int64 packed,
                          const Sum* __restrict__ partials, Real* __restrict__ out, Alarm* alarm) {
   each_strip<Sum>(n_rows, width, packed, [&](auto strip) {
-    int64 start = indptr[strip.row], stop = indptr[strip.row + 1];
-    if (start < 0 || stop < start || stop > nnz) strip.strayed = true, start = stop = 0;
-    const int64 first = (start + PIECE - 1) / PIECE, last = stop / PIECE;
+    auto [start, stop] = entries_of(indptr, strip.row, nnz, alarm);
+    const int64 first = ceil_div(start, PIECE), last = stop / PIECE;
     if (first < last) {
       strip.add_entries(indices, values, start, first * PIECE, dense, n_columns);
       strip.add_rows(partials, first, last);
@@ -147,25 +146,25 @@ __global__ void sum_bands(const Offset* __restrict__ indptr, const Index* __rest
   using Sum = decltype(Real() * 1.0f);
   __shared__ Sum tile[TILE_ROWS][BAND];
   __shared__ uint32 filled[TILE_ROWS];
-  const int64 bands = (n_columns + BAND - 1) / BAND;
-  const int64 blocks_per_band = (width + blockDim.x - 1) / blockDim.x;
+  const int64 bands = ceil_div(n_columns, BAND);
+  const int64 blocks_per_band = ceil_div(width, blockDim.x);
   FOR_EACH_BLOCK(block, bands * blocks_per_band) {
     const int64 first = block / blocks_per_band * BAND;
-    const int64 size = n_columns - first < BAND ? n_columns - first : BAND;
-    const int64 k = block % blocks_per_band * blockDim.x + threadIdx.x;
+    const int64 size = lesser(n_columns - first, BAND);
+    const int64 dense_column = block % blocks_per_band * blockDim.x + threadIdx.x;
     Sum sums[BAND] = {};
     for (int64 top = 0; top < n_rows; top += TILE_ROWS) {
-      const int64 height = n_rows - top < TILE_ROWS ? n_rows - top : TILE_ROWS;
+      const int64 height = lesser(n_rows - top, TILE_ROWS);
       FOR_EACH_IN_BLOCK(i, height) {
         const Entries row = entries_of(indptr, top + i, nnz, alarm);
         const Entries in_band = row.within(indices, first, size, n_columns);
         filled[i] = spread(in_band, indices, values, first, size, tile[i], alarm);
       }
       __syncthreads();
-      if (k < width) {
+      if (dense_column < width) {
 #pragma unroll 4
         for (int i = 0; i < height; ++i) {
-          const Sum factor = Sum(dense[(top + i) * width + k]);
+          const Sum factor = Sum(dense[(top + i) * width + dense_column]);
 #pragma unroll
           for (int place = 0; place < BAND; ++place) {
             if (filled[i] >> place & 1) sums[place] += tile[i][place] * factor;
@@ -174,9 +173,12 @@ __global__ void sum_bands(const Offset* __restrict__ indptr, const Index* __rest
       }
       __syncthreads();
     }
+    if (dense_column < width) {
+      Real* out_band = out + dense_column * n_columns + first;
 #pragma unroll
-    for (int place = 0; place < BAND; ++place) {
-      if (k < width && place < size) out[k * n_columns + first + place] = Real(sums[place]);
+      for (int place = 0; place < BAND; ++place) {
+        if (place < size) out_band[place] = Real(sums[place]);
+      }
     }
   }
 }
