@@ -12,6 +12,7 @@ from jitsparse._ops.matmul.pattern import Pattern
 from jitsparse._ops.structure import Csr, shape_of
 from jitsparse._runtime.arguments import TypeAndRuntimeError, ValueAndRuntimeError
 from jitsparse._runtime.backends import check_device
+from jitsparse._runtime.dtypes import at_least_float32
 from jitsparse._runtime.operators import can_skip_operator
 from jitsparse._runtime.tracing import guard_or_false
 
@@ -73,7 +74,7 @@ def multiply_and_reduce(sparse: Csr, dense: Tensor, reduce: str) -> Tensor:
 
 def mean_of_terms(sums: Tensor, indptr: Tensor) -> Tensor:
     """Divide each row of a product by its number of terms."""
-    n_terms = indptr.diff().clamp(min=1).to(torch.promote_types(sums.dtype, torch.float32))
+    n_terms = indptr.diff().clamp(min=1).to(at_least_float32(sums.dtype))
     return (sums / n_terms[:, None]).to(sums.dtype)
 
 

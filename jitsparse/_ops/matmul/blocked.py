@@ -28,6 +28,7 @@ from jitsparse._runtime.cpu import (
     part_range,
     parts_for,
 )
+from jitsparse._runtime.dtypes import at_least_float32
 from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import load, move, prefetch, store
 
@@ -89,7 +90,7 @@ def _panel(dtype: torch.dtype) -> int:
 def _plan(values: Tensor, dense: Tensor, narrow_rows: int, *, by_column: bool) -> _Plan:
     width, panel = dense.shape[1], _panel(dense.dtype)
     parts = parts_for(len(values) * width // 4)
-    summed_in = torch.promote_types(dense.dtype, torch.float32)
+    summed_in = at_least_float32(dense.dtype)
     scratch = memory.cache_aligned((parts, BLOCK_ROWS + narrow_rows, panel), summed_in)
     team_size = parts // math.gcd(parts, ceil_div(width, panel))  # so all parts get as many pieces
     return _Plan(team_size, by_column, scratch)

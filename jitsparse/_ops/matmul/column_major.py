@@ -6,13 +6,13 @@ entries go by.
 """
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from jitsparse._ops.matmul.pattern import Matrix, Pattern
 from jitsparse._ops.structure.checks import arrays_fit
 from jitsparse._runtime import memory
 from jitsparse._runtime.cpu import In, Out, helper, parallel, part_range, parts_for
+from jitsparse._runtime.dtypes import at_least_float32
 from jitsparse._runtime.interop import to_torch
 from jitsparse._runtime.simd import load, store, zero_of
 
@@ -41,7 +41,7 @@ def transposed_product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tenso
     """Return `A.T @ dense`, stored by column."""
     indptr, indices, (_, n_columns), _ = pattern
     width = dense.shape[1]
-    summed_in = torch.promote_types(dense.dtype, torch.float32)
+    summed_in = at_least_float32(dense.dtype)
     weight, holds_zeros = memory.recycled((width, n_columns), summed_in)
     parts = parts_for(WORK_PER_TERM * indices.numel() * width + weight.size // 2)
     if not _scatter(parts, (indptr, indices, values), dense, not holds_zeros, weight):

@@ -50,7 +50,7 @@ def _product(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
 
 
 def _widened(x: Tensor) -> Tensor:
-    return x.detach().to(torch.promote_types(x.dtype, torch.float32)).contiguous()
+    return x.detach().to(at_least_float32(x.dtype)).contiguous()
 
 
 def _check(pattern: Pattern) -> None:
