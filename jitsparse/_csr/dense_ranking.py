@@ -79,13 +79,14 @@ def _product_dtype(left: Factor, right: Factor) -> torch.dtype:
 
 def _tile_shape(left: Factor, right: Factor, k: int) -> tuple[int, int]:
     """Return how many rows and columns of scores to compute at a time."""
-    width = max(right.shape[1], 1)
+    n_rows, width = max(left.shape[0], 1), max(right.shape[1], 1)
     if isinstance(left, Tensor) and isinstance(right, Tensor):
-        fitting = BLOCK // min(max(left.shape[0], 1), FEWEST_DENSE_ROWS)
-        if width >= 2 * fitting:  # merging two tiles costs more than taking half as many rows
-            width = min(width, max(fitting, COLUMNS_PER_PLACE * max(k, 1)))
+        fitting_width = BLOCK // min(n_rows, FEWEST_DENSE_ROWS)
+        least_width = COLUMNS_PER_PLACE * max(k, 1)
+        if width >= 2 * fitting_width:  # merging two tiles costs more than halving their height
+            width = min(width, max(fitting_width, least_width))
     height = max(BLOCK // width, FEWEST_ROWS)
-    return min(height, max(left.shape[0], 1)), width
+    return min(height, n_rows), width
 
 
 def _reusable_tile(left: Factor, right: Factor, bias: Tensor | None, size: int) -> Tensor | None:

@@ -66,7 +66,7 @@ def _sum_and_prefetch(
     A long row is taken in pieces. Asking for all of the next at once would leave the processor
     idle until it had arrived.
     """
-    if stop - start <= PIECE:
+    if stop - start <= PIECE:  # setting up the loop below would slow a short row down
         _prefetch_entries(indices, values, start, stop, 2 * CHECKED_AHEAD)
         return _sum_of_terms(indices, values, start, stop, vector)
     columns_ahead = stop - start + 2 * CHECKED_AHEAD

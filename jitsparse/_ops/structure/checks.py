@@ -17,7 +17,7 @@ from jitsparse._runtime.simd import bit_count, falls, load
 
 LANES = 8  # columns that are compared at once within one row
 COUNTED_LANES = 16  # the same within a block of rows
-BLOCK_ROWS = 256
+BLOCK_ROWS = 256  # rows that are checked together, so that a second pass finds them in the cache
 
 _checked_widths = Memo[int]()  # by indices, a width that was found to hold them
 
@@ -62,7 +62,7 @@ def are_within(indices: np.ndarray, start: int, stop: int, n_columns: int) -> bo
 def are_canonical_rows(
     indptr: np.ndarray, indices: np.ndarray, first_row: int, stop_row: int, n_columns: int
 ) -> bool:
-    """Do `is_canonical_row` for a run of rows, in blocks that stay in the cache for two passes."""
+    """Do `is_canonical_row` for a run of rows, a block at a time."""
     for top in range(int64(first_row), stop_row, BLOCK_ROWS):
         bottom = min(top + BLOCK_ROWS, stop_row)
         if not _is_canonical_block(indptr, indices, top, bottom, n_columns):
